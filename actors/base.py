@@ -1,0 +1,91 @@
+"""What all actors share. They are plain asyncio objects; `remote` is what puts them on Ray."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from asyncrl.actors.broadcaster import BroadcasterActor
+    from asyncrl.actors.buffer import BufferActor
+    from asyncrl.actors.generator import GeneratorActor
+    from asyncrl.actors.learner import LearnerActor
+    from asyncrl.messages import Group
+    from asyncrl.wire import Parcel
+
+Cargo = Literal["leases", "groups", "batches", "weights"]
+
+
+class Node(Struct, frozen=True, eq=False):
+    """A box of the graph."""
+
+    takes: ClassVar[Cargo]
+    gives: ClassVar[Cargo]
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__.lower()
+
+
+class Port(Struct, frozen=True):
+    """One end of an edge."""
+
+    node: Node
+    cargo: Cargo
+    inward: bool
+
+
+class Inbox(Protocol):
+    async def put(self, parcels: list[Parcel]) -> None: ...
+
+
+class Route(Struct, frozen=True):
+    """An edge for groups, to the replicas of one node."""
+
+    when: Callable[[Group], bool] | None
+    replicas: Sequence[Inbox]
+
+
+class Peers(Struct, frozen=True):
+    buffer: BufferActor
+    broadcaster: BroadcasterActor
+    learners: Sequence[LearnerActor]
+    generators: Sequence[GeneratorActor]
+    routes: Sequence[Route] = ()  # this actor's own, with the default last
+
+
+class Actor:
+    """Built, started, run and closed, in that order. No actor runs until all have started."""
+
+    _peers: Peers
+
+    async def start(self, peers: Peers) -> None:
+        """Load whatever is slow to load."""
+        self._peers = peers
+
+    async def run(self) -> None:
+        """All of the actor's loops. The driver waits on this call, so no failure goes unseen."""
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        pass
+
+    async def ping(self) -> bool:
+        return True
+
+
+async def together(*loops: Coroutine[Any, Any, Any]) -> list[Any]:
+    """Run coroutines side by side. The first to fail cancels the others, and its own error is raised."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(loop) for loop in loops]
+    except BaseExceptionGroup as errors:
+        first: BaseException = errors
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise first

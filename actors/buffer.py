@@ -1,0 +1,149 @@
+"""The buffer: it owns the ledger and the run's logs. It accepts every result, and so never holds one up."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, ClassVar, get_args
+
+from asyncrl.actors.base import Actor, Cargo, Node, Port
+from asyncrl.data import check_rows
+from asyncrl.desk import Desk, Work
+from asyncrl.errors import RunError, require, require_choice, require_count
+from asyncrl.evaluation import Evaluation
+from asyncrl.ledger import OnStale
+from asyncrl.messages import Row, Sampling
+from asyncrl.queues import Signal
+from asyncrl.runfolder import Log, RunFolder
+from asyncrl.wire import Batch, Grant, Parcel
+
+News = tuple[str, Any]  # a line of the metrics or the evals, or a "warning"
+
+
+class Buffer(Node, frozen=True, eq=False):
+    """Leases `rows` out, and releases their groups in batches within the staleness bound."""
+
+    takes: ClassVar[Cargo] = "groups"
+    gives: ClassVar[Cargo] = "batches"
+
+    rows: Sequence[Row]
+    groups_per_step: int = 64
+    group_size: int = 8
+    sampling: Sampling = Sampling()
+    max_staleness: int = 4
+    on_stale: OnStale = "wait"
+    run_ahead: int | None = None
+    retries: int = 2
+    patience: int | None = None
+    evaluations: Sequence[Evaluation] = ()
+    source: str = "train"
+    shuffle: bool = True
+
+    def __post_init__(self) -> None:
+        check_rows(self.rows, "the training data")
+        require_count(
+            1, groups_per_step=self.groups_per_step, group_size=self.group_size, patience=self.patience
+        )
+        require_count(0, max_staleness=self.max_staleness, run_ahead=self.run_ahead, retries=self.retries)
+        require_choice(get_args(OnStale), on_stale=self.on_stale)
+        require((self.run_ahead or 0) <= self.max_staleness, "run_ahead cannot be more than max_staleness")
+        require(self.sampling.temperature > 0, "temperature 0 cannot train: a group's samples would be equal")
+        require(
+            self.sampling.top_p == 1 and self.sampling.top_k is None,
+            "top_p and top_k are for evaluation only: in training they would bias every importance ratio",
+        )
+        names = [evaluation.name for evaluation in self.evaluations]
+        require(len(set(names)) == len(names), f"evaluations need names of their own, not {names}")
+
+    @property
+    def leases(self) -> Port:
+        return Port(self, "leases", inward=False)
+
+
+class BufferActor(Actor):
+    def __init__(self, work: Work, folder: RunFolder) -> None:
+        self._desk = Desk(work)
+        self._folder = folder
+        self._changed = Signal()
+        self._news: deque[News] = deque(maxlen=1000)  # a slow terminal must not slow the run
+        self._writing = asyncio.Lock()
+        self._began: float | None = None
+        self._closed = self._written_up = False
+
+    async def run(self) -> None:
+        """Waits for something to write down, until the run is over."""
+        desk = self._desk
+        self._began = time.monotonic()
+        self._changed.fire()
+        while desk.lines or not desk.done or desk.stuck:
+            await self._changed.until(lambda: bool(desk.lines or desk.warnings or desk.done or desk.stuck))
+            if stuck := desk.stuck:
+                raise RunError(stuck)
+            await self._write()
+
+    async def close(self) -> None:
+        self._closed = True
+        self._desk.stop()
+        try:
+            await self._write()
+        finally:
+            self._written_up = True
+            self._changed.fire()
+
+    async def lease(self, generator: int) -> Grant:
+        """Granted at the moment it is possible, on the version that the generator last announced."""
+        return await self._changed.until(
+            lambda: self._desk.grant(generator, self._now) if self._open else None
+        )
+
+    async def announce(self, generator: int, version: int, paused: float) -> None:
+        self._desk.announce(generator, version, paused)
+        self._changed.fire()
+
+    async def put(self, parcels: list[Parcel]) -> None:
+        if self._open:
+            for parcel in parcels:
+                self._desk.receive(parcel, self._now)
+            self._changed.fire()
+
+    async def next_batch(self) -> Batch | None:
+        """None when there will be no more."""
+        desk = self._desk
+        found = await self._changed.until(lambda: self._open and (desk.release(self._now) or desk.trained))
+        self._changed.fire()
+        return found if isinstance(found, Batch) else None
+
+    async def end_step(self, metrics: dict[str, Any]) -> None:
+        if self._open:
+            self._desk.end_step(metrics, self._now)
+            self._changed.fire()
+
+    async def news(self) -> list[News]:
+        """Empty only when there will be no more."""
+        await self._changed.until(lambda: bool(self._news) or self._written_up)
+        news = list(self._news)
+        self._news.clear()
+        return news
+
+    @property
+    def _open(self) -> bool:
+        return self._began is not None and not self._closed
+
+    @property
+    def _now(self) -> float:
+        return round(time.monotonic() - (self._began or 0), 4)
+
+    async def _write(self) -> None:
+        desk = self._desk
+        async with self._writing:
+            lines, desk.lines = desk.lines, []
+            for log in ("groups", "evals", "metrics"):  # a step's line comes after its groups
+                await self._append(log, [line for name, line in lines if name == log])
+            self._news.extend(("warning", text) for text in desk.warnings)
+            self._news.extend(line for line in lines if line[0] != "groups")
+            desk.warnings.clear()
+        self._changed.fire()
+
+    async def _append(self, log: Log, lines: list[dict[str, Any]]) -> None:
+        if lines:
+            await asyncio.to_thread(self._folder.append, log, lines)

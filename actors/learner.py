@@ -1,0 +1,192 @@
+"""The learner: it owns the model, the optimizer and the version counter. Rank 0 leads the others."""
+
+import asyncio
+import math
+import socket
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+from msgspec import structs
+
+from asyncrl.actors.base import Actor, Cargo, Node, Peers, together
+from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
+from asyncrl.errors import require, require_choice, require_count, require_positive
+from asyncrl.losses import Loss, ppo
+from asyncrl.messages import Array
+from asyncrl.training import Rendezvous, Totals, TrainerFactory, TrainerSettings, build_trainer
+from asyncrl.training.batching import check_lag, prepare
+from asyncrl.training.packing import Pack, pack_for_ranks
+from asyncrl.weights import Collective, Device, Ipc
+from asyncrl.wire import Batch
+
+if TYPE_CHECKING:
+    from asyncrl.weights.snapshot import Snapshot
+
+T = TypeVar("T")
+
+MAX_SKIPPED_STEPS = 5  # in a row
+
+
+class Learner(Node, frozen=True, eq=False):
+    """Trains `model` on each batch, with one AdamW update."""
+
+    takes: ClassVar[Cargo] = "batches"
+    gives: ClassVar[Cargo] = "weights"
+
+    model: str
+    ranks: int = 1
+    lr: float = 3e-6
+    warmup_steps: int = 3
+    max_grad_norm: float | None = 1.0
+    betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0.0
+    loss: Loss | Callable[..., Any] = ppo()
+    advantage: Advantage | AdvantageFunction = Advantage(group_relative)
+    token_budget: int | None = None
+    dtype: str = "auto"
+    options: dict[str, Any] = {}  # noqa: RUF012
+    trainer: TrainerFactory | None = None
+
+    def __post_init__(self) -> None:
+        require_count(1, ranks=self.ranks, token_budget=self.token_budget)
+        require_count(0, warmup_steps=self.warmup_steps)
+        require_positive(or_zero=True, lr=self.lr, weight_decay=self.weight_decay)
+        require_positive(max_grad_norm=self.max_grad_norm)
+        require_choice(("auto", "bfloat16", "float32"), dtype=self.dtype)
+        require(
+            all(0 <= beta < 1 for beta in self.betas), f"betas must be from 0 to below 1, not {self.betas}"
+        )
+        require(
+            not {"dtype", "torch_dtype"} & set(self.options), "give dtype to Learner itself, not in options"
+        )
+        objective(self)
+
+
+def objective(spec: Learner) -> tuple[Advantage, Loss]:
+    """A plain function stands for one with the usual needs."""
+    advantage = spec.advantage if isinstance(spec.advantage, Advantage) else Advantage(spec.advantage)
+    require(callable(advantage.function), f"an advantage must be a function, not {advantage.function!r}")
+    return advantage, spec.loss if isinstance(spec.loss, Loss) else Loss(spec.loss)
+
+
+class LearnerActor(Actor):
+    def __init__(self, spec: Learner, settings: TrainerSettings, model_folder: str) -> None:
+        self._spec = spec
+        self._settings = settings
+        self._model_folder = model_folder
+        self._advantage, self._loss = objective(spec)
+        self._thread = ThreadPoolExecutor(1, "trainer")  # one thread, so two collectives never interleave
+        self._stepping = asyncio.Lock()  # and one step, so every rank gets its calls in the same order
+        self._snapshots: dict[int, Snapshot] = {}
+        self._version = self._skipped = 0
+        if settings.rank == 0:
+            from asyncrl.actors.remote import node_address
+
+            host = node_address()
+            listener = socket.create_server(
+                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
+            self._rendezvous = Rendezvous(host, listener.getsockname()[1], listener.detach())
+
+    async def start(self, peers: Peers) -> None:
+        await super().start(peers)
+        if self._settings.rank != 0:
+            self._rendezvous = await peers.learners[0].rendezvous()
+        settings = structs.replace(self._settings, rendezvous=self._rendezvous)
+        self._trainer = await self._compute(build_trainer, self._spec.trainer, settings)
+        self._senders = ThreadPoolExecutor(
+            len(peers.generators)
+        )  # each blocks for as long as its reader takes
+        self._ranks = [self, *peers.learners[1:]]
+
+    async def run(self) -> None:
+        """Rank 0 waits for a batch, which finished groups make. The other ranks only answer its calls."""
+        if self._settings.rank != 0:
+            await asyncio.Future()
+        buffer = self._peers.buffer
+        while batch := await buffer.next_batch():
+            metrics = await self.step(batch)
+            await buffer.end_step(
+                metrics
+            )  # first, so that no generator names a version unknown to the ledger
+            await self._peers.broadcaster.publish(batch.step, self._snapshots[batch.step].layout)
+        await together(*(rank.export() for rank in self._ranks))
+
+    async def step(self, batch: Batch) -> dict[str, Any]:
+        async with self._stepping:
+            if batch.step != self._version + 1:
+                raise RuntimeError(f"was given step {batch.step} at version {self._version}")
+            spec = self._spec
+            lr = spec.lr * min(1, batch.step / (spec.warmup_steps + 1))
+            shares = await self._compute(self._share_out, batch)
+            results = await together(
+                *(rank.train(packs, lr) for rank, packs in zip(self._ranks, shares, strict=True))
+            )
+
+            grad_norm = results[0][1]
+            self._skipped = 0 if math.isfinite(grad_norm) else self._skipped + 1
+            if self._skipped == MAX_SKIPPED_STEPS:
+                raise RuntimeError(f"the gradient was not finite in {self._skipped} steps in a row")
+            metrics = _combine(
+                [totals for totals, _ in results], [pack for packs in shares for pack in packs]
+            )
+            return metrics | {"lr": lr, "grad_norm": grad_norm, "skipped": self._skipped > 0}
+
+    async def train(self, packs: list[Pack], lr: float) -> tuple[Totals, float]:
+        """This rank's part of a step."""
+        totals = await self._compute(self._trainer.forward_backward, packs, self._loss)
+        grad_norm = await self._compute(self._trainer.optim_step, lr, self._spec.max_grad_norm)
+        self._version += 1
+        if snapshot := await self._compute(self._trainer.snapshot):
+            self._snapshots[self._version] = snapshot
+        return totals, grad_norm
+
+    async def export(self) -> None:
+        await self._compute(self._trainer.export, self._model_folder)
+
+    async def rendezvous(self) -> Rendezvous:
+        return structs.replace(self._rendezvous, socket=None)
+
+    async def device(self) -> Device:
+        return self._trainer.device
+
+    # Snapshots are read off the trainer's thread, so a transfer neither waits for a step nor delays one.
+
+    async def bucket(self, version: int, number: int) -> Array:
+        return await asyncio.to_thread(self._snapshots[version].bucket, number)
+
+    async def share(self, version: int) -> Ipc:
+        return await asyncio.to_thread(self._snapshots[version].share)
+
+    async def send(self, version: int, group: Collective) -> None:
+        await asyncio.wrap_future(self._senders.submit(self._snapshots[version].send, group))
+
+    async def free(self, versions: list[int]) -> None:
+        for version in versions:
+            del self._snapshots[version]
+
+    def _share_out(self, batch: Batch) -> list[list[Pack]]:
+        groups = [parcel.open() for parcel in batch.parcels]
+        check_lag(groups, batch.step, batch.max_staleness)
+        assert self._spec.token_budget, "placement sets it"
+        data = prepare(groups, self._advantage, self._loss)
+        return pack_for_ranks(data, self._spec.token_budget, self._spec.ranks)
+
+    async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+
+def _combine(ranks: list[Totals], packs: list[Pack]) -> dict[str, float]:
+    scored = sum(len(pack.targets) for pack in packs if not pack.filler)
+    sums: Counter[str] = Counter()
+    for totals in ranks:
+        sums.update(totals.sums)
+    return {
+        "loss": sum(totals.loss for totals in ranks),
+        "scored_tokens": scored,
+        "logprob_gap_mean": sums.pop("logprob_gap") / scored,
+        "logprob_gap_max": max(totals.gap_max for totals in ranks),
+        **{f"loss/{name}": total / scored for name, total in sums.items()},
+    }

@@ -1,0 +1,125 @@
+"""User stages: a function from a group to a group, or to nothing."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, ClassVar
+
+from asyncio_throttle import Throttler
+
+from asyncrl.actors.base import Actor, Cargo, Node, Peers, together
+from asyncrl.actors.outlet import Outlet
+from asyncrl.errors import require, require_count, require_positive
+from asyncrl.messages import Group
+from asyncrl.queues import Queue
+from asyncrl.usercode import explain, guarded, is_async
+from asyncrl.wire import Parcel
+
+
+class Map(Node, frozen=True, eq=False):
+    """Applies `function` to each group. It returns the group to pass on, or None to filter it out.
+
+    It may be async. A class, or a `partial` of one, is built once inside each replica, and then called.
+    """
+
+    takes: ClassVar[Cargo] = "groups"
+    gives: ClassVar[Cargo] = "groups"
+
+    function: Callable[..., Any]
+    concurrency: int = 16
+    replicas: int = 1
+    retries: int = 0
+    rate_limit: float | None = None
+    timeout: float = 600.0
+    gpus: int = 0
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        require(callable(self.function), f"a stage must be a function or a class, not {self.function!r}")
+        require_count(1, concurrency=self.concurrency, replicas=self.replicas)
+        require_count(0, retries=self.retries, gpus=self.gpus)
+        require_positive(rate_limit=self.rate_limit, timeout=self.timeout)
+
+    @property
+    def label(self) -> str:
+        return self.name or str(getattr(_unwrapped(self.function), "__name__", super().label))
+
+
+class Filter(Map, frozen=True, eq=False):
+    """Keeps the groups for which `function` is true. Evaluation groups always pass."""
+
+
+def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.func if isinstance(function, partial) else function
+
+
+class StageActor(Actor):
+    def __init__(self, spec: Map) -> None:
+        self._spec = spec
+        self._inbox = Queue[Parcel](spec.concurrency)
+        self._threads = ThreadPoolExecutor(spec.concurrency, spec.label)
+        self._throttler = None
+        if spec.rate_limit:
+            rate = spec.rate_limit / spec.replicas
+            burst = max(1, int(rate))
+            self._throttler = Throttler(burst, period=burst / rate)
+
+    async def start(self, peers: Peers) -> None:
+        await super().start(peers)
+        self._outlet = Outlet(peers)
+        self._function = self._spec.function
+        if isinstance(_unwrapped(self._function), type):
+            self._function = await asyncio.to_thread(self._function)
+
+    async def run(self) -> None:
+        await together(self._outlet.run(), *(self._work() for _ in range(self._spec.concurrency)))
+
+    async def put(self, parcels: list[Parcel]) -> None:
+        await self._inbox.put(parcels)
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _work(self) -> None:
+        """Waits for a group, and then for room downstream."""
+        label = self._spec.label
+        while True:
+            [parcel] = await self._inbox.take(1)
+            try:
+                group = await self._apply(parcel)
+            except Exception as error:
+                parcel, group = parcel.ended("failed", f"in the stage {label}: {explain(error)}"), None
+            else:
+                if group is None:
+                    parcel = parcel.ended("filtered", f"by the stage {label}")
+            await self._outlet.send(parcel, group)
+
+    async def _apply(self, parcel: Parcel) -> Group | None:
+        group = parcel.open()
+        if isinstance(self._spec, Filter):
+            return group if parcel.lease.evaluation or await self._call_with_retries(group) else None
+        result = await self._call_with_retries(group)
+        if result is not None and not isinstance(result, Group):
+            raise TypeError(f"a Map returns a Group or None, not a {type(result).__name__}")
+        return result
+
+    async def _call_with_retries(self, group: Group) -> Any:
+        for attempt in range(self._spec.retries):
+            with suppress(Exception):
+                return await self._attempt(group)
+            await asyncio.sleep(min(0.1 * 2**attempt, 10))  # a service that is failing needs a rest
+        return await self._attempt(group)
+
+    async def _attempt(self, group: Group) -> Any:
+        if self._throttler:
+            await self._throttler.acquire()
+        return await guarded(self._call(group), self._spec.timeout)
+
+    async def _call(self, group: Group) -> Any:
+        if is_async(self._function):
+            return await self._function(group)
+        result = await asyncio.wrap_future(self._threads.submit(self._function, group))
+        return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,3 @@
+from asyncrl.pipelines.cli import main
+
+main()

@@ -1,0 +1,59 @@
+"""Between text and tokens, for one model."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Chat:
+    """A tokenizer with its chat template. The episodes of a group share a prompt, so it is cached."""
+
+    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
+        self._tokenizer = tokenizer
+        self._options = dict(template_options or {})
+        self._render = lru_cache(maxsize=64)(self._render_json)
+        self._encode = lru_cache(maxsize=64)(self._encode_text)
+
+    def render(self, messages: Messages) -> str:
+        """The text that asks for the assistant's next turn. Without a template, the contents alone."""
+        return self._render(json.dumps([dict(message) for message in messages]))
+
+    def start(self, text: str) -> tuple[int, ...]:
+        """Encode rendered text that begins a sequence. A template writes its own BOS, if it wants one."""
+        return self._encode(text, not self._tokenizer.chat_template)
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        """Encode text as it stands, adding no special token."""
+        return self._encode(text, False)
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def _render_json(self, dumped: str) -> str:
+        messages = json.loads(dumped)
+        if not self._tokenizer.chat_template:
+            return "".join(message["content"] for message in messages)
+        text: str = self._tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **self._options
+        )
+        return text
+
+    def _encode_text(self, text: str, add_special: bool) -> tuple[int, ...]:
+        return tuple(self._tokenizer.encode(text, add_special_tokens=add_special))
+
+
+def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those options of a model that also apply to its tokenizer and its config."""
+    return {name: options[name] for name in ("revision", "trust_remote_code", "token") if name in options}
+
+
+def load_tokenizer(model: str, options: Mapping[str, Any]) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model, **hub_options(options))

@@ -1,0 +1,297 @@
+"""The buffer's decisions: who gets which lease, what a result means, and what is written down.
+
+Like the ledger that it keeps, the desk has no I/O. It is told the time.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from asyncrl.data import row_order
+from asyncrl.evaluation import Evaluation, Tally
+from asyncrl.ledger import Ledger, Rules, Settled
+from asyncrl.messages import Lease, Row, Sampling, is_valid
+from asyncrl.metrics import Meter
+from asyncrl.runfolder import Log
+from asyncrl.seeds import derive_seed
+from asyncrl.wire import Batch, Grant, Parcel, Summary
+
+FLAT_GROUPS_WARNING = 32  # this many trained groups, none with rewards that differ
+
+
+class Work(Struct, frozen=True, kw_only=True):
+    """What a run is to do."""
+
+    rows: Sequence[Row]
+    source: str
+    shuffle: bool
+    epochs: int | None
+    seed: int
+    rules: Rules
+    group_size: int
+    sampling: Sampling
+    evaluations: Sequence[Evaluation]
+    rewards_needed: int  # valid ones, for a group to train
+    patience: int
+    generators: int
+
+
+class _Generator(Struct):
+    version: int = 0
+    episodes: int = 0  # leased to it, and not yet back
+    cancelled: list[int] = []
+
+
+class _Leased(Struct):
+    lease: Lease
+    generator: int
+    leased_at: float
+    tally: Tally | None = None
+    parcel: Parcel | None = None
+    trajectories: Sequence[Summary] = ()
+    finished_at: float | None = None
+
+
+class Desk:
+    """Lines for the logs gather in `lines`, and words for the user in `warnings`, until they are taken."""
+
+    def __init__(self, work: Work) -> None:
+        self.lines: list[tuple[Log, dict[str, Any]]] = []
+        self.warnings: list[str] = []
+        self._work = work
+        order = row_order(work.source, len(work.rows), work.epochs, work.seed if work.shuffle else None)
+        self._ledger = Ledger(order, work.rules)
+        self._generators = [_Generator() for _ in range(work.generators)]
+        self._leased: dict[int, _Leased] = {}
+        self._meter = Meter()
+        self._evaluation_ids = itertools.count(-1, -1)  # the ledger's count up
+        self._evaluated: int | None = None
+        self._tallies: list[Tally] = []
+        self._step_started: float | None = None
+        self._untrained = 0  # groups in a row
+        self._last_reason = ""
+        self._warned: set[str] = set()
+        self._varied = False
+        self._evaluate()
+
+    @property
+    def trained(self) -> bool:
+        """Whether the last step has ended."""
+        return self._ledger.done and self._ledger.version > 0
+
+    @property
+    def done(self) -> bool:
+        return self._ledger.done and not self._tallies
+
+    @property
+    def stuck(self) -> str | None:
+        """Why the run is getting nowhere, if so."""
+        if self._untrained >= self._work.patience:
+            return f"{self._untrained} groups in a row were not trained. The last: {self._last_reason}"
+        if self._ledger.done and not self._ledger.version:
+            return f"the data ran out before one group was trained. The last: {self._last_reason}"
+        return None
+
+    def announce(self, generator: int, version: int, paused: float) -> None:
+        self._generators[generator].version = version
+        self._meter.paused(paused)
+
+    def grant(self, generator: int, now: float) -> Grant | None:
+        """What this generator should start and give up. It gets at most an equal share of what may run."""
+        holder = self._generators[generator]
+        leases = []
+        while leased := self._lease_evaluation(generator, now) or self._lease_training(generator, now):
+            self._leased[leased.lease.id] = leased
+            holder.episodes += leased.lease.group_size
+            leases.append(leased.lease)
+        cancelled, holder.cancelled = holder.cancelled, []
+        return Grant(leases, cancelled) if leases or cancelled else None
+
+    def receive(self, parcel: Parcel, now: float) -> None:
+        """Take any result. One for a lease that is closed changes nothing but the figures."""
+        leased = self._leased.get(parcel.lease.id)
+        if leased is None:
+            self._meter.dropped(parcel)
+            return
+        if leased.parcel is not None:
+            return
+        self._generators[leased.generator].episodes -= leased.lease.group_size
+        try:
+            leased.trajectories = parcel.summaries()
+        except msgspec.DecodeError as error:
+            parcel = parcel.ended("failed", f"a stage returned a malformed trajectory: {error}")
+        leased.parcel, leased.finished_at = parcel, now
+        if leased.tally:
+            self._receive_evaluation(leased, parcel, leased.tally)
+        else:
+            self._receive_training(leased, parcel)
+
+    def release(self, now: float) -> Batch | None:
+        """The next batch, if it can start. None can during an evaluation, which keeps its version loaded."""
+        if self._tallies:
+            return None
+        tickets, stale = self._ledger.release()
+        if not tickets:
+            return None
+        self._step_started = now
+        for ticket, _ in stale:
+            leased = self._leased[ticket.id]
+            if leased.parcel is None:
+                self._generators[leased.generator].episodes -= leased.lease.group_size
+                self._generators[leased.generator].cancelled.append(ticket.id)
+            else:
+                self._meter.dropped(leased.parcel)
+        self._write(stale)
+        parcels = [parcel for ticket in tickets if (parcel := self._leased[ticket.id].parcel)]
+        return Batch(self._ledger.released, self._work.rules.max_staleness, parcels)
+
+    def end_step(self, learner_metrics: dict[str, Any], now: float) -> None:
+        assert self._step_started is not None
+        settled = self._ledger.end_step()
+        groups = [self._usable(self._leased[ticket.id].trajectories) for ticket, _ in settled]
+        self._write(settled)
+        line = self._meter.step(self._ledger.version, groups, self._step_started, now)
+        line |= {"rows_leased": self._ledger.rows_leased, "max_staleness": self._work.rules.max_staleness}
+        self.lines.append(("metrics", line | learner_metrics))
+        self._step_started = None
+
+        self._varied |= line["groups_varied"] > 0
+        if (
+            self._work.rewards_needed > 1
+            and not self._varied
+            and line["groups_trained"] >= FLAT_GROUPS_WARNING
+        ):
+            sample = groups[0][0]
+            self._warn(
+                "flat",
+                f"in all {line['groups_trained']} groups so far the rewards were equal, so nothing is being "
+                f"learned. This sample scored {sample.reward}: {sample.text[:200]!r}",
+            )
+        self._evaluate()
+
+    def stop(self) -> None:
+        self._write(self._ledger.stop())
+
+    def _has_room(self, holder: _Generator, groups: int) -> bool:
+        return holder.episodes < self._work.group_size * math.ceil(groups / len(self._generators))
+
+    def _lease_training(self, generator: int, now: float) -> _Leased | None:
+        holder, work = self._generators[generator], self._work
+        room = self._has_room(holder, self._ledger.capacity(holder.version))
+        if not room or not (ticket := self._ledger.grant(holder.version)):
+            return None
+        lease = Lease(
+            id=ticket.id,
+            source=ticket.row.source,
+            epoch=ticket.row.epoch,
+            index=ticket.row.number,
+            row=work.rows[ticket.row.number],
+            group_size=work.group_size,
+            sampling=work.sampling,
+            seed=derive_seed(work.seed, *ticket.row, ticket.attempt),
+            deadline=ticket.deadline,
+        )
+        return _Leased(lease, generator, now)
+
+    def _lease_evaluation(self, generator: int, now: float) -> _Leased | None:
+        holder, work = self._generators[generator], self._work
+        if not self._has_room(holder, work.rules.groups_per_step * (1 + work.rules.run_ahead)):
+            return None
+        for tally in self._tallies:
+            if tally.version == holder.version and (number := tally.next_row()) is not None:
+                evaluation = tally.evaluation
+                lease = Lease(
+                    id=next(self._evaluation_ids),
+                    source=evaluation.name,
+                    epoch=0,
+                    index=number,
+                    row=evaluation.rows[number],
+                    group_size=evaluation.group_size,
+                    sampling=evaluation.sampling or structs.replace(work.sampling, temperature=0),
+                    seed=derive_seed(work.seed, evaluation.name, number),
+                    evaluation=evaluation.name,
+                    version=tally.version,
+                )
+                return _Leased(lease, generator, now, tally)
+        return None
+
+    def _receive_training(self, leased: _Leased, parcel: Parcel) -> None:
+        lease, needed = leased.lease, self._work.rewards_needed
+        usable = len(self._usable(leased.trajectories))
+        self._meter.arrived(parcel, usable=usable, training=self._step_started is not None)
+        if parcel.verdict == "finished" and usable < max(1, needed):
+            reason = f"{usable} of {lease.group_size} episodes have a valid reward, and {needed} must"
+            cause = parcel.reason or "Does the environment or a stage give rewards?"
+            parcel = leased.parcel = parcel.ended("failed", f"{reason}. {cause}")
+        if parcel.reason and parcel.verdict != "filtered":
+            self._warn(
+                "error", f"row {lease.index} met an error (later ones are only counted): {parcel.reason}"
+            )
+
+        if parcel.verdict == "finished":
+            self._ledger.finish(lease.id)
+            self._untrained = 0
+            return
+        self._untrained += 1
+        self._last_reason = f"row {lease.index} was {parcel.verdict}: {parcel.reason}"
+        # A row that waits for a retry keeps no record here; its ticket is enough to settle it.
+        self._write((self._ledger.filter if parcel.verdict == "filtered" else self._ledger.fail)(lease.id))
+        self._leased.pop(lease.id, None)
+        self._evaluate()
+
+    def _receive_evaluation(self, leased: _Leased, parcel: Parcel, tally: Tally) -> None:
+        del self._leased[leased.lease.id]
+        if parcel.reason:
+            self._warn("evaluation", f"evaluation row {leased.lease.index} met an error: {parcel.reason}")
+        tally.add(leased.lease.index, leased.trajectories if parcel.verdict == "finished" else ())
+        if tally.done:
+            self._tallies.remove(tally)
+            self.lines.append(("evals", tally.result()))
+
+    def _evaluate(self) -> None:
+        """Start the evaluations of the first version, and of the last."""
+        version = self._ledger.version
+        if version != self._evaluated and (version == 0 or self._ledger.done):
+            self._evaluated = version
+            self._tallies += [
+                Tally(each, version, self._work.rules.retries) for each in self._work.evaluations
+            ]
+
+    def _usable(self, trajectories: Sequence[Summary]) -> list[Summary]:
+        return [
+            t for t in trajectories if t.sequences and (is_valid(t.reward) or not self._work.rewards_needed)
+        ]
+
+    def _write(self, settled: list[Settled]) -> None:
+        for ticket, outcome in settled:
+            self._meter.outcomes[outcome] += 1
+            line: dict[str, Any] = {
+                "source": ticket.row.source,
+                "epoch": ticket.row.epoch,
+                "row": ticket.row.number,
+                "outcome": outcome,
+                "step": self._ledger.version if outcome == "trained" else None,
+                "attempts": ticket.attempt + 1,
+                "trajectories": [],
+            }
+            if leased := self._leased.pop(ticket.id, None):
+                line |= {
+                    "generator": leased.generator,
+                    "leased_at": leased.leased_at,
+                    "finished_at": leased.finished_at,
+                    "reason": leased.parcel.reason if leased.parcel else "",
+                    "trajectories": [
+                        {"text": t.text, "reward": t.reward, "versions": t.versions}
+                        for t in leased.trajectories
+                    ],
+                }
+            self.lines.append(("groups", line))
+
+    def _warn(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self.warnings.append(text)

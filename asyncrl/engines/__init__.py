@@ -1,0 +1,75 @@
+"""The protocol that every engine follows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from asyncrl.chat import Chat
+from asyncrl.messages import Array, Finish, Sampling, Spans
+from asyncrl.weights import Device, Weights
+
+
+class EngineSettings(Struct, frozen=True, kw_only=True):
+    model: str
+    dtype: str = "auto"
+    gpu: bool = False
+    threads: int | None = None
+    cache_bytes: int | None = None  # for the KV cache, on a GPU that is shared
+    options: dict[str, Any] = {}
+    template_options: dict[str, Any] = {}
+
+
+class Request(Struct, eq=False):
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    seed: int
+    progress: int = 0  # tokens so far: the engine counts here, for a caller that gives up
+
+
+class Sample(Struct, frozen=True):
+    tokens: list[int]  # with the end token, or the one in which a stop string ended
+    logprobs: list[float]  # under the distribution that was really drawn from
+    versions: Spans  # may name an older version than the true one, never a newer one
+    finish: Finish
+
+
+class Engine(Protocol):
+    chat: Chat
+    device: Device
+    context_length: int
+    vocab_size: int
+    version: int
+
+    async def run(self) -> None:
+        """Runs for as long as the engine is in use, and raises if it breaks."""
+
+    async def sample(self, request: Request) -> Sample:
+        """Cancelling the call aborts the request."""
+
+    async def score(self, tokens: Sequence[int]) -> Array:
+        """The logprob of each token after the first, at temperature 1."""
+
+    async def load_weights(self, weights: Weights) -> None:
+        """Move to a newer version between two decode steps. Requests in flight go on with their KV cache.
+
+        Weights that do not fit are refused and change nothing. A failure half way breaks the engine.
+        """
+
+    def close(self) -> None: ...
+
+
+EngineFactory = Callable[[EngineSettings], Engine]
+
+
+def build_engine(kind: str | EngineFactory, settings: EngineSettings) -> Engine:
+    """Blocks while the model loads. Imports are late, because each costs seconds."""
+    if kind == "vllm":
+        from asyncrl.engines.vllm import VllmEngine
+
+        return VllmEngine(settings)
+    if isinstance(kind, str):
+        from asyncrl.engines.transformers import TransformersEngine
+
+        return TransformersEngine(settings)
+    return kind(settings)

@@ -1,0 +1,160 @@
+"""A small decode loop over a transformers model: rows join and leave between steps."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from asyncrl.engines import Request
+from asyncrl.messages import Sampling
+from asyncrl.models import ATTENTION, Attend
+
+_GROWTH = 32  # the cache grows by this many rows or positions at a time
+
+
+class Stream:
+    """One request as it is decoded."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.rng = random.Random(request.seed)
+
+
+class Decoder:
+    """Stream i keeps its keys and values in row i of the cache, so a step reads one unbroken slice."""
+
+    def __init__(self, model: Any) -> None:
+        model.set_attn_implementation(ATTENTION)
+        self.model = model
+        self.streams: list[Stream] = []
+        self._cache: dict[int, Tensor] = {}  # by layer: (key or value, row, head, position, size)
+
+    @torch.inference_mode()
+    def step(self, leaving: set[Stream], joining: Sequence[Stream]) -> None:
+        """Give every stream one more token."""
+        self._remove(leaving)
+        logits = [self._decode()] if self.streams else []
+        by_prompt: dict[tuple[int, ...], list[Stream]] = {}
+        for stream in joining:
+            by_prompt.setdefault(stream.request.prompt, []).append(stream)
+        logits += [self._prefill(prompt, streams) for prompt, streams in by_prompt.items()]
+        if logits:
+            _draw(torch.cat(logits).float(), self.streams)
+
+    @torch.inference_mode()
+    def score(self, tokens: Sequence[int]) -> Tensor:
+        logits = self._forward([tokens[:-1]], [range(len(tokens) - 1)], _causal, keep=0)[0].float()
+        targets = torch.tensor(tokens[1:], device=logits.device)
+        return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0].cpu()
+
+    def _remove(self, leaving: set[Stream]) -> None:
+        """Move the last rows into the gaps."""
+        size = sum(stream not in leaving for stream in self.streams)
+        gaps = [row for row in range(size) if self.streams[row] in leaving]
+        movers = [row for row in range(size, len(self.streams)) if self.streams[row] not in leaving]
+        if gaps:
+            for cache in self._cache.values():
+                cache[:, gaps] = cache[:, movers]
+        for gap, mover in zip(gaps, movers, strict=True):
+            self.streams[gap] = self.streams[mover]
+        del self.streams[size:]
+
+    def _prefill(self, prompt: tuple[int, ...], streams: list[Stream]) -> Tensor:
+        """Compute a prompt once for all the streams that start with it."""
+        first = len(self.streams)
+        self.streams += streams
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+            self._reserve(layer, k, len(prompt))[:, first:] = torch.stack([k, v])
+            return _causal(layer, q, k, v, scale, window)
+
+        return self._forward([prompt], [range(len(prompt))], attend)[:, 0].expand(len(streams), -1)
+
+    def _decode(self) -> Tensor:
+        places = [len(stream.request.prompt) + len(stream.tokens) - 1 for stream in self.streams]
+        length = max(places) + 1
+        rows = torch.arange(len(places), device=self.model.device)
+        newest = torch.tensor(places, device=self.model.device)
+        age = newest[:, None, None, None] - torch.arange(length, device=self.model.device)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+            keys, values = self._reserve(layer, k, length)
+            keys[rows, :, newest], values[rows, :, newest] = k[:, :, 0], v[:, :, 0]
+            # Query heads that share a key head pose as its tokens, which saves repeating the cache.
+            grouped = q.reshape(len(places), k.shape[1], -1, q.shape[-1])
+            out = scaled_dot_product_attention(grouped, keys, values, _visible(age, window), scale=scale)
+            return out.reshape(len(places), 1, q.shape[1], -1)
+
+        last = [stream.tokens[-1:] for stream in self.streams]
+        return self._forward(last, [[place] for place in places], attend)[:, 0]
+
+    def _reserve(self, layer: int, key: Tensor, length: int) -> Tensor:
+        """The first `length` positions of the rows in use."""
+        rows = len(self.streams)
+        cache = self._cache.get(layer)
+        if cache is None:
+            cache = key.new_zeros(2, 0, key.shape[1], 0, key.shape[3])
+        more_rows = rows - cache.shape[1] + _GROWTH if rows > cache.shape[1] else 0
+        more_length = length - cache.shape[3] + _GROWTH if length > cache.shape[3] else 0
+        if more_rows or more_length:
+            cache = self._cache[layer] = pad(cache, (0, 0, 0, more_length, 0, 0, 0, more_rows))
+        return cache[:, :rows, :, :length]
+
+    def _forward(
+        self,
+        tokens: Sequence[Sequence[int]],
+        positions: Sequence[Sequence[int]],
+        attend: Attend,
+        keep: int = 1,
+    ) -> Tensor:
+        logits: Tensor = self.model(
+            input_ids=torch.tensor(tokens, device=self.model.device),
+            position_ids=torch.tensor(positions, device=self.model.device),
+            use_cache=False,
+            logits_to_keep=keep,
+            attend=attend,
+        ).logits
+        return logits
+
+
+def _visible(age: Tensor, window: int | None) -> Tensor:
+    return age >= 0 if window is None else (age >= 0) & (age < window)
+
+
+def _causal(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    positions = torch.arange(q.shape[2], device=q.device)
+    mask = _visible(positions[:, None] - positions, window)
+    return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
+def _draw(logits: Tensor, streams: list[Stream]) -> None:
+    """Each stream draws with its own random numbers, so its tokens do not depend on its neighbours."""
+    for row, stream in zip(logits, streams, strict=True):
+        sampling = stream.request.sampling
+        logprobs = _distribution(row, sampling)
+        if sampling.temperature == 0:
+            token = int(logprobs.argmax())
+        else:
+            cumulative = logprobs.exp().cumsum(0, dtype=torch.float64)
+            if not cumulative[-1].isfinite():
+                raise FloatingPointError("the model's logits are not finite")
+            token = int(torch.searchsorted(cumulative, stream.rng.random() * cumulative[-1], right=True))
+        stream.tokens.append(token)
+        stream.logprobs.append(float(logprobs[token]))
+
+
+def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
+    if sampling.temperature == 0:
+        return logits.log_softmax(0)
+    logits = logits / sampling.temperature
+    if sampling.top_k is not None and sampling.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
+    if sampling.top_p < 1:
+        probabilities, order = logits.softmax(0).sort(descending=True)
+        logits[order[probabilities.cumsum(0) - probabilities >= sampling.top_p]] = -torch.inf
+    return logits.log_softmax(0)

@@ -1,0 +1,125 @@
+"""The engine for machines without a GPU."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+from asyncrl import models
+from asyncrl.chat import Chat, load_tokenizer
+from asyncrl.engines import EngineSettings, Request, Sample
+from asyncrl.engines.decoder import Decoder, Stream
+from asyncrl.messages import Array, Finish, merge_spans
+from asyncrl.queues import Signal
+from asyncrl.weights import Weights
+from asyncrl.weights.receive import receive
+
+T = TypeVar("T")
+
+
+class _Job(Stream):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.versions: list[tuple[int, int]] = []
+        self.result: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
+
+
+class TransformersEngine:
+    """Its options go to `from_pretrained`, but for `max_num_seqs`: the most requests to decode at once."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        options = dict(settings.options)
+        self._capacity = options.pop("max_num_seqs", 96)
+        device = models.claim_device(settings.gpu, settings.threads)
+        dtype = models.compute_dtype(settings.dtype, device)
+        self._model = models.load_model(settings.model, dtype, options).to(device).requires_grad_(False)
+        tokenizer = load_tokenizer(settings.model, options)
+
+        self.chat = Chat(tokenizer, settings.template_options)
+        self.device = models.locate(device)
+        self.context_length: int = self._model.config.max_position_embeddings
+        self.vocab_size: int = self._model.config.vocab_size
+        self.version = 0
+        self._end_tokens = models.end_tokens(self._model, tokenizer)
+        self._decoder = Decoder(self._model)
+        self._waiting: deque[_Job] = deque()
+        self._running: list[_Job] = []
+        self._changed = Signal()
+        self._turn = asyncio.Lock()  # a decode step, a scoring or an update: one at a time
+        self._thread = ThreadPoolExecutor(1, "decode", models.claim_device, (settings.gpu, settings.threads))
+        self._broken: BaseException | None = None
+
+    async def run(self) -> None:
+        """Waits for a request, and then decodes until none is left."""
+        while True:
+            await self._changed.until(lambda: bool(self._waiting or self._running or self._broken))
+            async with self._turn:
+                await self._step()
+
+    async def sample(self, request: Request) -> Sample:
+        job = _Job(request)
+        self._waiting.append(job)
+        self._changed.fire()
+        return await job.result
+
+    async def score(self, tokens: Sequence[int]) -> Array:
+        async with self._turn:
+            return (await self._compute(self._decoder.score, tokens)).numpy()
+
+    async def load_weights(self, weights: Weights) -> None:
+        weights.layout.check(models.parameter_shapes(self._model))
+        async with self._turn:
+            if weights.version <= self.version:
+                raise ValueError(f"version {weights.version} is not newer than {self.version}")
+            try:
+                await self._compute(self._copy, weights)
+            except BaseException as error:
+                self._broken = error
+                self._changed.fire()
+                raise
+            self.version = weights.version
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    async def _step(self) -> None:
+        leaving: set[Stream] = {job for job in self._running if job.result.done()}
+        self._running = [job for job in self._running if job not in leaving]
+        joining: list[_Job] = []
+        while self._waiting and len(self._running) + len(joining) < self._capacity:
+            if not (job := self._waiting.popleft()).result.done():
+                joining.append(job)
+        self._running += joining
+
+        await self._compute(self._decoder.step, leaving, joining)
+
+        for job in self._running:
+            job.versions.append((self.version, 1))
+            job.request.progress = len(job.tokens)
+            if not job.result.done() and (finish := self._finish(job)):
+                job.result.set_result(Sample(job.tokens, job.logprobs, merge_spans(job.versions), finish))
+
+    def _finish(self, job: _Job) -> Finish | None:
+        sampling = job.request.sampling
+        if job.tokens[-1] in self._end_tokens:
+            return "stop"
+        if sampling.stop:
+            # A token holds at least a byte, so this many cover any stop string that has just ended.
+            reach = max(len(string.encode()) for string in sampling.stop) + 1
+            tail = self.chat.decode(job.tokens[-reach:])
+            if any(string in tail for string in sampling.stop):
+                return "stop"
+        return "length" if len(job.tokens) == sampling.max_new_tokens else None
+
+    async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._broken:
+            raise RuntimeError("a weight update failed half way") from self._broken
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+    @torch.no_grad()
+    def _copy(self, weights: Weights) -> None:
+        for name, tensor in receive(weights, self._model.device):
+            self._model.get_parameter(name).copy_(tensor)

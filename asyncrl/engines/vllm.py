@@ -1,0 +1,170 @@
+"""The engine for GPUs: vLLM's AsyncLLM, with weights replaced in flight."""
+
+import asyncio
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import Any
+
+# vLLM reads these as it is imported.
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # forking a process with threads can hang
+
+import msgspec
+import numpy as np
+import torch
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from asyncrl import models
+from asyncrl.chat import Chat, load_tokenizer
+from asyncrl.engines import EngineSettings, Request, Sample
+from asyncrl.messages import Array, Sampling, merge_spans
+from asyncrl.queues import Signal
+from asyncrl.weights import Device, Weights
+from asyncrl.weights.receive import receive
+
+
+class VllmEngine:
+    """Its options go to `AsyncEngineArgs`."""
+
+    def __init__(self, settings: EngineSettings) -> None:
+        arguments = _arguments(settings)
+        self._shapes = models.expected_shapes(settings.model, settings.options)
+        self.chat = Chat(load_tokenizer(settings.model, settings.options), settings.template_options)
+        self._llm = AsyncLLM.from_engine_args(arguments)
+        gpu = models.locate(torch.device("cuda", 0)).gpu if settings.gpu else None
+        self.device = Device(gpu, workers=self._llm.vllm_config.parallel_config.world_size)
+        self.context_length: int = self._llm.model_config.max_model_len
+        self.vocab_size: int = self._llm.model_config.get_vocab_size()
+        self.version = 0
+        self._streamed = 0  # no output still to be read comes from a version older than this
+        self._ids = map(str, itertools.count())
+        self._update = asyncio.Lock()
+        self._changed = Signal()
+        self._broken: BaseException | None = None
+
+    async def run(self) -> None:
+        """Waits for an update, and then finds the place in vLLM's output where it took effect.
+
+        Output is read with a delay, so tokens that arrive after an update may have been sampled before
+        it. But it is read in order: all that follows the first token of a new request is new.
+        """
+        while True:
+            await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
+            await self.sample(Request((0,), Sampling(max_new_tokens=1), seed=0))
+
+    async def sample(self, request: Request) -> Sample:
+        await self._admit()
+        first = version = self.version
+        spans = []
+        try:
+            async with aclosing(self._generate(request.prompt, _parameters(request))) as outputs:
+                async for output in outputs:
+                    completion = output.outputs[0]
+                    spans.append((version, len(completion.token_ids) - request.progress))
+                    request.progress = len(completion.token_ids)
+                    version = self._streamed = max(self._streamed, first)
+        except Exception as error:
+            if self._llm.errored:
+                self._break(error)
+            raise
+        await self._admit()  # an update that is under way may yet fail, and spoil these tokens
+        if completion.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with the reason {completion.finish_reason!r}")
+        flat = completion.logprobs  # the sampled token comes first at each position
+        logprobs = [flat.logprobs[start] for start in flat.start_indices]
+        logprobs = [math.nan if logprob is None else logprob for logprob in logprobs]
+        return Sample(list(completion.token_ids), logprobs, merge_spans(spans), completion.finish_reason)
+
+    async def score(self, tokens: Sequence[int]) -> Array:
+        await self._admit()
+        parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        [*_, output] = [output async for output in self._generate(tokens, parameters)]
+        pairs = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
+        return np.array([choices[token].logprob for choices, token in pairs], np.float32)
+
+    async def load_weights(self, weights: Weights) -> None:
+        weights.layout.check(self._shapes)
+        async with self._update:
+            if weights.version <= self.version:
+                raise ValueError(f"version {weights.version} is not newer than {self.version}")
+            try:
+                # vLLM runs one call between two decode steps, so there is nothing to pause and resume.
+                await self._llm.collective_rpc("asyncrl_load", args=(msgspec.json.encode(weights).decode(),))
+            except BaseException as error:
+                self._break(error)
+                raise
+            self.version = weights.version
+        self._changed.fire()
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    def _generate(self, tokens: Sequence[int], parameters: SamplingParams) -> Any:
+        # The salt keeps a request away from prefixes that older weights computed.
+        prompt = {"type": "token", "prompt_token_ids": list(tokens), "cache_salt": f"v{self.version}"}
+        return self._llm.generate(prompt, parameters, next(self._ids))
+
+    async def _admit(self) -> None:
+        await self._changed.until(lambda: bool(self._broken) or not self._update.locked())
+        if self._broken:
+            raise RuntimeError("vLLM has died, or a weight update failed half way") from self._broken
+
+    def _break(self, error: BaseException) -> None:
+        self._broken = self._broken or error
+        self._changed.fire()
+
+
+class WorkerExtension:
+    """vLLM mixes this into each of its workers."""
+
+    def asyncrl_load(self: Any, encoded: str) -> None:
+        tensors = receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank)
+        config = self.vllm_config.model_config
+        if self.device.type == "cuda" and not config.is_moe and config.quantization is None:
+            with torch.no_grad():
+                self.get_model().load_weights(tensors)  # its kernels read the weights as they are
+        else:
+            self.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
+
+
+def _arguments(settings: EngineSettings) -> AsyncEngineArgs:
+    device = torch.device("cuda" if settings.gpu else "cpu")
+    chosen: dict[str, Any] = {"disable_log_stats": True, "stream_interval": 16, "use_tqdm_on_load": False}
+    if settings.gpu:
+        # CUDA graphs give a decode step most of what compiling would, and start minutes sooner.
+        chosen["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+        chosen |= {"max_model_len": -1, "max_num_seqs": 512}
+    else:
+        chosen["enforce_eager"] = True
+    if settings.cache_bytes and "gpu_memory_utilization" not in settings.options:
+        # Profiling free memory goes wrong while neighbours start. The fraction is then only a check.
+        chosen |= {"kv_cache_memory_bytes": settings.cache_bytes, "gpu_memory_utilization": 0.01}
+    return AsyncEngineArgs(
+        **chosen | settings.options,
+        model=settings.model,
+        dtype=str(models.compute_dtype(settings.dtype, device)).removeprefix("torch."),
+        generation_config="vllm",
+        logprobs_mode="processed_logprobs",
+        worker_extension_cls=f"{__name__}.{WorkerExtension.__name__}",
+    )
+
+
+def _parameters(request: Request) -> SamplingParams:
+    sampling = request.sampling
+    return SamplingParams(
+        max_tokens=sampling.max_new_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k or 0,
+        stop=list(sampling.stop),
+        seed=request.seed,
+        logprobs=0,
+        flat_logprobs=True,
+        detokenize=bool(sampling.stop),
+        skip_clone=True,
+    )

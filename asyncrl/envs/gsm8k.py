@@ -1,0 +1,76 @@
+"""GSM8K (Cobbe et al., 2021; MIT licence): its rows, and how an answer is marked."""
+
+import re
+from decimal import Decimal
+from typing import Any, Literal
+
+from asyncrl.errors import ConfigError
+from asyncrl.messages import Row, Trajectory
+
+# A minus sign counts unless it joins two things, as in "10-3". A comma counts only before three digits.
+_NUMBER = r"(?:(?<![\w)])-)?(?:\\?\$)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_ANY = re.compile(_NUMBER)
+_MARKED = re.compile(rf"####[ \t*]*({_NUMBER})|\\boxed\{{[^\d{{}}-]*(?:\\\w+\{{)?[^\d{{}}-]*?({_NUMBER})")
+
+
+def score(completion: str, answer: str | float, *, strict: bool = False) -> float:
+    """1.0 if the completion's answer equals `answer` (GSM8K's answer field, or a bare number), else 0.0.
+
+    Its answer is the first number marked by `####` or `\\boxed{}`, so listing guesses does not pay.
+    With no such mark it is the last number, unless `strict`.
+    """
+    return float(_extract(completion, strict) == _gold(answer))
+
+
+def reward(completion: str, row: Row, trajectory: Trajectory | None = None) -> float:
+    """`score` against the row's `answer`. Whether the answer was marked is logged apart, as `formatted`."""
+    if trajectory is not None:
+        trajectory.info["formatted"] = _extract(completion, strict=True) is not None
+    return score(completion, row["answer"])
+
+
+def _check(row: Row) -> None:
+    if "answer" not in row:
+        raise ConfigError("no 'answer' column, which the default reward needs; add one or give a reward")
+    _gold(row["answer"])
+
+
+reward.check = _check  # type: ignore[attr-defined]
+
+
+def load(split: Literal["train", "test"] = "train") -> list[dict[str, Any]]:
+    """The rows of openai/gsm8k, from the Hugging Face hub or its cache."""
+    from huggingface_hub import hf_hub_download
+    from pyarrow import parquet
+
+    try:
+        path = hf_hub_download("openai/gsm8k", f"main/{split}-00000-of-00001.parquet", repo_type="dataset")
+    except Exception as error:  # its network errors have no common base
+        flag = "--data" if split == "train" else "--eval-data"
+        raise ConfigError(
+            f"cannot get GSM8K from the Hugging Face hub ({type(error).__name__}); "
+            f"pass {flag} FILE.jsonl, with a 'question' and an 'answer' on each line"
+        ) from error
+    rows: list[dict[str, Any]] = parquet.read_table(path).to_pylist()
+    return rows
+
+
+def _extract(text: str, strict: bool) -> Decimal | None:
+    text = text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
+    if marked := _MARKED.search(text):
+        return _value(marked[1] or marked[2])
+    numbers = [] if strict else _ANY.findall(text)
+    return _value(numbers[-1]) if numbers else None
+
+
+def _gold(answer: str | float) -> Decimal:
+    if isinstance(answer, float):
+        return Decimal(repr(answer))
+    number = _ANY.fullmatch(str(answer).rpartition("####")[2].strip().removesuffix("."))
+    if number is None:
+        raise ConfigError(f"the answer must be a number or end in '#### NUMBER', not {answer!r:.60}")
+    return _value(number[0])
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(re.sub(r"[\\$,]", "", number))

@@ -1,0 +1,199 @@
+"""The ledger: which rows may be rolled out now, and which groups train next.
+
+It holds the staleness contract (docs/staleness.md), and has no I/O, clock or concurrency.
+
+           grant            finish             release             end_step
+    row ---------> running --------> finished ---------> training ----------> trained
+     ^              |  |
+     +---- fail ----+  +---- filter ----> filtered
+            |
+            +---> failed, when out of retries
+
+A group is *open* while it is running or finished. Batches are numbered from 0, so batch n trains on
+version n. A lease granted at version g has the deadline g + max_staleness: the last batch that its
+group may join. Under "wait" no batch leaves an open group behind its deadline; under "drop" such a
+group is settled as stale.
+"""
+
+import heapq
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+OnStale = Literal["wait", "drop"]
+Outcome = Literal["trained", "filtered", "stale", "failed", "unused"]
+
+
+class RowId(NamedTuple):
+    """One pass over one row."""
+
+    epoch: int
+    number: int  # its place in the source, before shuffling
+    source: str
+
+
+class Ticket(NamedTuple):
+    """A lease, as the ledger knows it. Tickets sort in the order in which they should train."""
+
+    deadline: int
+    row: RowId
+    attempt: int
+    id: int
+
+
+class Settled(NamedTuple):
+    """How a row ended, with its last ticket."""
+
+    ticket: Ticket
+    outcome: Outcome
+
+
+class Rules(NamedTuple):
+    groups_per_step: int
+    max_staleness: int
+    run_ahead: int
+    on_stale: OnStale
+    retries: int
+    steps: int | None
+
+
+class Ledger:
+    """Every method that settles rows returns them, and each leased row is returned exactly once."""
+
+    def __init__(self, rows: Iterable[RowId], rules: Rules) -> None:
+        self.rules = rules
+        self.released = 0  # batches, counting the one in training
+        self.rows_leased = 0
+        self._rows: Iterator[RowId] = iter(rows)
+        self._next_row = next(self._rows, None)
+        self._next_id = 0
+        self._retries: deque[Ticket] = deque()
+        self._running: dict[int, Ticket] = {}
+        self._finished: dict[int, Ticket] = {}
+        self._training: list[Ticket] = []
+        self._due: Counter[int] = Counter()  # open groups, by deadline
+
+    @property
+    def version(self) -> int:
+        """The newest version: one for each step that has ended."""
+        return self.released - bool(self._training)
+
+    @property
+    def done(self) -> bool:
+        """Whether the last step has ended."""
+        nothing_left = self._drained and not self._finished
+        return not self._training and (self.released == self.rules.steps or nothing_left)
+
+    def capacity(self, version: int) -> int:
+        """The most groups that may be running, counting a new lease at `version`."""
+        batches = version - self.released + 1 + self.rules.run_ahead
+        if self.rules.steps is not None:
+            batches = min(batches, self.rules.steps - self.released)
+        return self.rules.groups_per_step * batches - len(self._finished)
+
+    def grant(self, version: int) -> Ticket | None:
+        """Lease a row to a generator that holds `version`, if its group can be trained in time."""
+        if not 0 <= version <= self.version:
+            raise ValueError(f"version {version} does not exist; the newest is {self.version}")
+        deadline = version + self.rules.max_staleness
+        if deadline < self.released or len(self._running) >= self.capacity(version):
+            return None
+        if not self._fits(self._due + Counter([deadline]), self.released):
+            return None
+
+        if self._retries:
+            failed = self._retries.popleft()
+            row, attempt = failed.row, failed.attempt + 1
+        elif self._next_row is not None:
+            row, attempt = self._next_row, 0
+            self._next_row = next(self._rows, None)
+            self.rows_leased += 1
+        else:
+            return None
+
+        ticket = Ticket(deadline, row, attempt, self._next_id)
+        self._next_id += 1
+        self._running[ticket.id] = ticket
+        self._due[deadline] += 1
+        return ticket
+
+    def finish(self, lease: int) -> None:
+        """The group is ready to train. As in `filter` and `fail`, a lease that is not running is ignored."""
+        if lease in self._running:
+            self._finished[lease] = self._running.pop(lease)
+
+    def filter(self, lease: int) -> list[Settled]:
+        """The group is not wanted. Its place is free at once."""
+        return self._settle([self._running[lease]], "filtered") if lease in self._running else []
+
+    def fail(self, lease: int) -> list[Settled]:
+        """The group raised or timed out. Its place is free at once, and its row is retried if it may be."""
+        ticket = self._running.get(lease)
+        if ticket is None:
+            return []
+        if ticket.attempt >= self.rules.retries:
+            return self._settle([ticket], "failed")
+        self._close([ticket])
+        self._retries.append(ticket)
+        return []
+
+    def release(self) -> tuple[list[Ticket], list[Settled]]:
+        """Start a step if one can start. Returns its batch, or none, and the groups that it made stale."""
+        size = self.rules.groups_per_step
+        enough = len(self._finished) >= size or (self._drained and self._finished)
+        if self._training or not enough:
+            return [], []
+        batch = heapq.nsmallest(size, self._finished.values())
+        if not self._fits(self._due - Counter(ticket.deadline for ticket in batch), self.released + 1):
+            return [], []
+
+        self._close(batch)
+        self._training = batch
+        self.released += 1
+        overdue = [ticket for ticket in self._open() if ticket.deadline < self.released]
+        return list(batch), self._settle(overdue, "stale")
+
+    def end_step(self) -> list[Settled]:
+        """The batch in training has produced the next version."""
+        batch, self._training = self._training, []
+        return [Settled(ticket, "trained") for ticket in batch]
+
+    def stop(self) -> list[Settled]:
+        """End the run: whatever was leased and has not been settled is unused."""
+        waiting = [*self._training, *self._retries]
+        self.released = self.version
+        self._training, self._retries, self._next_row = [], deque(), None
+        return [Settled(ticket, "unused") for ticket in waiting] + self._settle(self._open(), "unused")
+
+    @property
+    def _drained(self) -> bool:
+        """Whether no more groups can finish."""
+        return self._next_row is None and not self._retries and not self._running
+
+    def _fits(self, due: Counter[int], next_batch: int) -> bool:
+        """Whether the batches from `next_batch` on have room for every group by its deadline.
+
+        Bounding the number of open groups would not bound their age: younger groups could overtake a
+        slow one for ever. Under "drop" they may, and the slow one goes stale.
+        """
+        if self.rules.on_stale == "drop":
+            return True
+        groups = 0
+        for deadline in sorted(due):
+            groups += due[deadline]
+            if groups > self.rules.groups_per_step * (deadline - next_batch + 1):
+                return False
+        return True
+
+    def _open(self) -> list[Ticket]:
+        return [*self._running.values(), *self._finished.values()]
+
+    def _close(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            self._running.pop(ticket.id, None)
+            self._finished.pop(ticket.id, None)
+        self._due -= Counter(ticket.deadline for ticket in tickets)
+
+    def _settle(self, tickets: list[Ticket], outcome: Outcome) -> list[Settled]:
+        self._close(tickets)
+        return [Settled(ticket, outcome) for ticket in tickets]

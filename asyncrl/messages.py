@@ -1,0 +1,137 @@
+"""The vocabulary: what is asked of a generator, and what comes back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, Literal, Self
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import ArrayLike
+
+from asyncrl.errors import require, require_count, require_positive
+
+Row = Mapping[str, Any]
+Array = np.ndarray[Any, Any]
+Finish = Literal["stop", "length"]
+Spans = tuple[tuple[int, int], ...]
+Score = float | Mapping[str, float] | None
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How to draw tokens. The model's own generation_config.json gives only its end tokens."""
+
+    max_new_tokens: int = 512
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        require_count(1, max_new_tokens=self.max_new_tokens, top_k=self.top_k)
+        require_positive(or_zero=True, temperature=self.temperature)
+        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        valid = not isinstance(self.stop, str) and all(self.stop)
+        require(valid, f"stop must be a tuple of non-empty strings, not {self.stop!r}")
+
+
+class TokenSequence(Struct, frozen=True, eq=False):
+    """Tokens as the engine saw them. Every array has one entry for each token."""
+
+    tokens: Array  # int32
+    mask: Array  # bool: the token carries loss
+    logprobs: Array  # float32: the sampler's, and 0 for a token that was not sampled
+    versions: Spans  # (version, count) runs over the sampled tokens, in order
+    finish: Finish
+    extras: dict[str, Array] = {}
+
+    def __post_init__(self) -> None:
+        for name, values in (("mask", self.mask), ("logprobs", self.logprobs), *self.extras.items()):
+            if values.shape != self.tokens.shape:
+                raise ValueError(f"{name} has shape {values.shape}, but there are {len(self.tokens)} tokens")
+        if not len(self.tokens) or self.mask[0]:
+            raise ValueError("a sequence starts with a token that carries no loss")
+
+    def with_extras(self, **extras: ArrayLike) -> Self:
+        """A copy with more per-token values, which reach the loss by name."""
+        added = {name: np.asarray(values, np.float32) for name, values in extras.items()}
+        return structs.replace(self, extras=self.extras | added)
+
+
+class Trajectory(Struct, frozen=True, eq=False):
+    """One episode: one or more sequences under one reward."""
+
+    sequences: tuple[TokenSequence, ...]
+    text: str  # what the model said, its turns joined by newlines
+    reward: float | None = None
+    parts: dict[str, float] = {}
+    info: dict[str, Any] = {}
+
+    @property
+    def versions(self) -> Spans:
+        return merge_spans([span for sequence in self.sequences for span in sequence.versions])
+
+    def scored(self, score: Score) -> Self:
+        """A copy with this reward: a number, a dict of named parts to be summed, or None for no reward."""
+        if isinstance(score, Mapping):
+            parts = {str(name): _number(value) for name, value in score.items()}
+            return structs.replace(self, reward=sum(parts.values(), 0.0), parts=parts)
+        return structs.replace(self, reward=None if score is None else _number(score), parts={})
+
+
+class Lease(Struct, frozen=True, kw_only=True):
+    """A row to roll out: for training by a deadline, or for a named evaluation at a pinned version."""
+
+    id: int
+    source: str
+    epoch: int
+    index: int  # the row's place in its source, before shuffling
+    row: Row
+    group_size: int
+    sampling: Sampling
+    seed: int
+    deadline: int | None = None
+    evaluation: str | None = None
+    version: int | None = None
+
+
+class Group(Struct, frozen=True, eq=False):
+    """The trajectories of one lease."""
+
+    lease: Lease
+    trajectories: tuple[Trajectory, ...]
+
+    @property
+    def row(self) -> Row:
+        return self.lease.row
+
+    @property
+    def rewards(self) -> list[float | None]:
+        return [trajectory.reward for trajectory in self.trajectories]
+
+    def scored(self, scores: Sequence[Score]) -> Self:
+        """A copy with one reward for each trajectory."""
+        if len(scores) != len(self.trajectories):
+            raise ValueError(f"got {len(scores)} rewards for {len(self.trajectories)} trajectories")
+        return structs.replace(self, trajectories=tuple(map(Trajectory.scored, self.trajectories, scores)))
+
+
+def merge_spans(spans: Sequence[tuple[int, int]]) -> Spans:
+    """Join neighbouring spans of one version, and leave out the empty ones."""
+    merged: list[tuple[int, int]] = []
+    for version, count in spans:
+        if merged and merged[-1][0] == version:
+            merged[-1] = (version, merged[-1][1] + count)
+        elif count:
+            merged.append((version, count))
+    return tuple(merged)
+
+
+def is_valid(reward: float | None) -> bool:
+    return reward is not None and math.isfinite(reward)
+
+
+def _number(value: Any) -> float:
+    if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
+        raise ValueError(f"a reward must be a finite number, not {value!r}")
+    return float(value)

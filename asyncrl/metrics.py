@@ -1,0 +1,102 @@
+"""The figures of a step."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from asyncrl.ledger import Outcome
+from asyncrl.messages import is_valid
+from asyncrl.wire import Parcel, Summary
+
+
+class Means:
+    """Running means over trajectories: reward, its parts, length, and whatever in `info` is a number."""
+
+    def __init__(self) -> None:
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._counts: Counter[str] = Counter()
+
+    def add_trajectory(self, trajectory: Summary) -> None:
+        self._add("reward_mean", trajectory.reward)
+        self._add("length_mean", trajectory.length)
+        self._add("truncated_mean", trajectory.sequences[-1].finish == "length")
+        for name, part in trajectory.parts.items():
+            self._add(f"reward/{name}", part)
+        for name, value in trajectory.info.items():
+            self._add(f"info/{name}", value)
+
+    def result(self) -> dict[str, float | None]:
+        means = {name: total / self._counts[name] for name, total in self._sums.items()}
+        return {"reward_mean": None, **means}
+
+    def _add(self, name: str, value: object) -> None:
+        if isinstance(value, int | float) and math.isfinite(value):
+            self._sums[name] += value
+            self._counts[name] += 1
+
+
+class Meter:
+    """Counts what the buffer sees, and gives a line of metrics at each step's end."""
+
+    def __init__(self) -> None:
+        self.outcomes: Counter[Outcome] = Counter()
+        self._episodes_lost = 0
+        self._stale_tokens = self._stale_episodes = 0
+        self._trained_tokens = self._trained_episodes = 0
+        self._overlapped = 0
+        self._paused = 0.0
+        self._last_end = 0.0
+
+    def arrived(self, parcel: Parcel, *, usable: int, training: bool) -> None:
+        self._overlapped += parcel.sampled * training
+        if parcel.verdict != "cancelled":
+            self._episodes_lost += max(0, parcel.lease.group_size - usable)
+
+    def paused(self, seconds: float) -> None:
+        self._paused = max(self._paused, seconds)
+
+    def dropped(self, parcel: Parcel) -> None:
+        """A stale group. One that was cancelled counts at the length that it had reached."""
+        self._stale_tokens += parcel.sampled
+        self._stale_episodes += parcel.lease.group_size
+
+    def step(
+        self, step: int, groups: Sequence[Sequence[Summary]], started: float, ended: float
+    ) -> dict[str, Any]:
+        trajectories = [trajectory for group in groups for trajectory in group]
+        means = Means()
+        for trajectory in trajectories:
+            means.add_trajectory(trajectory)
+        spans = [trajectory.versions for trajectory in trajectories]
+        lags = [step - 1 - min((version for version, _ in each), default=step - 1) for each in spans]
+        tokens = sum(count for each in spans for _, count in each)
+        self._trained_tokens += tokens
+        self._trained_episodes += len(trajectories)
+        offered = (self._trained_tokens + self._stale_tokens) / (
+            self._trained_episodes + self._stale_episodes
+        )
+        varied = sum(len({t.reward for t in group if is_valid(t.reward)}) > 1 for group in groups)
+
+        line = {
+            "step": step,
+            "seconds": ended - self._last_end,
+            "elapsed": ended,
+            "train_seconds": ended - started,
+            "weight_load_seconds": self._paused,
+            **means.result(),
+            "lag_mean": sum(lags) / len(lags),
+            "lag_max": max(lags),
+            "mixed_versions": sum(len(each) > 1 for each in spans),
+            "completion_tokens": tokens,
+            "overlapped_tokens": self._overlapped,
+            "groups": len(groups),
+            "groups_varied": varied,
+            **{f"groups_{name}": self.outcomes[name] for name in ("trained", "filtered", "stale", "failed")},
+            "episodes_lost": self._episodes_lost,
+            "drop_shortening": 1 - self._trained_tokens / self._trained_episodes / offered
+            if offered
+            else 0.0,
+        }
+        self._last_end, self._overlapped, self._paused = ended, 0, 0.0
+        return line

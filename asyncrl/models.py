@@ -1,0 +1,88 @@
+"""transformers models, as the learner and the transformers engine load them.
+
+Both bring their own attention (over packed sequences, and over a decode cache), and hand it to the model's
+forward pass as `attend=`. So neither depends on how a release of transformers builds masks or caches.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
+
+from asyncrl.chat import hub_options
+from asyncrl.weights import Device, Shape
+
+ATTENTION = "asyncrl"
+
+
+class Attend(Protocol):
+    def __call__(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """From (batch, heads, tokens, size) to (batch, tokens, heads, size)."""
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, _mask: None, *, attend: Attend, **options: Any
+) -> tuple[Tensor, None]:
+    if options.get("softcap") is not None or options.get("s_aux") is not None:
+        raise NotImplementedError("its attention has soft capping or sinks")
+    scale = options.get("scaling") or q.shape[-1] ** -0.5
+    return attend(module.layer_idx, q, k, v, scale, options.get("sliding_window")), None
+
+
+AttentionInterface.register(ATTENTION, _attention)
+
+
+def load_model(name: str, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
+    logging.disable_progress_bar()
+    # In eval mode even for training: dropout would set the learner's logprobs apart from the sampler's.
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options).eval()
+
+
+def claim_device(gpu: bool, threads: int | None) -> torch.device:
+    if threads:
+        torch.set_num_threads(threads)
+    if gpu and not torch.cuda.is_available():
+        raise RuntimeError(
+            f"there is a GPU, but torch {torch.__version__} cannot use it; install a CUDA build"
+        )
+    return torch.device("cuda", 0) if gpu else torch.device("cpu")
+
+
+def locate(device: torch.device) -> Device:
+    return Device(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
+
+
+def compute_dtype(name: str, device: torch.device) -> torch.dtype:
+    """For "auto", bf16 only where the hardware has it: emulated, it is slower than fp32."""
+    if name != "auto":
+        return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def parameter_shapes(model: nn.Module) -> dict[str, Shape]:
+    """A tied head is not listed: it is the embedding."""
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+
+def expected_shapes(name: str, options: Mapping[str, Any]) -> dict[str, Shape]:
+    """`parameter_shapes` without loading any weights."""
+    config = AutoConfig.from_pretrained(name, **hub_options(options))
+    with torch.device("meta"):
+        trust = options.get("trust_remote_code", False)
+        return parameter_shapes(AutoModelForCausalLM.from_config(config, trust_remote_code=trust))
+
+
+def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
+    """Every token that ends a completion: the tokenizer's, and the generation config's, as in vLLM."""
+    listed = model.generation_config.eos_token_id
+    tokens = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+    return frozenset(token for token in tokens if token is not None)

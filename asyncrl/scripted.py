@@ -1,0 +1,106 @@
+"""An engine and a trainer with no model, for tests and benchmarks of the runtime. Never a fallback."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncrl.chat import Chat
+from asyncrl.engines import EngineSettings, Request, Sample
+from asyncrl.losses import Loss
+from asyncrl.messages import Array, merge_spans
+from asyncrl.training import Totals, TrainerSettings
+from asyncrl.training.packing import Pack
+from asyncrl.weights import Device, Layout, Weights
+
+_LOGPROB = -1.0
+
+
+class _Bytes:
+    """A tokenizer with a token for each byte."""
+
+    chat_template = None
+
+    def encode(self, text: str, **_: Any) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, tokens: Sequence[int], **_: Any) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+
+class ScriptedEngine:
+    """Says random digits up to the token limit, in `chunks` pieces over `seconds(prompt)`."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        seconds: Callable[[str], float] = lambda prompt: 0,
+        chunks: int = 1,
+        load_seconds: float = 0,
+    ) -> None:
+        self.chat = Chat(_Bytes())
+        self.device = Device()
+        self.context_length = 1 << 20
+        self.vocab_size = 256
+        self.version = 0
+        self._seconds, self._chunks, self._load_seconds = seconds, chunks, load_seconds
+        self._digits = bytes(ord("0") + byte % 10 for byte in range(256))
+
+    async def run(self) -> None:
+        await asyncio.Future()
+
+    async def sample(self, request: Request) -> Sample:
+        length = request.sampling.max_new_tokens
+        pause = self._seconds(self.chat.decode(request.prompt)) / self._chunks
+        spans = []
+        for chunk in range(1, 1 + self._chunks):
+            spans.append((self.version, length * chunk // self._chunks - request.progress))
+            await asyncio.sleep(pause)
+            request.progress += spans[-1][1]
+        tokens = list(random.Random(request.seed).randbytes(length).translate(self._digits))
+        return Sample(tokens, [_LOGPROB] * length, merge_spans(spans), "length")
+
+    async def score(self, tokens: Sequence[int]) -> Array:
+        return np.full(len(tokens) - 1, _LOGPROB, np.float32)
+
+    async def load_weights(self, weights: Weights) -> None:
+        await asyncio.sleep(self._load_seconds)
+        self.version = weights.version
+
+    def close(self) -> None:
+        pass
+
+
+class _NoWeights:
+    layout = Layout("float32", ())
+
+
+class ScriptedTrainer:
+    """Takes `seconds` for a step, and learns nothing."""
+
+    def __init__(self, settings: TrainerSettings, seconds: float = 0) -> None:
+        self.device = Device()
+        self._rank = settings.rank
+        self._seconds = seconds
+
+    def forward(self, packs: Sequence[Pack]) -> list[Array]:
+        return [np.full(len(pack.targets), _LOGPROB, np.float32) for pack in packs]
+
+    def forward_backward(self, packs: Sequence[Pack], loss: Loss) -> Totals:
+        time.sleep(self._seconds)
+        return Totals(0.0, 0.0, {"logprob_gap": 0.0})
+
+    def optim_step(self, lr: float, max_grad_norm: float | None) -> float:
+        return 0.0
+
+    def snapshot(self) -> Any:
+        return _NoWeights() if self._rank == 0 else None
+
+    def export(self, folder: str) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

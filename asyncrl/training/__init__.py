@@ -1,0 +1,77 @@
+"""The protocol of one learner rank. Every rank makes the same calls, in the same order."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct
+
+from asyncrl.losses import Loss
+from asyncrl.messages import Array
+from asyncrl.training.packing import Pack
+from asyncrl.weights import Device
+
+if TYPE_CHECKING:
+    from asyncrl.weights.snapshot import Snapshot
+
+
+class Rendezvous(Struct, frozen=True):
+    """Where the ranks meet. Rank 0 also gets the socket, already listening, so no one can take its port."""
+
+    host: str
+    port: int
+    socket: int | None = None
+
+
+class TrainerSettings(Struct, frozen=True, kw_only=True):
+    model: str
+    rendezvous: Rendezvous = Rendezvous("127.0.0.1", 0)
+    rank: int = 0
+    ranks: int = 1
+    dtype: str = "auto"
+    gpu: bool = False
+    threads: int | None = None
+    betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0.0
+    reference: bool = False  # keep a frozen copy of the starting model
+    options: dict[str, Any] = {}
+
+
+class Totals(Struct, frozen=True):
+    """One rank's part of a forward and backward pass."""
+
+    loss: float
+    gap_max: float
+    sums: dict[str, float]  # over tokens: "logprob_gap", and the loss's own metrics
+
+
+class Trainer(Protocol):
+    device: Device
+
+    def forward(self, packs: Sequence[Pack]) -> list[Array]:
+        """The logprobs of each pack's targets."""
+
+    def forward_backward(self, packs: Sequence[Pack], loss: Loss) -> Totals:
+        """Add to the gradient. Every rank must be given as many packs."""
+
+    def optim_step(self, lr: float, max_grad_norm: float | None) -> float:
+        """Apply the gradient and clear it. Returns its norm; if that is not finite, no rank applies it."""
+
+    def snapshot(self) -> "Snapshot | None":
+        """A copy of the weights for the engines, on rank 0."""
+
+    def export(self, folder: str) -> None:
+        """Write a model that `from_pretrained` loads."""
+
+    def close(self) -> None: ...
+
+
+TrainerFactory = Callable[[TrainerSettings], Trainer]
+
+
+def build_trainer(factory: TrainerFactory | None, settings: TrainerSettings) -> Trainer:
+    """Blocks while the model loads."""
+    if factory is not None:
+        return factory(settings)
+    from asyncrl.training.fsdp import FsdpTrainer
+
+    return FsdpTrainer(settings)

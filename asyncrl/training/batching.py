@@ -1,0 +1,91 @@
+"""From a batch of groups to what the ranks compute: lag checked, advantages given, the loss's weights set."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Real
+
+import numpy as np
+from msgspec import structs
+
+from asyncrl.advantages import Advantage
+from asyncrl.losses import Loss
+from asyncrl.messages import Array, Group, TokenSequence, is_valid
+from asyncrl.training.packing import Datum
+
+
+def check_lag(groups: Sequence[Group], step: int, max_staleness: int) -> None:
+    """The ledger has seen to this. It is checked again on the tokens themselves."""
+    for group in groups:
+        for trajectory in group.trajectories:
+            for version, _ in trajectory.versions:
+                if not 0 <= (lag := step - 1 - version) <= max_staleness:
+                    raise RuntimeError(
+                        f"step {step} was given row {group.lease.index} at lag {lag}; "
+                        f"the bound is 0 to {max_staleness}"
+                    )
+
+
+def prepare(groups: Sequence[Group], advantage: Advantage, loss: Loss) -> list[Datum]:
+    """The sequences that need computing. Their weights count the whole batch, skipped groups included."""
+    by_group = [list(_data(group, advantage, loss)) for group in groups]
+    lengths = [len(datum.columns["advantages"]) for data in by_group for datum in data]
+    if not lengths:
+        raise RuntimeError("the sampler gave no finite logprob in a whole batch; the policy has collapsed")
+    needed = [
+        data
+        for data in by_group
+        if "every_group" in loss.needs
+        or "rewards" not in loss.needs
+        or any(datum.columns["advantages"].any() for datum in data)
+    ]
+    # With no signal at all, one group is still scored, so that the logprob gap is known.
+    chosen = [datum for data in needed for datum in data] or next(data for data in by_group if data)
+
+    tokens = sum(lengths)
+    extras = {name for datum in chosen for name in datum.extras}
+    for datum in chosen:
+        length = len(datum.columns["advantages"])
+        divisor = _divisor(loss, length, len(lengths), tokens)
+        datum.columns["weights"] = np.full(length, 1 / divisor, np.float32)
+        for name in extras:  # a group's route may have passed by the stage that adds it
+            datum.extras.setdefault(name, np.zeros(length, np.float32))
+    return chosen
+
+
+def _divisor(loss: Loss, length: int, sequences: int, tokens: int) -> float:
+    if isinstance(loss.reduction, str):
+        return {"token_mean": tokens, "sequence_mean": sequences * length, "sum": 1}[loss.reduction]
+    return sequences * loss.reduction
+
+
+def _data(group: Group, advantage: Advantage, loss: Loss) -> Iterator[Datum]:
+    values: Sequence[float | Sequence[Array]] = [0.0] * len(group.trajectories)
+    if "rewards" in loss.needs:
+        group = structs.replace(
+            group, trajectories=tuple(t for t in group.trajectories if is_valid(t.reward))
+        )
+        values = advantage.function(group)
+        if len(values) != len(group.trajectories):
+            raise ValueError(f"got {len(values)} advantages for {len(group.trajectories)} trajectories")
+    for trajectory, value in zip(group.trajectories, values, strict=True):
+        each = [value] * len(trajectory.sequences) if isinstance(value, Real | float | int) else value
+        for sequence, advantages in zip(trajectory.sequences, each, strict=True):
+            if datum := _datum(
+                sequence, np.asarray(advantages, np.float32), group.lease.sampling.temperature
+            ):
+                yield datum
+
+
+def _datum(sequence: TokenSequence, advantages: Array, temperature: float) -> Datum | None:
+    if advantages.shape not in ((), sequence.tokens.shape):
+        raise ValueError(f"got advantages of shape {advantages.shape} for {len(sequence.tokens)} tokens")
+    mask = sequence.mask & np.isfinite(sequence.logprobs)  # without its logprob a token has no ratio
+    if not (targets := np.count_nonzero(mask)):
+        return None
+    columns = {
+        "temperature": np.full(targets, temperature, np.float32),
+        "advantages": advantages[mask] if advantages.ndim else np.full(targets, advantages),
+        "sampler_logprobs": sequence.logprobs[mask],
+    }
+    return Datum(
+        sequence.tokens, mask, columns, {name: extra[mask] for name, extra in sequence.extras.items()}
+    )

@@ -1,0 +1,176 @@
+"""One rank of the learner: fp32 master weights under FSDP2, computed in the engine's dtype."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import GenerationConfig
+
+from asyncrl import models
+from asyncrl.chat import load_tokenizer
+from asyncrl.losses import Loss, MicroBatch
+from asyncrl.messages import Array
+from asyncrl.training import Totals, TrainerSettings
+from asyncrl.training.attention import to_device
+from asyncrl.training.packing import Pack
+from asyncrl.training.scorer import Scorer
+from asyncrl.weights.snapshot import Snapshot, plan_layout
+
+TIMEOUT = timedelta(minutes=30)
+
+
+class FsdpTrainer:
+    def __init__(self, settings: TrainerSettings) -> None:
+        self._settings = settings
+        self._device = models.claim_device(settings.gpu, settings.threads)
+        self._dtype = models.compute_dtype(settings.dtype, self._device)
+        self.device = models.locate(self._device)
+        self._store = _join_ranks(settings, self._device)
+
+        self._scorer = self._load()
+        self._reference = self._load().requires_grad_(False) if settings.reference else None
+        self._masters: dict[str, Any] = dict(self._scorer.model.named_parameters())
+        self._layout = plan_layout(models.parameter_shapes(self._scorer.model), self._dtype)
+        self._optimizer = torch.optim.AdamW(
+            self._masters.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+        )
+
+    def forward(self, packs: Sequence[Pack]) -> list[Array]:
+        return [_score(self._scorer, pack).cpu().numpy() for pack in packs]
+
+    def forward_backward(self, packs: Sequence[Pack], loss: Loss) -> Totals:
+        total = gap_max = torch.zeros((), device=self._device)
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._device))
+        for pack in packs:
+            reference = _score(self._reference, pack) if "reference_logprobs" in loss.needs else None
+            logprobs, entropy = self._scorer(pack, entropy="entropy" in loss.needs)
+            if pack.filler:
+                (logprobs.sum() * 0).backward()
+                continue
+            columns = self._tensors(pack.columns)
+            batch = MicroBatch(
+                boundaries=to_device(pack.boundaries, self._device).long(),
+                sampler_logprobs=columns["sampler_logprobs"],
+                advantages=columns["advantages"],
+                extras=self._tensors(pack.extras),
+                # A step makes one update, so it is still at its start.
+                start_logprobs=logprobs.detach() if "start_logprobs" in loss.needs else None,
+                reference_logprobs=reference,
+                entropy=entropy,
+            )
+            losses, metrics = _apply(loss, logprobs, batch)
+            share = (losses * columns["weights"]).sum()
+            (share * self._settings.ranks).backward()  # FSDP averages over ranks; the weights want a sum
+
+            gap = (logprobs.detach() - batch.sampler_logprobs).abs()
+            total, gap_max = total + share.detach(), gap_max.maximum(gap.max())
+            for name, values in (metrics | {"logprob_gap": gap}).items():
+                sums[name] += values.detach().sum()
+        return Totals(total.item(), gap_max.item(), {name: value.item() for name, value in sums.items()})
+
+    def optim_step(self, lr: float, max_grad_norm: float | None) -> float:
+        # The norm is over all ranks, so they all decide alike.
+        norm: Any = torch.nn.utils.clip_grad_norm_(self._masters.values(), max_grad_norm or math.inf)
+        value: float = norm.full_tensor().item()
+        if math.isfinite(value):
+            self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return value
+
+    @torch.no_grad()
+    def snapshot(self) -> Snapshot | None:
+        if self._settings.rank == 0:
+            return Snapshot(self._layout, self._gather, self._device)
+        for name in self._masters:
+            self._gather(name)
+        return None
+
+    @torch.no_grad()
+    def export(self, folder: str) -> None:
+        """In fp32, which keeps the small updates that bf16 would round away."""
+        state = {}
+        for name in self._masters:
+            whole = self._gather(name)
+            if self._settings.rank == 0:
+                state[name] = whole.cpu()
+        if self._settings.rank != 0:
+            return
+        model, partial = self._scorer.model, Path(f"{folder}.partial")
+        # `save_pretrained` refuses many published generation configs, so that file is written apart.
+        generation, model.generation_config = model.generation_config, GenerationConfig()
+        model.save_pretrained(partial, state_dict=state)
+        model.generation_config = generation
+        generation.to_json_file(partial / "generation_config.json")
+        load_tokenizer(self._settings.model, self._settings.options).save_pretrained(partial)
+        partial.rename(folder)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+    def _load(self) -> Any:
+        settings = self._settings
+        scorer = Scorer(models.load_model(settings.model, torch.float32, settings.options))
+        mesh = init_device_mesh(self._device.type, (settings.ranks,))
+        precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
+        blocks = scorer.model._no_split_modules or ()
+        for module in [module for module in scorer.modules() if type(module).__name__ in blocks]:
+            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=settings.ranks > 1)
+        return fully_shard(scorer, mesh=mesh, mp_policy=precision)
+
+    def _gather(self, name: str) -> Tensor:
+        master = self._masters[name]
+        whole: Tensor = master.to_local() if self._settings.ranks == 1 else master.full_tensor()
+        return whole
+
+    def _tensors(self, arrays: dict[str, Array]) -> dict[str, Tensor]:
+        return {name: to_device(array, self._device) for name, array in arrays.items()}
+
+
+def _join_ranks(settings: TrainerSettings, device: torch.device) -> dist.Store:
+    place = settings.rendezvous
+    store = dist.TCPStore(
+        place.host,
+        place.port,
+        is_master=settings.rank == 0,
+        timeout=TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=place.socket,
+    )
+    if settings.gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if settings.gpu else "gloo",
+        store=dist.PrefixStore("fsdp", store),
+        rank=settings.rank,
+        world_size=settings.ranks,
+        timeout=TIMEOUT,
+    )
+    return store
+
+
+@torch.no_grad()
+def _score(scorer: Any, pack: Pack) -> Tensor:
+    logprobs: Tensor = scorer(pack)[0]
+    # Only a backward pass lets go of gathered weights. Kept, they would outlive the next update.
+    for module in scorer.modules():
+        if hasattr(module, "reshard"):
+            module.reshard()
+    return logprobs
+
+
+def _apply(loss: Loss, logprobs: Tensor, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+    result = loss.function(logprobs, batch)
+    losses, metrics = result if isinstance(result, tuple) else (result, {})
+    for name, values in {"the loss": losses, **metrics}.items():
+        if getattr(values, "shape", None) != logprobs.shape:
+            raise ValueError(f"{name} must have a value for each token: the runtime does the reduction")
+    return losses, metrics

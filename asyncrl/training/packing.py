@@ -1,0 +1,131 @@
+"""Sequences, packed end to end into micro-batches under a token budget.
+
+Sequences that share a prompt form a family, and their prompt is computed once: a pack holds the prompt,
+and then the rest of each sequence, whose queries read the prompt's keys followed by its own.
+"""
+
+import heapq
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from asyncrl.messages import Array
+
+
+class Datum(Struct, frozen=True, eq=False):
+    """A sequence to train on. Its columns have a value for each target: each token that carries loss."""
+
+    tokens: Array
+    mask: Array
+    columns: dict[str, Array]  # temperature, weights, advantages, sampler_logprobs
+    extras: dict[str, Array] = {}
+
+    @property
+    def prompt_length(self) -> int:
+        return int(self.mask.argmax())
+
+
+class Pack(Struct, frozen=True, eq=False):
+    tokens: Array
+    positions: Array
+    query_ends: Array  # from 0: segment i's queries are the tokens between entries i and i + 1 ...
+    key_ends: Array
+    keys: Array  # ... and its keys are the tokens that this array lists between those key_ends
+    sources: Array  # for each target, the token whose output predicts it
+    targets: Array
+    boundaries: Array  # from 0: where each sequence's targets end
+    columns: dict[str, Array]
+    extras: dict[str, Array]
+    filler: bool = False  # only there to keep this rank in step with the others
+
+
+class _Family(Struct):
+    members: list[Datum]
+    size: int
+
+
+def pack_for_ranks(data: Sequence[Datum], budget: int, ranks: int) -> list[list[Pack]]:
+    """As many packs for each rank, of about equal size. A sequence over the budget goes alone."""
+    families = sorted(_families(data, budget), key=lambda family: -family.size)
+    needed = math.ceil(sum(min(family.size, budget) for family in families) / budget)
+    count = ranks * max(1, math.ceil(needed / ranks))
+    while (bins := _spread(families, count, budget)) is None:
+        count += ranks
+    packs = [_pack(chosen) if chosen else _filler() for chosen in bins]
+    return [packs[rank::ranks] for rank in range(ranks)]
+
+
+def _families(data: Sequence[Datum], budget: int) -> list[_Family]:
+    families = []
+    newest: dict[bytes, _Family] = {}
+    for datum in data:
+        shared = datum.prompt_length
+        own = len(datum.tokens) - 1 - shared  # the last token predicts nothing
+        family = newest.get(prompt := datum.tokens[:shared].tobytes())
+        if family is None or family.size + own > budget:
+            families.append(family := _Family([], shared))
+            newest[prompt] = family
+        family.members.append(datum)
+        family.size += own
+    return families
+
+
+def _spread(families: list[_Family], count: int, budget: int) -> list[list[_Family]] | None:
+    """Put each family in the emptiest of `count` bins, or give None if one does not fit."""
+    bins: list[list[_Family]] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for family in families:
+        load, number = loads[0]
+        if load and load + family.size > budget:
+            return None
+        bins[number].append(family)
+        heapq.heapreplace(loads, (load + family.size, number))
+    return bins
+
+
+def _pack(families: list[_Family], *, filler: bool = False) -> Pack:
+    tokens, positions, keys, sources = [], [], [], []
+    used = 0
+    for family in families:
+        shared = family.members[0].prompt_length
+        prompt = np.arange(used, used := used + shared)
+        tokens.append(family.members[0].tokens[:shared])
+        positions.append(np.arange(shared))
+        keys.append(prompt)
+        for datum in family.members:
+            own = datum.tokens[shared:-1]
+            places = np.concatenate([prompt, np.arange(used, used := used + len(own))])
+            sources.append(places[datum.mask[1:]])
+            if len(own):
+                tokens.append(own)
+                positions.append(np.arange(shared, len(places)))
+                keys.append(places)
+    data = [datum for family in families for datum in family.members]
+    return Pack(
+        tokens=np.concatenate(tokens),
+        positions=np.concatenate(positions, dtype=np.int32),
+        query_ends=_ends(tokens),
+        key_ends=_ends(keys),
+        keys=np.concatenate(keys, dtype=np.int32),
+        sources=np.concatenate(sources, dtype=np.int32),
+        targets=np.concatenate([datum.tokens[datum.mask] for datum in data]),
+        boundaries=_ends(sources),
+        columns=_join([datum.columns for datum in data]),
+        extras=_join([datum.extras for datum in data]),
+        filler=filler,
+    )
+
+
+def _filler() -> Pack:
+    datum = Datum(np.zeros(2, np.int32), np.array([False, True]), {"temperature": np.ones(1, np.float32)})
+    return _pack([_Family([datum], 1)], filler=True)
+
+
+def _ends(pieces: list[Array]) -> Array:
+    return np.cumsum([0, *map(len, pieces)], dtype=np.int32)
+
+
+def _join(tables: list[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}

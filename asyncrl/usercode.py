@@ -1,0 +1,34 @@
+"""Calling the user's code so that whatever it does costs one group, and not the run."""
+
+import asyncio
+import inspect
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+async def guarded(call: Awaitable[T], seconds: float) -> T:
+    """Await it under a time limit. However it goes wrong, an ordinary exception comes out."""
+    try:
+        async with asyncio.timeout(seconds) as clock:
+            return await call
+    except TimeoutError as error:
+        if clock.expired():
+            raise TimeoutError(f"timed out after {seconds:g} s") from error.__cause__
+        raise
+    except SystemExit as error:  # it would stop the event loop
+        raise RuntimeError("it called exit()") from error
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("it awaited something that was cancelled") from error
+
+
+def explain(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)).strip()

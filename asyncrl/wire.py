@@ -1,0 +1,94 @@
+"""What travels between actors. Token arrays cross as packed bytes, which the buffer never decodes."""
+
+from typing import Any, Literal, Self
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from asyncrl.messages import Finish, Group, Lease, Spans, Trajectory, merge_spans
+
+Verdict = Literal["finished", "filtered", "failed", "cancelled"]
+
+_ARRAY = 1  # msgpack extension code
+_DTYPE_BYTES = 4
+
+
+def _encode_other(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "biuf":
+        return msgspec.msgpack.Ext(_ARRAY, value.dtype.str.encode().ljust(_DTYPE_BYTES) + value.tobytes())
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"a trajectory cannot carry a {type(value).__name__}; keep plain data in its info")
+
+
+def _decode_array(_code: int, data: memoryview) -> Any:
+    return np.frombuffer(data, bytes(data[:_DTYPE_BYTES]).decode().rstrip(), offset=_DTYPE_BYTES)
+
+
+class SequenceSummary(Struct, frozen=True):
+    versions: Spans
+    finish: Finish
+
+
+class Summary(Struct, frozen=True):
+    """A trajectory without its arrays."""
+
+    sequences: tuple[SequenceSummary, ...]
+    text: str
+    reward: float | None
+    parts: dict[str, float]
+    info: dict[str, Any]
+
+    @property
+    def versions(self) -> Spans:
+        return merge_spans([span for sequence in self.sequences for span in sequence.versions])
+
+    @property
+    def length(self) -> int:
+        return sum(count for sequence in self.sequences for _, count in sequence.versions)
+
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=_encode_other)
+_whole = msgspec.msgpack.Decoder(
+    tuple[Trajectory, ...], ext_hook=_decode_array, dec_hook=lambda _type, array: array
+)
+_summaries = msgspec.msgpack.Decoder(tuple[Summary, ...])
+_NO_TRAJECTORIES = _encoder.encode(())
+
+
+class Parcel(Struct, frozen=True):
+    """A lease's result, on its way to the buffer."""
+
+    lease: Lease
+    verdict: Verdict
+    trajectories: bytes = _NO_TRAJECTORIES
+    reason: str = ""  # why the group, or one of its episodes, was lost
+    sampled: int = 0  # tokens, counting those of lost episodes
+
+    def holding(self, group: Group) -> Self:
+        return msgspec.structs.replace(self, trajectories=_encoder.encode(group.trajectories))
+
+    def ended(self, verdict: Verdict, reason: str) -> Self:
+        return msgspec.structs.replace(self, verdict=verdict, reason=reason)
+
+    def open(self) -> Group:
+        return Group(self.lease, _whole.decode(self.trajectories))
+
+    def summaries(self) -> tuple[Summary, ...]:
+        return _summaries.decode(self.trajectories)
+
+
+class Grant(Struct, frozen=True):
+    """The buffer's answer to a generator: leases to start, and the ids of leases to give up."""
+
+    leases: list[Lease]
+    cancelled: list[int]
+
+
+class Batch(Struct, frozen=True):
+    """The groups of step `step`, which trains on version `step - 1`."""
+
+    step: int
+    max_staleness: int
+    parcels: list[Parcel]

@@ -1,0 +1,108 @@
+"""Nodes and edges, and the checks that refuse a wrong graph."""
+
+from collections.abc import Callable
+from graphlib import CycleError, TopologicalSorter
+from typing import TypeVar
+
+from msgspec import Struct
+
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.actors.base import Node, Port
+from asyncrl.errors import ConfigError, require
+from asyncrl.messages import Group
+from asyncrl.usercode import is_async
+
+N = TypeVar("N", bound=Node)
+Condition = Callable[[Group], bool]
+
+
+class Edge(Struct, frozen=True):
+    source: Port
+    target: Port
+    when: Condition | None
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.names: dict[Node, str] = {}
+        self.edges: list[Edge] = []
+
+    def add(self, node: Node) -> None:
+        require(isinstance(node, Node), f"{node!r} is not a node; wrap a function in Map or Filter")
+        require(node not in self.names, f"{node.label} is in the pipeline already")
+        name, copy = node.label, 1
+        while name in self.names.values():
+            name = f"{node.label}-{(copy := copy + 1)}"
+        self.names[node] = name
+
+    def connect(self, source: Node | Port, target: Node | Port, when: Condition | None) -> None:
+        start, end = self._port(source, inward=False), self._port(target, inward=True)
+        arrow = f"{self.names[start.node]} -> {self.names[end.node]}"
+        require(start.cargo == end.cargo, f"{arrow}: one gives {start.cargo}, the other takes {end.cargo}")
+        if start.cargo == "weights":
+            through = isinstance(start.node, Broadcaster) != isinstance(end.node, Broadcaster)
+            require(
+                through, f"{arrow}: weights go from the learner to the broadcaster, then to the generator"
+            )
+        if when is None:
+            twice = any(edge.source == start and edge.when is None for edge in self.edges)
+            require(not twice, f"{arrow}: {start.cargo} already leave by another edge; route with when=")
+        else:
+            require(start.cargo == "groups", f"{arrow}: only groups can be routed with when=")
+            require(
+                callable(when) and not is_async(when), f"{arrow}: when= takes a plain function of a group"
+            )
+        self.edges.append(Edge(start, end, when))
+
+    def check(self) -> None:
+        for kind in (Generator, Buffer, Learner, Broadcaster):
+            count = len(self.all(kind))
+            require(count == 1, f"a pipeline needs exactly one {kind.__name__}, and this has {count}")
+        defaults = {edge.source for edge in self.edges if edge.when is None}
+        targets = {edge.target for edge in self.edges}
+        for node, name in self.names.items():
+            require(
+                Port(node, node.takes, True) in targets, f"loose end: nothing gives {name} its {node.takes}"
+            )
+            unless = " when no condition holds" if self.routes(node) else ""
+            require(
+                Port(node, node.gives, False) in defaults,
+                f"loose end: {name}'s {node.gives} go nowhere{unless}",
+            )
+        try:
+            TopologicalSorter(
+                {node: [edge.target.node for edge in self.routes(node)] for node in self.names}
+            ).prepare()
+        except CycleError as error:
+            cycle = " -> ".join(self.names[node] for node in reversed(error.args[1]))
+            raise ConfigError(f"groups could go round for ever: {cycle}") from None
+
+    def all(self, kind: type[N]) -> list[N]:
+        return [node for node in self.names if isinstance(node, kind)]
+
+    def the(self, kind: type[N]) -> N:
+        return self.all(kind)[0]
+
+    def routes(self, node: Node) -> list[Edge]:
+        """The edges by which groups leave, in the order in which they are tried."""
+        edges = [edge for edge in self.edges if edge.source == Port(node, "groups", False)]
+        return sorted(edges, key=lambda edge: edge.when is None)
+
+    def arrows(self) -> list[str]:
+        return [
+            f"{self.names[edge.source.node]} -> {self.names[edge.target.node]}: {edge.source.cargo}"
+            + (f" when {getattr(edge.when, '__name__', 'a condition holds')}" if edge.when else "")
+            for edge in self.edges
+        ]
+
+    def _port(self, end: Node | Port, *, inward: bool) -> Port:
+        node = end.node if isinstance(end, Port) else end
+        require(isinstance(node, Node), f"{node!r} is not a node; wrap a function in Map or Filter")
+        require(node in self.names, f"{node.label} is not in this pipeline; add it first")
+        port = end if isinstance(end, Port) else Port(node, node.takes if inward else node.gives, inward)
+        role = "an input" if port.inward else "an output"
+        require(
+            port.inward == inward,
+            f"{self.names[node]}.{port.cargo} is {role}; the edge is the wrong way round",
+        )
+        return port

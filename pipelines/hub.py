@@ -1,0 +1,61 @@
+"""Finding a model before anything starts, and reading its size from its config alone."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from asyncrl.errors import ConfigError, require
+
+
+class ModelShape(Struct, frozen=True):
+    layers: int
+    hidden: int
+    inner: int  # the MLP's width, over the experts that a token uses
+    kv_width: int
+    vocabulary: int
+    parameters: int
+
+
+def read_shape(model: str, options: Mapping[str, Any]) -> ModelShape:
+    path = _config_file(model, options)
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"the model {model} has no readable config.json ({type(error).__name__})") from None
+    config |= config.get("text_config") or {}
+
+    def size(*names: str, default: int = 0) -> int:
+        value: int = next((config[name] for name in names if isinstance(config.get(name), int)), default)
+        require(value, f"{model} does not look like a causal language model: its config has no {names[0]}")
+        return value
+
+    layers, hidden = size("num_hidden_layers", "n_layer"), size("hidden_size", "n_embd")
+    heads, vocabulary = size("num_attention_heads", "n_head"), size("vocab_size")
+    head = size("head_dim", default=hidden // heads)
+    kv_width = head * size("num_key_value_heads", default=heads)
+    inner = size("moe_intermediate_size", "intermediate_size", default=4 * hidden)
+    experts = size("num_experts", "num_local_experts", default=1)
+    layer = hidden * (2 * heads * head + 2 * kv_width + 3 * inner * experts)
+    embeddings = vocabulary * hidden * (1 if config.get("tie_word_embeddings", True) else 2)
+    active = inner * size("num_experts_per_tok", default=1)
+    return ModelShape(layers, hidden, active, kv_width, vocabulary, layers * layer + embeddings)
+
+
+def _config_file(model: str, options: Mapping[str, Any]) -> Path:
+    if Path(model).is_dir():
+        return Path(model, "config.json")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(
+            hf_hub_download(
+                model, "config.json", revision=options.get("revision"), token=options.get("token")
+            )
+        )
+    except Exception as error:  # its network errors have no common base
+        raise ConfigError(
+            f"the model {model} is not a folder, and cannot be had from the hub ({type(error).__name__})"
+        ) from error

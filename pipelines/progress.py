@@ -1,0 +1,53 @@
+"""What a run prints."""
+
+import sys
+from typing import Any
+
+from asyncrl.actors.buffer import News
+
+
+class Progress:
+    def __init__(self, steps: int | None, *, quiet: bool) -> None:
+        self._of = f"/{steps}" if steps else ""
+        self._quiet = quiet
+
+    def say(self, text: str) -> None:
+        if not self._quiet:
+            print(text, flush=True)
+
+    def show(self, news: News) -> None:
+        kind, item = news
+        if kind == "warning":
+            print(f"warning: {item}", file=sys.stderr, flush=True)
+        else:
+            self.say(self._step(item) if kind == "metrics" else _evaluation(item))
+
+    def _step(self, line: dict[str, Any]) -> str:
+        parts = [
+            f"step {line['step']}{self._of}",
+            f"reward {_figure(line['reward_mean'])}",
+            f"lag {line['lag_mean']:.1f} (max {line['lag_max']})",
+            f"gap {line['logprob_gap_mean']:.4f}",
+            f"{line['completion_tokens'] / max(line['seconds'], 1e-4):,.0f} tokens/s",
+            f"{line['elapsed']:.0f} s",
+        ]
+        parts += [f"{n} {name}" for name in ("filtered", "stale", "failed") if (n := line[f"groups_{name}"])]
+        if line["groups_stale"]:
+            parts.append(f"trained completions {line['drop_shortening']:.0%} shorter than offered")
+        if line["skipped"]:
+            parts.append("update skipped: the gradient was not finite")
+        return " | ".join(parts)
+
+
+def _evaluation(line: dict[str, Any]) -> str:
+    parts = [
+        f"{line['name']} at version {line['version']}: {_figure(line['reward_mean'])} on {line['rows']} rows"
+    ]
+    parts += [f"{name.partition('/')[2]} {value:.3f}" for name, value in line.items() if "/" in name]
+    if line["rows_failed"]:
+        parts.append(f"{line['rows_failed']} rows failed")
+    return " | ".join(parts)
+
+
+def _figure(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
