@@ -80,7 +80,7 @@ class LearnerActor(Actor):
         self._thread = ThreadPoolExecutor(1, "trainer")  # one thread, so two collectives never interleave
         self._stepping = asyncio.Lock()  # and one step, so every rank gets its calls in the same order
         self._snapshots: dict[int, Snapshot] = {}
-        self._version = self._skipped = 0
+        self._version = self._skipped = self._computing = 0
         if settings.rank == 0:
             from asyncrl.actors.remote import node_address
 
@@ -113,6 +113,10 @@ class LearnerActor(Actor):
             )  # first, so that no generator names a version unknown to the ledger
             await self._peers.broadcaster.publish(batch.step, self._snapshots[batch.step].layout)
         await together(*(rank.export() for rank in self._ranks))
+
+    async def close(self) -> None:
+        if hasattr(self, "_trainer") and not self._computing:  # a collective may never return
+            await self._compute(self._trainer.close)
 
     async def step(self, batch: Batch) -> dict[str, Any]:
         async with self._stepping:
@@ -175,7 +179,11 @@ class LearnerActor(Actor):
         return pack_for_ranks(data, self._spec.token_budget, self._spec.ranks)
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+        self._computing += 1
+        try:
+            return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+        finally:
+            self._computing -= 1
 
 
 def _combine(ranks: list[Totals], packs: list[Pack]) -> dict[str, float]:

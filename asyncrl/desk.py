@@ -62,6 +62,7 @@ class Desk:
     def __init__(self, work: Work) -> None:
         self.lines: list[tuple[Log, dict[str, Any]]] = []
         self.warnings: list[str] = []
+        self.stuck: str | None = None  # why the run cannot go on
         self._work = work
         order = row_order(work.source, len(work.rows), work.epochs, work.seed if work.shuffle else None)
         self._ledger = Ledger(order, work.rules)
@@ -73,7 +74,6 @@ class Desk:
         self._tallies: list[Tally] = []
         self._step_started: float | None = None
         self._untrained = 0  # groups in a row
-        self._last_reason = ""
         self._warned: set[str] = set()
         self._varied = False
         self._evaluate()
@@ -86,15 +86,6 @@ class Desk:
     @property
     def done(self) -> bool:
         return self._ledger.done and not self._tallies
-
-    @property
-    def stuck(self) -> str | None:
-        """Why the run is getting nowhere, if so."""
-        if self._untrained >= self._work.patience:
-            return f"{self._untrained} groups in a row were not trained. The last: {self._last_reason}"
-        if self._ledger.done and not self._ledger.version:
-            return f"the data ran out before one group was trained. The last: {self._last_reason}"
-        return None
 
     def announce(self, generator: int, version: int, paused: float) -> None:
         self._generators[generator].version = version
@@ -237,11 +228,16 @@ class Desk:
             self._untrained = 0
             return
         self._untrained += 1
-        self._last_reason = f"row {lease.index} was {parcel.verdict}: {parcel.reason}"
         # A row that waits for a retry keeps no record here; its ticket is enough to settle it.
         self._write((self._ledger.filter if parcel.verdict == "filtered" else self._ledger.fail)(lease.id))
         self._leased.pop(lease.id, None)
         self._evaluate()
+
+        last = f"The last, row {lease.index}, was {parcel.verdict}: {parcel.reason}"
+        if self._untrained == self._work.patience:
+            self.stuck = f"{self._untrained} groups in a row were not trained. {last}"
+        elif self._ledger.done and not self._ledger.version:
+            self.stuck = f"the data ran out before one group was trained. {last}"
 
     def _receive_evaluation(self, leased: _Leased, parcel: Parcel, tally: Tally) -> None:
         del self._leased[leased.lease.id]

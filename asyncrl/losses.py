@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal, get_args
@@ -42,7 +42,7 @@ class Loss(Struct, frozen=True):
     """
 
     function: LossFunction
-    needs: Collection[Need] = ("rewards",)
+    needs: tuple[Need, ...] = ("rewards",)
     reduction: Reduction | float = "token_mean"
 
     def __post_init__(self) -> None:

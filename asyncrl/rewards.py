@@ -22,6 +22,7 @@ class Reward:
     """`function(completion, row)`, or "FILE.py:NAME". It may be async, and may also take `trajectory`."""
 
     def __init__(self, source: RewardFunction | str) -> None:
+        function: Any = source
         if isinstance(source, str):
             path, _, name = source.rpartition(":")
             require(path and name, f"a reward is given as FILE.py:NAME, not {source!r}")
@@ -29,12 +30,11 @@ class Reward:
             function = getattr(_import_file(file), name, None)
             require(callable(function), f"{path} has no function named {name}")
             source = f"{file}:{name}"
-        else:
-            require(callable(function := source), f"a reward must be a function, not {source!r}")
+        require(callable(function), f"a reward must be a function, not {source!r}")
         self.source = source
-        self._function: Any = function
-        self._is_async = is_async(self._function)
-        signature = inspect.signature(self._function)
+        self._function = function
+        self._is_async = is_async(function)
+        signature = inspect.signature(function)
         self._wants_trajectory = "trajectory" in signature.parameters
         try:
             signature.bind("", {}, **({"trajectory": None} if self._wants_trajectory else {}))

@@ -135,7 +135,7 @@ class FsdpTrainer:
         return {name: to_device(array, self._device) for name, array in arrays.items()}
 
 
-def _join_ranks(settings: TrainerSettings, device: torch.device) -> dist.Store:
+def _join_ranks(settings: TrainerSettings, device: torch.device) -> Any:
     place = settings.rendezvous
     store = dist.TCPStore(
         place.host,

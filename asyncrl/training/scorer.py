@@ -46,14 +46,14 @@ class Scorer(nn.Module):
         *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
         # Earlier chunks are computed again in the backward pass; the last is the first that it needs.
         chunks = [
-            checkpoint(self._head, *chunk, entropy, use_reentrant=False, preserve_rng_state=False)
+            checkpoint(self._head, entropy, *chunk, use_reentrant=False, preserve_rng_state=False)
             for chunk in earlier
         ]
-        logprobs, entropies = zip(*chunks, self._head(*last, entropy), strict=True)
+        logprobs, entropies = zip(*chunks, self._head(entropy, *last), strict=True)
         return torch.cat(logprobs), torch.cat(entropies) if entropy else None
 
     def _head(
-        self, hidden: Tensor, targets: Tensor, temperature: Tensor, entropy: bool
+        self, entropy: bool, hidden: Tensor, targets: Tensor, temperature: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         logits = self.model.get_output_embeddings()(hidden) / temperature[:, None]  # which makes them fp32
         logprobs = logits.log_softmax(-1)

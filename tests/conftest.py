@@ -1,0 +1,40 @@
+import importlib.util
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
+os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not importlib.util.find_spec("vllm"):
+        pytest.skip("vLLM is not installed; `make test-vllm` runs this on a CPU build")
+    if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(architecture, **config) gives the folder of a small random model."""
+    from tests.tiny import save_model
+
+    folders = {}
+
+    def get(architecture="llama", **config):
+        key = repr((architecture, config))
+        if key not in folders:
+            folders[key] = save_model(tmp_path_factory.mktemp(architecture), architecture, **config)
+        return folders[key]
+
+    return get

@@ -1,0 +1,139 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from asyncrl import load_rows
+from asyncrl.pipelines import parse_flags
+from tests.rig import audit, read
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TRAIN = [sys.executable, "-m", "asyncrl", "train"]
+REWARD = """
+from helper import vowels
+
+def score(completion, row):
+    return {"vowels": vowels(completion), "length": len(completion) / 100}
+"""
+
+
+def make_project(folder):
+    """A user's folder, with packages whose names asyncrl also uses."""
+    (folder / "data.jsonl").write_text(
+        "".join(f'{{"question": "{n} + 1?", "answer": {n + 1}}}\n' for n in range(6))
+    )
+    (folder / "reward.py").write_text(REWARD)
+    (folder / "helper.py").write_text("def vowels(text): return sum(map(text.count, 'aeiou'))")
+    for name in ("actors", "pipelines"):
+        (folder / name).mkdir()
+        (folder / name / "__init__.py").write_text("raise ImportError('this is the user\\'s own')")
+    return (
+        ["--data", "data.jsonl", "--reward", "reward.py:score", "--groups-per-step", "2", "--max-new-tokens", "8", "--out", "run"]
+    )
+
+
+def call(command, folder, **env):
+    return subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, env=os.environ | env, timeout=500
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "data", "cause"),
+    [
+        ("--max-stale 1", None, "unrecognized arguments: --max-stale"),
+        ("--steps many", None, "--steps"),
+        ("--steps 0", None, "steps must be"),
+        ("--group-size 1", None, "a group of one"),
+        ("--temperature 0", None, "temperature 0"),
+        ("--max-staleness -1", None, "max_staleness"),
+        ("--data nowhere.jsonl", None, "cannot read nowhere.jsonl"),
+        ("--eval-data nowhere.jsonl", None, "cannot read nowhere.jsonl"),
+        ("--data gsm8k", None, "pass --data FILE.jsonl"),
+        ("--model nobody/nothing", None, "nobody/nothing is not a folder"),
+        ("--model .", None, "no readable config.json"),
+        ("--reward reward.py", None, "FILE.py:NAME"),
+        ("--reward reward.py:other", None, "no function named other"),
+        ("--reward nowhere.py:score", None, "does not exist"),
+        ("--out data.jsonl/run", None, "cannot write to"),
+        ("", b"", "has no rows"),
+        ("", b'{"text": "a"}', "no 'prompt' or 'question' column; it has 'text'"),
+        ("", b'{"prompt": "a"}', "no 'answer' column"),
+        ("", b'{"prompt": "a", "answer": "Paris"}', "row 0: the answer must be a number"),
+        ("", b'{"prompt": "a", "answer": 1}\n\n{"prompt": ', "data.jsonl, line 3 is not JSON"),
+        ("", b'[{"prompt": "a"}]', "line 1 holds a list"),
+        ("", '{"prompt": "a"}'.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_setting_is_refused_in_one_line(tiny, tmp_path, flags, data, cause):
+    make_project(tmp_path)
+    if data is not None:
+        (tmp_path / "data.jsonl").write_bytes(data)
+    command = [*TRAIN, "--model", tiny(), "--data", "data.jsonl", *flags.split()]
+    # With Ray's address unusable, getting as far as Ray would give another error.
+    done = call(command, tmp_path, HF_HOME=str(tmp_path / "hub"), RAY_ADDRESS="no://ray")
+    [line] = done.stderr.splitlines()
+    assert (done.returncode, line[:7]) == (1, "error: ")
+    assert cause in line
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_byte_order_mark_and_blank_lines_change_nothing(tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(b'\xef\xbb\xbf{"answer": "007"}\r\n\r\n{"answer": 7}')
+    assert load_rows(tmp_path / "rows.jsonl") == [{"answer": "007"}, {"answer": 7}]
+
+
+def test_giving_one_limit_lifts_the_presets_other(monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    flags = parse_flags(["--preset", "laptop", "--epochs", "2", "--lr", "1e-4"])
+    assert (flags.steps, flags.epochs, flags.lr, flags.max_new_tokens) == (None, 2, 1e-4, 16)
+
+
+def test_the_example_and_the_command_build_the_same_pipeline(tiny, tmp_path):
+    flags = [*make_project(tmp_path), "--model", tiny(), "--dry-run"]
+    flags += ["--eval-data", "data.jsonl", "--steps", "3", "--epochs", "2", "--group-size", "3", "--temperature", "0.5", "--lr", "0.1", "--seed", "4"]
+    flags += ["--max-staleness", "1", "--on-stale", "drop", "--engine", "transformers", "--generators", "2", "--learners", "2"]
+    example = call([sys.executable, EXAMPLES / "gsm8k_fully_async.py", *flags], tmp_path)
+    assert json.loads(example.stdout) == json.loads(call([*TRAIN, *flags], tmp_path).stdout)
+
+
+def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
+    command = [*TRAIN, *make_project(tmp_path), "--model", tiny(), "--eval-data", "data.jsonl"]
+    done = call(command, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "step 3 | reward" in done.stdout
+    assert "eval at version 3" in done.stdout
+    out = tmp_path / "run"
+    audit(out)
+    assert [(line["version"], line["rows"]) for line in read(out, "evals")] == [(0, 6), (3, 6)]
+    assert "reward/vowels" in read(out, "metrics")[0]
+    assert json.loads((out / "run.json").read_text())["format"] == 1
+
+    before = {path: path.read_bytes() for path in out.rglob("*.*")}
+    again = call(command, tmp_path)
+    assert (again.returncode, "already holds a run" in again.stderr) == (1, True)
+    assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
+    assert out / "model/model.safetensors" in before
+
+
+@pytest.mark.slow
+def test_the_judge_example_runs(tiny, tmp_path):
+    done = call([sys.executable, EXAMPLES / "judge.py", tiny()], tmp_path)
+    assert done.returncode == 0, done.stderr
+    [out] = (tmp_path / "runs").iterdir()
+    audit(out)
+    assert "reward/brevity" in read(out, "metrics")[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_the_laptop_preset_learns(tmp_path, seed):
+    command = [sys.executable, EXAMPLES / "gsm8k_fully_async.py", "--preset", "laptop", "--seed", str(seed)]
+    subprocess.run([*command, "--out", tmp_path], check=True)
+    audit(tmp_path)
+    rewards = [line["reward_mean"] for line in read(tmp_path, "metrics")]
+    assert (sum(rewards[-4:]) - sum(rewards[:4])) / 4 >= 0.3

@@ -1,0 +1,255 @@
+"""One contract for both engines. On a GPU, vLLM runs in bf16 and the tolerance is that of bf16."""
+
+import asyncio
+import copy
+import itertools
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+import pytest_asyncio
+import torch
+from msgspec.structs import replace
+
+from asyncrl import Sampling, models
+from asyncrl.engines import EngineSettings, Request, build_engine
+from asyncrl.weights import Layout, Spool, Weights
+from asyncrl.weights.snapshot import Snapshot, plan_layout
+from tests.tiny import EOS, GPU, OTHER_EOS, load, plain_logprobs
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+PROMPT = tuple(range(10, 20))
+VLLM, SLOW = pytest.mark.vllm, pytest.mark.slow
+
+
+class Bench:
+    """An engine, and the plain model whose weights it holds."""
+
+    def __init__(self, kind, folder, spools):
+        self.kind, gpu = kind, GPU and kind == "vllm"
+        self.dtype, self.tolerance = (torch.bfloat16, 0.15) if gpu else (torch.float32, 1e-4)
+        options = {"enforce_eager": True} if gpu else {}
+        dtype = str(self.dtype).removeprefix("torch.")
+        settings = EngineSettings(model=folder, dtype=dtype, gpu=gpu, cache_bytes=1 << 28, options=options)
+        self.engine = build_engine(kind, settings)
+        self.start = load(folder).requires_grad_(False)
+        self.model = copy.deepcopy(self.start)
+        self.spools = spools
+        self.versions = itertools.count(1)
+
+    def shake(self, only=""):
+        """A large update: new noise on the starting weights."""
+        for (name, weight), start in zip(self.model.named_parameters(), self.start.parameters(), strict=True):
+            if only in ("", name):
+                weight.copy_(start + torch.randn_like(start) * (0.5 if weight.ndim == 1 else 0.1))
+
+    def weights(self):
+        """In buckets so small that q, k and v travel apart."""
+        layout = plan_layout(models.parameter_shapes(self.model), self.dtype, bucket_bytes=10_000)
+        snapshot = Snapshot(layout, self.model.get_parameter, torch.device("cpu"))
+        path = self.spools / str(version := next(self.versions))
+        path.write_bytes(b"".join(snapshot.bucket(n).tobytes() for n in range(len(layout.buckets))))
+        return Weights(version, layout, Spool(str(path)))
+
+    async def update(self, only=""):
+        self.shake(only)
+        await self.engine.load_weights(self.weights())
+
+    def sample(self, prompt=PROMPT, seed=0, **sampling):
+        return self.engine.sample(Request(prompt, Sampling(**{"max_new_tokens": 12} | sampling), seed))
+
+    def gaps(self, sample, prompt=PROMPT, temperature=1.0, model=None):
+        expected = plain_logprobs(model or self.model, [*prompt, *sample.tokens], temperature)
+        return np.abs(expected[len(prompt) - 1 :].numpy() - sample.logprobs)
+
+    async def under_way(self, prompt=PROMPT):
+        """Long requests, of which at least one has begun and has far to go."""
+        requests = [Request(prompt, Sampling(max_new_tokens=300), seed) for seed in range(16)]
+        tasks = [asyncio.create_task(self.engine.sample(request)) for request in requests]
+        while not all(request.progress for request in requests):  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        return requests, tasks
+
+
+@asynccontextmanager
+async def running(kind, folder, spools):
+    bench = Bench(kind, folder, spools)
+    bench.loop = asyncio.create_task(bench.engine.run())
+    try:
+        yield bench
+    finally:
+        bench.loop.cancel()
+        bench.engine.close()
+
+
+@pytest_asyncio.fixture(
+    scope="module",
+    loop_scope="module",
+    params=[
+        *(("transformers", name) for name in ("llama", "qwen2", "qwen3")),
+        pytest.param(("vllm", "llama"), marks=VLLM),
+        *(pytest.param(("vllm", name), marks=[VLLM, SLOW]) for name in ("qwen2", "qwen3")),
+    ],
+    ids="-".join,
+)
+async def bench(request, tiny, tmp_path_factory):
+    kind, architecture = request.param
+    torch.manual_seed(0)
+    async with running(kind, tiny(architecture), tmp_path_factory.mktemp("spools")) as bench:
+        yield bench
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 1.5])
+async def test_logprobs_are_those_of_the_tempered_model_after_large_updates(bench, temperature):
+    """The model's generation config asks for a penalty and top_k, which would break this."""
+    await bench.update()
+    prompts = [PROMPT, PROMPT, (7,), tuple(range(30, 90))]
+    samples = await asyncio.gather(
+        *(bench.sample(p, n, temperature=temperature) for n, p in enumerate(prompts))
+    )
+    for prompt, sample in zip(prompts, samples, strict=True):
+        assert bench.gaps(sample, prompt, temperature).max() < bench.tolerance / min(temperature, 1)
+        assert sample.versions == ((bench.engine.version, len(sample.tokens)),)
+
+
+async def test_tokens_are_drawn_from_the_distribution_that_is_reported(bench):
+    samples = await asyncio.gather(
+        *(bench.sample(seed=n, max_new_tokens=1, temperature=0.5) for n in range(400))
+    )
+    logits = bench.model(torch.tensor([PROMPT])).logits[0, -1] / 0.5
+    entropy = torch.distributions.Categorical(logits=logits).entropy().item()
+    assert -np.mean([sample.logprobs[0] for sample in samples]) == pytest.approx(entropy, abs=0.35)
+
+
+async def test_a_seed_repeats_and_narrow_sampling_is_greedy(bench):
+    first, again, other = [(await bench.sample(seed=seed)).tokens for seed in (5, 5, 6)]
+    assert first == again != other
+    greedy = await bench.sample(temperature=0)
+    assert greedy.tokens == (await bench.sample(top_k=1)).tokens == (await bench.sample(top_p=1e-6)).tokens
+
+
+async def test_every_end_token_ends_a_sample_and_keeps_its_logprob(bench):
+    ended = await asyncio.gather(
+        *(bench.sample(seed=n, max_new_tokens=100, temperature=3) for n in range(48))
+    )
+    assert {sample.tokens[-1] for sample in ended if sample.finish == "stop"} == {EOS, OTHER_EOS}
+    for sample in ended:
+        assert not {EOS, OTHER_EOS} & set(sample.tokens[:-1])
+        assert sample.finish == "stop" or len(sample.tokens) == 100
+        assert bench.gaps(sample, temperature=3).max() < bench.tolerance
+
+    length, seed = min((len(s.tokens), n) for n, s in enumerate(ended) if s.finish == "stop")
+    assert (await bench.sample(seed=seed, max_new_tokens=length, temperature=3)).finish == "stop"
+
+
+async def test_a_stop_string_ends_a_sample_with_its_token(bench):
+    free = await bench.sample(max_new_tokens=60, temperature=3)
+    texts = [bench.engine.chat.decode([token]) for token in free.tokens]
+    place, letter = next((n, text) for n, text in enumerate(texts) if text.isascii() and text.isalnum())
+    stopped = await bench.sample(max_new_tokens=60, temperature=3, stop=(letter[0],))
+    assert (stopped.tokens, stopped.finish) == (free.tokens[: place + 1], "stop")
+
+
+async def test_every_tensor_reaches_the_engine(bench):
+    tokens = list(range(10, 40))
+    for name, _ in bench.model.named_parameters():
+        before = await bench.engine.score(tokens)
+        await bench.update(only=name)
+        after = await bench.engine.score(tokens)
+        assert np.abs(after - before).max() > 1e-3, name
+        np.testing.assert_allclose(
+            after, plain_logprobs(bench.model, tokens), atol=bench.tolerance, err_msg=name
+        )
+
+
+async def test_weights_that_do_not_fit_change_nothing(bench):
+    version, weights = bench.engine.version, bench.weights()
+    name = "model.layers.0.self_attn.k_proj.weight"
+    omitted = [
+        {key: shape for key, shape in bucket.items() if key != name} for bucket in weights.layout.buckets
+    ]
+    for buckets, fault in [(omitted, f"missing: {name}"), ([*omitted, {"k_porj": (1,)}], "unknown: k_porj")]:
+        with pytest.raises(ValueError, match=fault):
+            await bench.engine.load_weights(replace(weights, layout=Layout("float32", tuple(buckets))))
+    with pytest.raises(ValueError, match="not newer"):
+        await bench.engine.load_weights(replace(weights, version=version))
+    assert bench.engine.version == version
+    assert bench.gaps(await bench.sample()).max() < bench.tolerance
+
+
+async def test_an_update_in_flight_keeps_requests_and_never_overstates_a_version(bench):
+    """Only the final norm changes, so the KV cache stays right, and a token's logprob shows its true version."""
+    old_model, old = copy.deepcopy(bench.model), bench.engine.version
+    bench.shake("model.norm.weight")
+    weights = bench.weights()
+    _, tasks = await bench.under_way()
+    await bench.engine.load_weights(weights)
+    samples = await asyncio.gather(*tasks)
+
+    assert any(len(sample.versions) == 2 for sample in samples)
+    for sample in samples:
+        labels = np.repeat(*zip(*sample.versions, strict=True))
+        is_new, is_old = (bench.gaps(sample, model=m) < bench.tolerance for m in (bench.model, old_model))
+        assert len(labels) == len(sample.tokens) <= 300
+        assert (is_new | is_old).all()
+        assert is_new[labels == weights.version].all()
+        assert labels[0] == old
+        if bench.kind == "transformers":
+            assert is_old[labels == old].all()
+
+
+async def test_a_new_request_never_uses_a_prefix_of_older_weights(bench):
+    prompt = tuple(range(20, 200))  # longer than a cache block
+    _, tasks = await bench.under_way(prompt)
+    await bench.update()
+    assert bench.gaps(await bench.sample(prompt), prompt).max() < bench.tolerance
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+
+
+async def test_cancelling_aborts_a_request_and_leaves_the_others_whole(bench):
+    requests, tasks = await bench.under_way()
+    for task in tasks[::2]:
+        task.cancel()
+    for sample in await asyncio.gather(*tasks[1::2]):
+        assert bench.gaps(sample).max() < bench.tolerance
+    assert all(request.progress < 300 for request in requests[::2])
+
+
+async def test_requests_race_with_updates_and_each_sees_whole_versions(bench):
+    history, tasks = {bench.engine.version: copy.deepcopy(bench.model)}, []
+
+    async def submit():
+        for seed in range(400):
+            tasks.append(asyncio.create_task(bench.sample(seed=seed, max_new_tokens=1)))
+            await asyncio.sleep(0.001)
+
+    submitting = asyncio.create_task(submit())
+    for _ in range(15):
+        pair = []
+        for _ in range(2):
+            bench.shake()
+            pair.append(weights := bench.weights())
+            history[weights.version] = copy.deepcopy(bench.model)
+        await asyncio.gather(*map(bench.engine.load_weights, pair))
+    await submitting
+
+    assert bench.engine.version == max(history)
+    logprobs = {v: model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(0) for v, model in history.items()}
+    for sample in await asyncio.gather(*tasks):
+        [(named, _)], [token], [logprob] = sample.versions, sample.tokens, sample.logprobs
+        assert any(abs(logprobs[v][token] - logprob) < bench.tolerance for v in history if v >= named)
+
+
+@pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=[VLLM, SLOW])])
+async def test_an_update_that_fails_half_way_breaks_the_engine(tiny, tmp_path, kind):
+    async with running(kind, tiny(), tmp_path) as bench:
+        weights = bench.weights()
+        (tmp_path / "1").write_bytes((tmp_path / "1").read_bytes()[:-4])
+        with pytest.raises(Exception, match="incomplete"):
+            await bench.engine.load_weights(weights)
+        assert bench.engine.version == 0
+        with pytest.raises(RuntimeError, match="half way"):
+            await bench.loop

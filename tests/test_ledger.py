@@ -1,0 +1,170 @@
+import inspect
+import types
+
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from asyncrl import ledger
+from tests.ledger_oracle import Oracle
+
+picks = st.integers(0, 1000)
+
+
+class LedgerMachine(RuleBasedStateMachine):
+    """Three generators that load weights late, and results that come in any order, or twice, or too late."""
+
+    module = ledger
+
+    @initialize(
+        size=st.integers(0, 14),
+        epochs=st.integers(1, 3),
+        batch=st.integers(1, 3),
+        bound=st.integers(0, 3),
+        ahead=st.integers(0, 3),
+        policy=st.sampled_from(["wait", "drop"]),
+        retries=st.integers(0, 2),
+        steps=st.none() | st.integers(1, 12),
+    )
+    def begin(self, size, epochs, batch, bound, ahead, policy, retries, steps):
+        order = [(epoch, number * 17 % size, "data") for epoch in range(epochs) for number in range(size)]
+        rules = self.module.Rules(batch, bound, ahead, policy, retries, steps)
+        self.ledger = self.module.Ledger([self.module.RowId(*row) for row in order], rules)
+        self.oracle = Oracle(order, batch, bound, ahead, policy == "wait", retries, steps)
+        self.held = [0, 0, 0]
+        self.born = {}
+        self.outcomes = {}
+        self.stopping = False
+
+    def note(self, settled):
+        for ticket, outcome in settled:
+            assert ticket.row not in self.outcomes, "settled twice"
+            assert outcome != "stale" or not self.oracle.waits
+            self.outcomes[ticket.row] = outcome
+
+    @rule(generator=st.integers(0, 2), count=st.integers(1, 12))
+    def ask(self, generator, count):
+        version = self.held[generator]
+        for _ in range(count):
+            ticket = self.ledger.grant(version)
+            assert (ticket and ticket.row) == self.oracle.next_lease(version)
+            if ticket:
+                assert ticket.id not in self.born
+                self.born[ticket.id] = version
+                self.oracle.lease(ticket.id, ticket.row, version)
+
+    @rule(generator=st.integers(0, 2), behind=st.integers(0, 1))
+    def load(self, generator, behind):
+        self.held[generator] = max(self.held[generator], self.ledger.version - behind)
+
+    @rule(pick=picks, kind=st.sampled_from(["finish", "filter", "fail"]))
+    def answer(self, pick, kind):
+        """A timeout reaches the ledger as a failure."""
+        if running := self.running():
+            self.report(running[pick % len(running)], kind)
+
+    @rule(pick=picks, kind=st.sampled_from(["finish", "filter", "fail"]))
+    def answer_any_lease_ever(self, pick, kind):
+        self.report(pick % (len(self.born) + 1), kind)
+
+    @rule(stragglers=st.integers(0, 2), generator=st.integers(0, 2))
+    def race_ahead(self, stragglers, generator):
+        """A whole cycle that leaves the oldest groups running."""
+        self.load(generator, 0)
+        self.ask(generator, 12)
+        for lease in self.running()[stragglers:]:
+            self.report(lease, "finish")
+        self.release()
+        self.end_step()
+
+    @rule()
+    def release(self):
+        batch, stale = self.ledger.release()
+        for ticket in batch:
+            assert 0 <= self.oracle.started - self.born[ticket.id] <= self.oracle.bound, "the bound broke"
+        assert [ticket.id for ticket in batch] == self.oracle.start_step()
+        self.note(stale)
+
+    @rule()
+    def end_step(self):
+        self.note(self.ledger.end_step())
+        self.oracle.end_step()
+
+    @rule(stopping=st.booleans())
+    def choose_an_ending(self, stopping):
+        self.stopping = stopping
+
+    @invariant()
+    def agrees_and_is_bounded(self):
+        assert self.outcomes == self.oracle.outcomes
+        assert len(self.oracle.leases) <= self.oracle.batch * (1 + self.oracle.ahead)
+
+    def running(self):
+        return [key for key, lease in self.oracle.leases.items() if not lease["ready"]]
+
+    def report(self, lease, kind):
+        self.note(getattr(self.ledger, kind)(lease) or [])
+        self.oracle.result(lease, kind)
+
+    def teardown(self):
+        """From any state the run can reach its end, and then each leased row has one outcome."""
+        if not hasattr(self, "ledger"):
+            return
+        if not self.stopping:
+            for _ in range(60):
+                self.race_ahead(0, 0)
+            assert self.ledger.done, "deadlock"
+            assert self.oracle.started == self.oracle.steps or not self.oracle.fresh
+        self.note(self.ledger.stop())
+        self.oracle.stop()
+        assert self.outcomes == self.oracle.outcomes
+        assert len(self.outcomes) == self.ledger.rows_leased
+
+
+def test_the_ledger_keeps_the_contract():
+    run_state_machine_as_test(LedgerMachine, settings=settings(max_examples=300, stateful_step_count=50))
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (
+            "deadline = version + self.rules.max_staleness",
+            "deadline = self.version + self.rules.max_staleness",
+        ),
+        ("for ticket in batch), self.released + 1)", "for ticket in batch), self.released)"),
+        ("not self._fits(self._due + Counter([deadline]), self.released)", "False"),
+        ("self._due -= Counter(ticket.deadline for ticket in tickets)", "pass"),
+        ("self._retries.append(ticket)", "pass"),
+        ("if ticket.deadline < self.released]", "if ticket.deadline < self.released - 1]"),
+    ],
+    ids=["late generator", "overtaking", "over-granting", "place kept", "retry lost", "stale kept"],
+)
+def test_the_machine_catches_a_broken_ledger(right, wrong):
+    source = inspect.getsource(ledger)
+    assert source.count(right) == 1
+    broken = types.ModuleType(ledger.__name__)
+    exec(source.replace(right, wrong), broken.__dict__)
+    machine = type("Broken", (LedgerMachine,), {"module": broken})
+    search = settings(
+        max_examples=300, stateful_step_count=50, phases=[Phase.generate], report_multiple_bugs=False
+    )
+    with pytest.raises(AssertionError):
+        run_state_machine_as_test(machine, settings=search)
+
+
+def test_a_release_takes_one_batch_and_leaves_the_rest():
+    book = ledger.Ledger((ledger.RowId(0, n, "") for n in range(10)), ledger.Rules(2, 4, 4, "wait", 0, None))
+    for _ in range(10):
+        book.finish(book.grant(0).id)
+    batches = []
+    while not book.done:
+        batches.append([ticket.row.number for ticket in book.release()[0]])
+        book.end_step()
+    assert batches == [[0, 1], [2, 3], [4, 5], [6, 7], [8, 9]]
+
+
+def test_a_version_that_does_not_exist_is_refused():
+    with pytest.raises(ValueError, match="version 1 does not exist"):
+        ledger.Ledger([], ledger.Rules(2, 1, 1, "wait", 0, None)).grant(1)

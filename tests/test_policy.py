@@ -1,0 +1,91 @@
+import pytest
+
+from asyncrl import Policy, Sampling
+from asyncrl.chat import Chat
+from asyncrl.engines import Sample
+from tests.tiny import BOS, EOS, TEMPLATE, make_tokenizer
+
+ID = make_tokenizer().convert_tokens_to_ids
+
+
+class Canned:
+    """An engine that says what it is told to, each turn at the next version."""
+
+    context_length, vocab_size = 64, 320
+
+    def __init__(self, *turns, template=TEMPLATE, **template_options):
+        self.chat = Chat(make_tokenizer(template), template_options)
+        self.turns, self.requests = list(turns), []
+        self.policy = Policy(self, Sampling(max_new_tokens=16), seed=0)
+
+    async def sample(self, request):
+        tokens = self.turns.pop(0)
+        self.requests.append(request)
+        return Sample(tokens, [-0.5] * len(tokens), ((len(self.requests), len(tokens)),), "stop")
+
+
+def conversation(*contents):
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(contents)]
+
+
+@pytest.mark.parametrize(
+    "pieces", [["he", "llo"], ["a", "Ã"]], ids=["two tokens for one", "half a character"]
+)
+async def test_sampled_tokens_are_never_encoded_again(pieces):
+    said = [*ID(pieces), EOS]
+    engine = Canned(said, [EOS])
+    reply = await engine.policy.chat("hi")
+    assert list(engine.chat.encode(reply.text)) != said[:-1]
+    await engine.policy.chat(conversation("hi", reply.text, "more"))
+
+    [sequence] = engine.policy.trajectory().sequences
+    assert sequence.tokens[sequence.mask].tolist() == [*said, EOS]
+    assert sequence.tokens.tolist() == [*engine.requests[1].prompt, EOS]
+    assert sequence.versions == ((1, 3), (2, 1))
+    assert engine.requests[0].seed != engine.requests[1].seed
+
+
+async def test_only_a_sampled_end_token_carries_loss():
+    engine = Canned(ID(["a"]), [EOS])
+    await engine.policy.chat("hi")
+    await engine.policy.chat(conversation("hi", "a", "more"))
+    [sequence] = engine.policy.trajectory().sequences
+    ends = sequence.tokens == EOS
+    assert sequence.mask[ends].tolist() == [False, False, False, True]
+    assert sequence.logprobs[ends].tolist() == [0, 0, 0, -0.5]
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, None])
+@pytest.mark.parametrize("prompt", ["why?", conversation("why?")])
+async def test_a_prompt_has_one_bos_and_its_question(template, prompt):
+    engine = Canned([EOS], template=template)
+    await engine.policy.chat(prompt)
+    tokens = engine.requests[0].prompt
+    assert (tokens[0], tokens.count(BOS)) == (BOS, 1)
+    assert "why?" in engine.chat.decode(tokens)
+
+
+async def test_a_template_that_rewrites_history_starts_a_new_sequence():
+    forgetful = TEMPLATE.replace("m.content", "m.content.split('#')[-1]") + "{{ mood }}"
+    engine = Canned([*ID(list("x#y")), EOS], [EOS], template=forgetful, mood="!")
+    reply = await engine.policy.chat("hi")
+    await engine.policy.chat(conversation("hi", reply.text, "more"))
+    sequences = engine.policy.trajectory().sequences
+    assert [sequence.mask.sum() for sequence in sequences] == [4, 1]
+    assert all(engine.chat.decode(request.prompt).endswith("[assistant]!") for request in engine.requests)
+
+
+async def test_a_stop_string_may_end_inside_a_token():
+    said = ID(["4", "<", "a", ">."])
+    engine = Canned(said)
+    reply = await engine.policy.chat("hi", stop=["<a>"])
+    assert (reply.text, reply.tokens) == ("4", said)
+
+
+async def test_the_context_bounds_the_prompt_and_the_reply():
+    engine = Canned([EOS])
+    await engine.policy.sample([310] * 60)
+    assert engine.requests[0].sampling.max_new_tokens == 4
+    for tokens, cause in [([5] * 64, "has 64 tokens"), ([], "has 0 tokens"), ([320], "outside the model's")]:
+        with pytest.raises(ValueError, match=cause):
+            await engine.policy.sample(tokens)

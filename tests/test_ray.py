@@ -1,0 +1,240 @@
+"""Pipelines on a real, embedded Ray."""
+
+import asyncio
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import ray
+
+from asyncrl import RunError, Sampling, SingleTurn
+from asyncrl.actors import Map, remote
+from asyncrl.actors.stage import StageActor
+from asyncrl.pipelines import cluster
+from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
+from tests.rig import audit, pipeline, read, varied
+from tests.tiny import GPU, load, plain_logprobs
+
+
+@pytest.fixture(scope="module", autouse=True)
+def embedded_ray():
+    with cluster.connect():
+        yield
+
+
+def processes(title, parent=None):
+    found = []
+    for process in psutil.Process(parent).children(recursive=True):
+        try:
+            if title in "".join(process.cmdline()[:1]) and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+def assert_no_actor_is_left():
+    _, alive = psutil.wait_procs(processes("Actor") + processes("VLLM::"), timeout=30)
+    assert not alive
+
+
+def real(tiny, architecture="llama", **settings):
+    """Large updates in fp32, so that a fault in the weights' way would show in the logprob gap."""
+    learner = {"lr": 1e-2, "warmup_steps": 0, "dtype": "auto" if GPU else "float32"} | settings.pop(
+        "learner", {}
+    )
+    return pipeline(40, model=tiny(architecture), learner=learner, **settings)
+
+
+def assert_parity(result):
+    audit(result.out)
+    assert len(result.metrics) == 4
+    assert all(line["grad_norm"] > 0 for line in result.metrics)
+    assert max(line["logprob_gap_max"] for line in result.metrics) < (0.3 if GPU else 1e-4)
+
+
+@pytest.mark.skipif(GPU, reason="two ranks need two GPUs")
+@pytest.mark.parametrize(
+    ("architecture", "transport"),
+    [
+        ("llama", "collective"),
+        pytest.param("qwen2", "object_store", marks=pytest.mark.slow),
+        pytest.param("qwen3", "collective", marks=pytest.mark.slow),
+    ],
+)
+def test_two_generators_and_two_ranks_agree_after_updates(tiny, tmp_path, architecture, transport):
+    settings = {
+        "max_staleness": 0,
+        "sampling": Sampling(max_new_tokens=12, temperature=0.7),
+        "transport": transport,
+    }
+    graph = real(tiny, architecture, generator={"replicas": 2}, learner={"ranks": 2}, **settings)
+    result = graph.run(steps=4, out=tmp_path)
+    assert_parity(result)
+    assert {line["generator"] for line in read(tmp_path, "groups")} == {0, 1}
+    before, after = (
+        plain_logprobs(load(folder), range(5, 40)) for folder in (tiny(architecture), result.model)
+    )
+    assert (before - after).abs().max() > 0.1
+    assert_no_actor_is_left()
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("transport", ["auto", pytest.param("collective", marks=pytest.mark.slow)])
+def test_vllm_agrees_with_the_learner_after_updates(tiny, tmp_path, transport):
+    if GPU and transport == "collective":
+        pytest.skip("NCCL needs two GPUs")
+    graph = real(tiny, max_staleness=0, generator={"engine": "vllm", "replicas": 1}, transport=transport)
+    assert_parity(graph.run(steps=4, out=tmp_path))
+    assert_no_actor_is_left()
+
+
+@pytest.mark.vllm
+@pytest.mark.skipif(GPU, reason="two ranks need two GPUs")
+def test_two_vllm_engines_take_weights_in_flight_from_two_ranks(tiny, tmp_path):
+    async def rollout(row, policy):
+        for _ in range(1 if row["n"] % 3 else 4):
+            reply = await policy.chat(row["prompt"], max_new_tokens=8 if row["n"] % 3 else 100)
+        return await varied(reply.text, row)
+
+    generator = {"engine": "vllm", "replicas": 2}
+    graph = real(tiny, env=rollout, max_staleness=4, generator=generator, learner={"ranks": 2})
+    result = graph.run(steps=8, out=tmp_path)
+    audit(tmp_path)
+    assert sum(line["mixed_versions"] for line in result.metrics) > 0
+    assert_no_actor_is_left()
+
+
+@pytest.mark.parametrize(
+    ("title", "name"),
+    [
+        ("GeneratorActor", "generator"),
+        ("StageActor", "stage"),
+        ("BufferActor", "buffer"),
+        ("BroadcasterActor", "broadcaster"),
+        ("LearnerActor", r"learner\[1\]"),
+    ],
+)
+def test_a_dead_actor_ends_the_run_with_its_name(tmp_path, title, name):
+    driver = os.getpid()
+
+    class Killer(ScriptedTrainer):
+        steps = 0
+
+        def optim_step(self, lr, max_grad_norm):
+            self.steps += 1
+            if self._rank == 0 and self.steps == 2:
+                [victim] = (p for p in processes(title, driver) if p.pid != os.getpid())
+                victim.kill()
+            return 0.0
+
+    graph = pipeline(1000, Map(lambda group: group, name="stage"), learner={"trainer": Killer, "ranks": 2})
+    with pytest.raises(RunError, match=f"^{name} died"):
+        graph.run(out=tmp_path / "run", quiet=True)
+    assert_no_actor_is_left()
+
+
+def test_a_background_task_that_raises_ends_the_run_with_its_traceback(tmp_path):
+    class Failing(ScriptedEngine):
+        async def run(self):
+            while self.version < 2:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+            raise MemoryError(type(asyncio.get_running_loop()).__module__)
+
+    with pytest.raises(RunError, match=r"(?s)^generator failed.*test_ray.py.*in run.*MemoryError: uvloop"):
+        pipeline(1000, generator={"engine": Failing}, step_seconds=0.02).run(out=tmp_path, quiet=True)
+    audit(tmp_path)
+    assert any(line["outcome"] == "unused" for line in read(tmp_path, "groups"))
+
+
+def test_a_run_that_cannot_start_leaves_its_folder_free(tmp_path):
+    def broken(settings):
+        raise OSError("no such weights")
+
+    with pytest.raises(RunError, match=r"(?s)^learner failed.*no such weights"):
+        pipeline(4, learner={"trainer": broken}).run(out=tmp_path / "run", quiet=True)
+    assert not (tmp_path / "run").exists()
+
+
+async def test_parked_puts_do_not_shut_out_other_calls():
+    class Inspected(StageActor):
+        async def take(self):
+            return await self._inbox.take(2)
+
+    stage = remote.spawn(Inspected, (Map(print, concurrency=2),))
+    puts = [asyncio.create_task(stage.put([number])) for number in range(1100)]
+    await asyncio.wait(puts[:2])
+    assert await stage.ping()
+    assert sum(put.done() for put in puts) == 2
+    taken = []
+    while len(taken) < 1100:
+        taken += await stage.take()
+    assert sorted(taken) == list(range(1100))
+    await asyncio.gather(*puts)
+    remote.kill(stage)
+
+
+def test_a_reward_that_blocks_does_not_stop_the_others(tmp_path):
+    def reward(completion, row):
+        """Row 0 can end only once later rows have been sampled and trained."""
+        while row["n"] == 0 and not read(tmp_path, "metrics"):
+            time.sleep(0.01)
+        return float(completion[0])
+
+    graph = pipeline(8, env=SingleTurn(reward), group_size=2, max_staleness=2, generator={"timeout": 60})
+    graph.run(out=tmp_path, quiet=True)
+    first = next(line for line in read(tmp_path, "groups") if line["row"] == 0)
+    assert (first["outcome"], first["attempts"], first["step"] > 1) == ("trained", 1, True)
+
+
+def test_everything_listens_on_loopback_and_nothing_reports_home(tiny, tmp_path):
+    driver, report = os.getpid(), tmp_path / "sockets.json"
+
+    def look(group):
+        ours = [psutil.Process(driver), *psutil.Process(driver).children(recursive=True)]
+        listening = [
+            (p.name(), c.laddr.ip) for p in ours for c in p.net_connections() if c.status == "LISTEN"
+        ]
+        report.write_text(
+            json.dumps({"listening": listening, "commands": [" ".join(p.cmdline()) for p in ours]})
+        )
+        return group
+
+    pipeline(2, Map(look, retries=3, concurrency=1), model=tiny()).run(out=tmp_path / "run", quiet=True)
+    seen = json.loads(report.read_text())
+    addresses = [(name, ipaddress.ip_address(ip)) for name, ip in seen["listening"]]
+    assert len(addresses) > 5
+    assert [
+        pair for pair in addresses if not (getattr(pair[1], "ipv4_mapped", None) or pair[1]).is_loopback
+    ] == []
+    assert not [command for command in seen["commands"] if "dashboard/dashboard.py" in command]
+
+
+def test_a_cluster_is_used_when_its_address_is_given(tmp_path):
+    code = "import sys; from tests.rig import pipeline; pipeline(4).run(out=sys.argv[1], address=sys.argv[2])"
+    jobs = len(ray._private.state.jobs())
+    command = [sys.executable, "-c", code, tmp_path, ray.get_runtime_context().gcs_address]
+    subprocess.run(command, check=True, env=os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"})
+    audit(tmp_path)
+    assert len(ray._private.state.jobs()) == jobs + 1
+
+
+def test_ctrl_c_settles_every_row_and_leaves_no_process(tmp_path):
+    code = (
+        "import sys; from tests.rig import pipeline; pipeline(9999, step_seconds=0.05).run(out=sys.argv[1])"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdout=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stdout if line.startswith("step 3"))
+        family = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(signal.SIGINT)
+        run.communicate()
+    assert run.returncode != 0
+    assert [p for p in psutil.wait_procs(family, timeout=30)[1] if p.status() != psutil.STATUS_ZOMBIE] == []
+    audit(tmp_path)
+    assert any(line["outcome"] == "unused" for line in read(tmp_path, "groups"))

@@ -1,0 +1,235 @@
+"""The FSDP trainer against the plain model: unsharded, unpacked, a sequence at a time."""
+
+import math
+import multiprocessing
+import socket
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+
+from asyncrl import Advantage, Loss
+from asyncrl.advantages import group_relative
+from asyncrl.losses import ppo
+from asyncrl.training import Rendezvous, TrainerSettings, scorer
+from asyncrl.training.batching import prepare
+from asyncrl.training.fsdp import FsdpTrainer
+from asyncrl.training.packing import pack_for_ranks
+from asyncrl.weights.snapshot import unpack
+from tests.batches import make_group
+from tests.tiny import load, plain_logprobs
+
+ARCHITECTURES = ["llama", "qwen2", "qwen3"]
+BATCHES = {
+    "uneven": [
+        make_group([1, 2, 30, 60], [0, 1, 0.5, 0], temperature=0.7),
+        make_group([4, 4], [1, 1], seed=1),
+    ],
+    "odd count": [make_group([90, 90, 90], [0, 1, 0], seed=2), make_group([1, 2], [1, 0], seed=3)],
+    "one pack": [make_group([3, 4], [0, 1])],
+}
+
+
+def meeting():
+    listener = socket.create_server(("127.0.0.1", 0))
+    return Rendezvous("127.0.0.1", listener.getsockname()[1], listener.detach())
+
+
+def trainer_for(model, **settings):
+    settings = {"rendezvous": meeting(), "dtype": "float32"} | settings
+    return closing(FsdpTrainer(TrainerSettings(model=model, **settings)))
+
+
+def packs_for(batch, budget=1000, rank=0, ranks=1):
+    return pack_for_ranks(prepare(BATCHES[batch], Advantage(group_relative), ppo()), budget, ranks)[rank]
+
+
+def take_gradient(trainer):
+    gradient = {name: master.grad.full_tensor().cpu() for name, master in trainer._masters.items()}
+    trainer._optimizer.zero_grad()
+    return gradient
+
+
+def plain_backward(model, batch):
+    """The default loss, written out again."""
+    model.zero_grad()
+    losses = []
+    for group in BATCHES[batch]:
+        rewards = torch.tensor(group.rewards)
+        for trajectory, advantage in zip(group.trajectories, rewards - rewards.mean(), strict=True):
+            [sequence] = trajectory.sequences
+            logprobs = plain_logprobs(model, sequence.tokens, group.lease.sampling.temperature)
+            ratio = (logprobs - torch.tensor(sequence.logprobs[1:]))[sequence.mask[1:]].exp()
+            a = advantage / (rewards.std() + 1e-6)
+            objective = torch.minimum(ratio * a, ratio.clamp(0.8, 1.28) * a)
+            losses.append(-(objective if a >= 0 else objective.clamp(min=5 * a)))
+    torch.cat(losses).mean().backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
+
+
+def snapshot_tensors(snapshot):
+    pairs = zip(snapshot.layout.buckets, snapshot._buckets, strict=True)
+    return {name: tensor.cpu() for shapes, bucket in pairs for name, tensor in unpack(shapes, bucket)}
+
+
+WINDOWED = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"), [*((name, {}) for name in ARCHITECTURES), ("qwen3", WINDOWED)]
+)
+def test_the_gradient_does_not_depend_on_packing_or_chunks(tiny, monkeypatch, architecture, config):
+    folder = tiny(architecture, **config)
+    expected = plain_backward(load(folder), "uneven")
+    with trainer_for(folder) as trainer:
+        for budget, chunk in [(1, 1000), (40, 1000), (1000, 1000), (1000, 7)]:
+            monkeypatch.setattr(scorer, "CHUNK_LOGITS", chunk * 320)
+            trainer.forward_backward(packs_for("uneven", budget), ppo())
+            assert_close(take_gradient(trainer), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [{}, WINDOWED])
+def test_flash_attention_gives_the_plain_gradient(tiny, config):
+    folder = tiny("qwen3", **config)
+    expected = torch.cat([value.flatten() for value in plain_backward(load(folder), "uneven").values()])
+    with trainer_for(folder, gpu=True, dtype="bfloat16") as trainer:
+        for budget in (1, 1000):
+            trainer.forward_backward(packs_for("uneven", budget), ppo())
+            gradient = torch.cat([value.flatten() for value in take_gradient(trainer).values()])
+            assert (gradient - expected).norm() < 0.1 * expected.norm()
+
+
+def test_a_packed_sequence_does_not_see_its_neighbour(tiny):
+    def last_logprobs(seed):
+        groups = [make_group([20, 9], [0, 1], seed=seed), make_group([6, 6], [0, 1], seed=9)]
+        [logprobs] = trainer.forward(
+            pack_for_ranks(prepare(groups, Advantage(group_relative), ppo()), 999, 1)[0]
+        )
+        return logprobs[-12:]
+
+    with trainer_for(tiny()) as trainer:
+        np.testing.assert_allclose(last_logprobs(1), last_logprobs(2), atol=1e-6)
+
+
+def one_of_two_ranks(rank, ports, folders, out):
+    results = {}
+    for folder in folders:
+        if rank == 0:
+            ports.put((place := meeting()).port)
+        else:
+            place = Rendezvous("127.0.0.1", ports.get())
+        with trainer_for(folder, rendezvous=place, rank=rank, ranks=2, threads=1) as trainer:
+            for batch in BATCHES:
+                trainer.forward_backward(packs_for(batch, 100, rank, 2), ppo())
+                results[folder, batch] = {name: g.numpy() for name, g in take_gradient(trainer).items()}
+            if folder != folders[0]:
+                continue
+            poisoned = Loss(lambda logprobs, batch: logprobs * (math.nan if rank else 1))
+            trainer.forward_backward(packs_for("odd count", 100, rank, 2), poisoned)
+            results["poisoned norm"] = trainer.optim_step(1e-2, 1.0)
+            for _ in range(3):
+                trainer.forward_backward(packs_for("uneven", 100, rank, 2), ppo())
+                trainer.optim_step(1e-2, 0.1)
+            if snapshot := trainer.snapshot():
+                results["snapshot"] = {name: t.numpy() for name, t in snapshot_tensors(snapshot).items()}
+            trainer.export(out)
+    return results
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tiny, tmp_path_factory):
+    out, context = str(tmp_path_factory.mktemp("export") / "model"), multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(2, context) as pool:
+        arguments = manager.Queue(), [tiny(name) for name in ARCHITECTURES], out
+        ranks = [pool.submit(one_of_two_ranks, rank, *arguments) for rank in range(2)]
+        return [rank.result() for rank in ranks], out
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_gradient_does_not_depend_on_the_ranks(tiny, two_ranks, architecture, batch):
+    gradient = two_ranks[0][0][tiny(architecture), batch]
+    expected = plain_backward(load(tiny(architecture)), batch)
+    assert_close({name: torch.tensor(value) for name, value in gradient.items()}, expected)
+
+
+def test_ranks_skip_a_bad_gradient_together_and_a_tied_head_stays_tied(tiny, two_ranks):
+    results, out = two_ranks
+    assert all(math.isnan(rank["poisoned norm"]) for rank in results)
+
+    plain = load(tiny())
+    optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-2, betas=(0.9, 0.99), weight_decay=0)
+    for _ in range(3):
+        plain_backward(plain, "uneven")
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        optimizer.step()
+
+    exported, tokens = load(out), range(5, 40)
+    assert exported.lm_head.weight is exported.model.embed_tokens.weight
+    assert exported.generation_config.eos_token_id == [2, 3]
+    assert_close(plain_logprobs(exported, tokens), plain_logprobs(plain, tokens), 1e-3)
+    assert (plain_logprobs(exported, tokens) - plain_logprobs(load(tiny()), tokens)).abs().max() > 0.1
+    snapshot = {name: torch.tensor(value) for name, value in results[0]["snapshot"].items()}
+    assert_close(snapshot, {name: value.data for name, value in exported.named_parameters()}, 0)
+
+
+def test_small_updates_to_a_bf16_model_are_not_rounded_away(tiny):
+    with trainer_for(tiny(dtype=torch.bfloat16), dtype="bfloat16") as trainer:
+        for _ in range(10):
+            trainer.forward_backward(packs_for("one pack"), ppo())
+            trainer.optim_step(1e-6, 1.0)
+        norm = trainer._masters["model.norm.weight"]
+        assert 5e-6 < (norm.full_tensor() - 1).abs().max() < 2e-5
+        assert {norm.dtype, trainer._optimizer.state[norm]["exp_avg_sq"].dtype} == {torch.float32}
+        assert trainer.snapshot().layout.dtype == "bfloat16"
+
+
+def test_a_snapshot_is_a_copy_and_a_forward_pass_sees_the_newest_weights(tiny, tmp_path):
+    packs = packs_for("one pack")
+    with trainer_for(tiny()) as trainer:
+        snapshot = trainer.snapshot()
+        trainer.forward_backward(packs, ppo())
+        trainer.forward(packs)
+        trainer.optim_step(1e-2, None)
+        [after] = trainer.forward(packs)
+        trainer.export(str(tmp_path / "model"))
+    assert_close(snapshot_tensors(snapshot), {name: p.data for name, p in load(tiny()).named_parameters()}, 0)
+    tokens = BATCHES["one pack"][0].trajectories[0].sequences[0].tokens
+    assert_close(torch.tensor(after[:3]), plain_logprobs(load(tmp_path / "model"), tokens)[-3:].detach())
+
+
+def test_a_loss_is_given_what_it_needs(tiny):
+    seen = []
+
+    def spy(logprobs, batch):
+        seen.append((logprobs.detach(), batch))
+        return -logprobs - batch.entropy, {"one": torch.ones_like(logprobs)}
+
+    loss = Loss(spy, ("rewards", "start_logprobs", "reference_logprobs", "entropy"))
+    with trainer_for(tiny(), reference=True) as trainer:
+        for _ in range(2):
+            totals = trainer.forward_backward(packs_for("one pack"), loss)
+            trainer.optim_step(1e-2, None)
+        with pytest.raises(ValueError, match="a value for each token"):
+            trainer.forward_backward(packs_for("one pack"), Loss(lambda logprobs, batch: logprobs.mean()))
+    (first, start), (second, batch) = seen
+    assert_close(batch.reference_logprobs, first)
+    assert_close(batch.start_logprobs, second)
+    assert (second - first).min() > 0
+    assert (batch.boundaries.tolist(), totals.sums["one"]) == ([0, 3, 7], 7)
+    prompt = torch.tensor(BATCHES["one pack"][0].trajectories[0].sequences[0].tokens[None, :5]).long()
+    entropy = torch.distributions.Categorical(logits=load(tiny())(prompt).logits[0, -1]).entropy()
+    assert_close(start.entropy[0], entropy)
+
+
+@pytest.mark.parametrize(("architecture", "config"), [("gemma2", {}), ("granite", {"logits_scaling": 4.0})])
+def test_a_model_that_would_train_wrongly_is_refused_by_name(tiny, architecture, config):
+    with pytest.raises(NotImplementedError, match=f"(?i)cannot train {architecture}"):
+        scorer.Scorer(load(tiny(architecture, **config)))

@@ -1,0 +1,77 @@
+"""Small random models, with weights large enough that context changes their logits."""
+
+import json
+import shutil
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+GPU = bool(shutil.which("nvidia-smi"))
+BOS, EOS, OTHER_EOS = 1, 2, 3
+VOCABULARY = 320  # wider than the tokenizer's, as Qwen's is
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def make_tokenizer(template=TEMPLATE):
+    """Bytes, and "he", "llo" and "hello". It adds BOS, as its template does too, and pads with EOS."""
+    merges = [("h", "e"), ("l", "l"), ("ll", "o"), ("he", "llo"), (">", ".")]
+    special = ["<unk>", "<s>", "</s>", "<end>"]
+    pieces = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), *("".join(pair) for pair in merges)]
+    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.add_special_tokens(special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=template,
+    )
+
+
+def save_model(folder, architecture, *, dtype=torch.float32, **overrides):
+    config = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.1,
+        "attention_dropout": 0.1,
+        "tie_word_embeddings": architecture != "qwen2",
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": EOS,
+    }
+    if architecture == "qwen2":  # vLLM derives its head size
+        config["hidden_size"] = 128
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **config | overrides))
+    model.to(dtype).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    # Settings that must not reach the sampler, and a second end token that must.
+    generation = {"eos_token_id": [EOS, OTHER_EOS], "repetition_penalty": 1.5, "top_k": 2, "temperature": 0.3}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    return str(folder)
+
+
+def load(folder):
+    """The plain model: unsharded, unpacked, with transformers' own attention."""
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def plain_logprobs(model, tokens, temperature=1.0):
+    """Of each token after the first."""
+    tokens = torch.tensor(np.asarray(tokens), dtype=torch.long)
+    logits = model(input_ids=tokens[None]).logits[0, :-1] / temperature
+    return logits.log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
