@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import ArrayLike
 
-from asyncrl.errors import require, require_count, require_positive
+from asyncrl.errors import require, require_count
 
 Row = Mapping[str, Any]
 Array = np.ndarray[Any, Any]
@@ -29,7 +29,9 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         require_count(1, max_new_tokens=self.max_new_tokens, top_k=self.top_k)
-        require_positive(or_zero=True, temperature=self.temperature)
+        # vLLM refuses more, and quietly raises less, which the learner would not know.
+        valid = self.temperature == 0 or 0.01 <= self.temperature <= 2
+        require(valid, f"temperature must be 0, or from 0.01 to 2, not {self.temperature!r}")
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, not {self.top_p!r}")
         valid = not isinstance(self.stop, str) and all(self.stop)
         require(valid, f"stop must be a tuple of non-empty strings, not {self.stop!r}")

@@ -76,7 +76,7 @@ class _Memory:
         weights = shape.parameters * width
         # Masters, gradients and Adam's two moments, in fp32; the weights as computed, and two snapshots;
         # CUDA itself, and a chunk of logits.
-        self.learner = 16 * shape.parameters // learner.ranks + 3 * weights + 3 * GIB
+        self.learner = (16 * shape.parameters + weights) // learner.ranks + 2 * weights + 3 * GIB
         self.activations = shape.layers * width * (14 * shape.hidden + 4 * shape.inner)  # for each token
         self.engine = weights + 3 * GIB // 2 + 512 * shape.vocabulary * 16  # CUDA, its graphs, and logits
         self.cache = 2 * shape.layers * shape.kv_width * width  # for each token

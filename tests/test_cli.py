@@ -31,7 +31,7 @@ def make_project(folder):
         (folder / name).mkdir()
         (folder / name / "__init__.py").write_text("raise ImportError('this is the user\\'s own')")
     return (
-        ["--data", "data.jsonl", "--reward", "reward.py:score", "--groups-per-step", "2", "--max-new-tokens", "8", "--out", "run"]
+        "--data data.jsonl --reward reward.py:score --groups-per-step 2 --max-new-tokens 8 --out run".split()
     )
 
 
@@ -94,8 +94,9 @@ def test_giving_one_limit_lifts_the_presets_other(monkeypatch):
 
 def test_the_example_and_the_command_build_the_same_pipeline(tiny, tmp_path):
     flags = [*make_project(tmp_path), "--model", tiny(), "--dry-run"]
-    flags += ["--eval-data", "data.jsonl", "--steps", "3", "--epochs", "2", "--group-size", "3", "--temperature", "0.5", "--lr", "0.1", "--seed", "4"]
-    flags += ["--max-staleness", "1", "--on-stale", "drop", "--engine", "transformers", "--generators", "2", "--learners", "2"]
+    flags += "--eval-data data.jsonl --steps 3 --epochs 2 --group-size 3 --temperature 0.5".split()
+    flags += "--lr 0.1 --seed 4".split()
+    flags += "--max-staleness 1 --on-stale drop --engine transformers --generators 2 --learners 2".split()
     example = call([sys.executable, EXAMPLES / "gsm8k_fully_async.py", *flags], tmp_path)
     assert json.loads(example.stdout) == json.loads(call([*TRAIN, *flags], tmp_path).stdout)
 

@@ -131,23 +131,23 @@ async def test_a_seed_repeats_and_narrow_sampling_is_greedy(bench):
 
 async def test_every_end_token_ends_a_sample_and_keeps_its_logprob(bench):
     ended = await asyncio.gather(
-        *(bench.sample(seed=n, max_new_tokens=100, temperature=3) for n in range(48))
+        *(bench.sample(seed=n, max_new_tokens=100, temperature=2) for n in range(48))
     )
     assert {sample.tokens[-1] for sample in ended if sample.finish == "stop"} == {EOS, OTHER_EOS}
     for sample in ended:
         assert not {EOS, OTHER_EOS} & set(sample.tokens[:-1])
         assert sample.finish == "stop" or len(sample.tokens) == 100
-        assert bench.gaps(sample, temperature=3).max() < bench.tolerance
+        assert bench.gaps(sample, temperature=2).max() < bench.tolerance
 
     length, seed = min((len(s.tokens), n) for n, s in enumerate(ended) if s.finish == "stop")
-    assert (await bench.sample(seed=seed, max_new_tokens=length, temperature=3)).finish == "stop"
+    assert (await bench.sample(seed=seed, max_new_tokens=length, temperature=2)).finish == "stop"
 
 
 async def test_a_stop_string_ends_a_sample_with_its_token(bench):
-    free = await bench.sample(max_new_tokens=60, temperature=3)
+    free = await bench.sample(max_new_tokens=60, temperature=2)
     texts = [bench.engine.chat.decode([token]) for token in free.tokens]
     place, letter = next((n, text) for n, text in enumerate(texts) if text.isascii() and text.isalnum())
-    stopped = await bench.sample(max_new_tokens=60, temperature=3, stop=(letter[0],))
+    stopped = await bench.sample(max_new_tokens=60, temperature=2, stop=(letter[0],))
     assert (stopped.tokens, stopped.finish) == (free.tokens[: place + 1], "stop")
 
 
@@ -179,7 +179,7 @@ async def test_weights_that_do_not_fit_change_nothing(bench):
 
 
 async def test_an_update_in_flight_keeps_requests_and_never_overstates_a_version(bench):
-    """Only the final norm changes, so the KV cache stays right, and a token's logprob shows its true version."""
+    """Only the final norm changes, so the KV cache stays right and a logprob shows its true version."""
     old_model, old = copy.deepcopy(bench.model), bench.engine.version
     bench.shake("model.norm.weight")
     weights = bench.weights()

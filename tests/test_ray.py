@@ -169,7 +169,8 @@ async def test_parked_puts_do_not_shut_out_other_calls():
 
     stage = remote.spawn(Inspected, (Map(print, concurrency=2),))
     puts = [asyncio.create_task(stage.put([number])) for number in range(1100)]
-    await asyncio.wait(puts[:2])
+    finishing = asyncio.as_completed(puts)
+    await next(finishing), await next(finishing)
     assert await stage.ping()
     assert sum(put.done() for put in puts) == 2
     taken = []

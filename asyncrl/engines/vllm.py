@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -124,12 +125,18 @@ class WorkerExtension:
 
     def asyncrl_load(self: Any, encoded: str) -> None:
         tensors = receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank)
-        config = self.vllm_config.model_config
+        config, model = self.vllm_config.model_config, self.get_model()
         if self.device.type == "cuda" and not config.is_moe and config.quantization is None:
             with torch.no_grad():
-                self.get_model().load_weights(tensors)  # its kernels read the weights as they are
-        else:
-            self.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
+                model.load_weights(tensors)  # these kernels read the weights as they are
+            return
+        # Slower: it repacks each layer for its kernel. It warns of every buffer that it was not sent.
+        logging.getLogger("vllm.model_executor.model_loader.reload").setLevel(logging.ERROR)
+        self.reload_weights(weights_iterator=tensors)
+        if self.device.type == "cpu" and getattr(config.hf_text_config, "tie_word_embeddings", False):
+            # It passes over a tied head, which would go on sampling from its packed copy of version 0.
+            head = getattr(model, "lm_head", None) or model.model.embed_tokens
+            head.quant_method.process_weights_after_loading(head)
 
 
 def _arguments(settings: EngineSettings) -> AsyncEngineArgs:
