@@ -1,7 +1,7 @@
 """The generator: it owns an engine, the episodes in flight, and the version that it has loaded."""
 
 import asyncio
-import time
+import gc
 from tempfile import NamedTemporaryFile
 from typing import Any, ClassVar
 
@@ -63,6 +63,7 @@ class GeneratorActor(Actor):
         await super().start(peers)
         self._outlet = Outlet(peers)
         self._engine = await asyncio.to_thread(build_engine, self._spec.engine, self._settings)
+        gc.freeze()  # or each full collection would walk all of torch and vLLM, and stall the loop
 
     async def run(self) -> None:
         await together(self._engine.run(), self._outlet.run(), self._take_leases())
@@ -76,9 +77,8 @@ class GeneratorActor(Actor):
 
     async def load(self, weights: Weights) -> None:
         """It waits for the engine alone, never for room in a queue."""
-        began = time.monotonic()
-        await self._engine.load_weights(weights)
-        await self._peers.buffer.announce(self._index, weights.version, time.monotonic() - began)
+        paused = await self._engine.load_weights(weights)
+        await self._peers.buffer.announce(self._index, weights.version, paused)
 
     async def fetch_and_load(self, version: int, layout: Layout) -> None:
         """Take a bucket at a time from the object store. Sampling goes on until all are here."""

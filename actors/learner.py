@@ -1,6 +1,7 @@
 """The learner: it owns the model, the optimizer and the version counter. Rank 0 leads the others."""
 
 import asyncio
+import gc
 import math
 import socket
 from collections import Counter
@@ -46,6 +47,7 @@ class Learner(Node, frozen=True, eq=False):
     advantage: Advantage | AdvantageFunction = Advantage(group_relative)
     token_budget: int | None = None
     dtype: str = "auto"
+    compile: bool | None = None
     options: dict[str, Any] = {}  # noqa: RUF012
     trainer: TrainerFactory | None = None
 
@@ -96,6 +98,7 @@ class LearnerActor(Actor):
             self._rendezvous = await peers.learners[0].rendezvous()
         settings = structs.replace(self._settings, rendezvous=self._rendezvous)
         self._trainer = await self._compute(build_trainer, self._spec.trainer, settings)
+        gc.freeze()
         self._senders = ThreadPoolExecutor(
             len(peers.generators)
         )  # each blocks for as long as its reader takes
@@ -174,9 +177,8 @@ class LearnerActor(Actor):
     def _share_out(self, batch: Batch) -> list[list[Pack]]:
         groups = [parcel.open() for parcel in batch.parcels]
         check_lag(groups, batch.step, batch.max_staleness)
-        assert self._spec.token_budget, "placement sets it"
         data = prepare(groups, self._advantage, self._loss)
-        return pack_for_ranks(data, self._spec.token_budget, self._spec.ranks)
+        return pack_for_ranks(data, self._settings.token_budget, self._settings.ranks)
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
         self._computing += 1

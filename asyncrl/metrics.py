@@ -83,7 +83,7 @@ class Meter:
             "seconds": ended - self._last_end,
             "elapsed": ended,
             "train_seconds": ended - started,
-            "weight_load_seconds": self._paused,
+            "pause_seconds": self._paused,
             **means.result(),
             "lag_mean": sum(lags) / len(lags),
             "lag_max": max(lags),

@@ -20,9 +20,14 @@ ATTENTION = "asyncrl"
 
 class Attend(Protocol):
     def __call__(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
         """From (batch, heads, tokens, size) to (batch, tokens, heads, size)."""
+
+
+def in_sight(age: Tensor, window: int | None) -> Tensor:
+    """Whether a query sees a key that came `age` positions before it."""
+    return age >= 0 if window is None else (age >= 0) & (age < window)
 
 
 def _attention(
@@ -31,7 +36,7 @@ def _attention(
     if options.get("softcap") is not None or options.get("s_aux") is not None:
         raise NotImplementedError("its attention has soft capping or sinks")
     scale = options.get("scaling") or q.shape[-1] ** -0.5
-    return attend(module.layer_idx, q, k, v, scale, options.get("sliding_window")), None
+    return attend(module, q, k, v, scale, options.get("sliding_window")), None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -66,9 +66,10 @@ class ScriptedEngine:
     async def score(self, tokens: Sequence[int]) -> Array:
         return np.full(len(tokens) - 1, _LOGPROB, np.float32)
 
-    async def load_weights(self, weights: Weights) -> None:
+    async def load_weights(self, weights: Weights) -> float:
         await asyncio.sleep(self._load_seconds)
         self.version = weights.version
+        return 0.0
 
     def close(self) -> None:
         pass

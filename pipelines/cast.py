@@ -117,16 +117,15 @@ def _roles(graph: Graph, job: Job, placement: Placement, folder: RunFolder) -> l
         dtype=learner.dtype,
         gpu=placement.learner_gpus > 0,
         threads=placement.threads,
+        token_budget=placement.token_budget,
+        compile=learner.compile,
         betas=learner.betas,
         weight_decay=learner.weight_decay,
         reference="reference_logprobs" in objective(learner)[1].needs,
         options=learner.options,
     )
     sampler = generator if callable(generator.engine) else structs.replace(generator, engine=placement.engine)
-    budgeted = structs.replace(learner, token_budget=placement.token_budget)
-    ranks = [
-        (budgeted, structs.replace(trainer, rank=rank), str(folder.model)) for rank in range(learner.ranks)
-    ]
+    ranks = [(learner, structs.replace(trainer, rank=n), str(folder.model)) for n in range(learner.ranks)]
     return [
         *(
             Role(stage, StageActor, (stage,), stage.gpus)

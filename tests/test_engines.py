@@ -43,6 +43,7 @@ class Bench:
         for (name, weight), start in zip(self.model.named_parameters(), self.start.parameters(), strict=True):
             if only in ("", name):
                 weight.copy_(start + torch.randn_like(start) * (0.5 if weight.ndim == 1 else 0.1))
+                weight.copy_(weight.to(self.dtype))  # as the engine will hold it
 
     def weights(self):
         """In buckets so small that q, k and v travel apart."""

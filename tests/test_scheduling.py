@@ -155,7 +155,7 @@ async def test_a_slow_generator_skips_versions_and_its_snapshot_outlives_the_rea
             assert weights.version in snapshots
             kept.append(len(snapshots))
             loads[self.slot].append(weights.version)
-            await super().load_weights(weights)
+            return await super().load_weights(weights)
 
     slots = iter([0, 1])
     run = Run(

@@ -106,6 +106,13 @@ def test_flash_attention_gives_the_plain_gradient(tiny, config):
             assert (gradient - expected).norm() < 0.1 * expected.norm()
 
 
+@pytest.mark.slow
+def test_compiling_changes_no_gradient(tiny):
+    with trainer_for(tiny(), compile=True) as trainer:
+        trainer.forward_backward(packs_for("uneven", 70), ppo())
+        assert_close(take_gradient(trainer), plain_backward(load(tiny()), "uneven"))
+
+
 def test_a_packed_sequence_does_not_see_its_neighbour(tiny):
     def last_logprobs(seed):
         groups = [make_group([20, 9], [0, 1], seed=seed), make_group([6, 6], [0, 1], seed=9)]

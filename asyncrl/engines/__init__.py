@@ -50,10 +50,11 @@ class Engine(Protocol):
     async def score(self, tokens: Sequence[int]) -> Array:
         """The logprob of each token after the first, at temperature 1."""
 
-    async def load_weights(self, weights: Weights) -> None:
+    async def load_weights(self, weights: Weights) -> float:
         """Move to a newer version between two decode steps. Requests in flight go on with their KV cache.
 
-        Weights that do not fit are refused and change nothing. A failure half way breaks the engine.
+        Returns the seconds for which decoding stood still. Weights that do not fit are refused and change
+        nothing. A failure half way breaks the engine.
         """
 
     def close(self) -> None: ...

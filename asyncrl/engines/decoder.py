@@ -10,7 +10,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from asyncrl.engines import Request
 from asyncrl.messages import Sampling
-from asyncrl.models import ATTENTION, Attend
+from asyncrl.models import ATTENTION, Attend, in_sight
 
 _GROWTH = 32  # the cache grows by this many rows or positions at a time
 
@@ -32,7 +32,7 @@ class Decoder:
         model.set_attn_implementation(ATTENTION)
         self.model = model
         self.streams: list[Stream] = []
-        self._cache: dict[int, Tensor] = {}  # by layer: (key or value, row, head, position, size)
+        self._cache: dict[Any, Tensor] = {}  # by layer: (key or value, row, head, position, size)
 
     @torch.inference_mode()
     def step(self, leaving: set[Stream], joining: Sequence[Stream]) -> None:
@@ -69,7 +69,7 @@ class Decoder:
         first = len(self.streams)
         self.streams += streams
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
             self._reserve(layer, k, len(prompt))[:, first:] = torch.stack([k, v])
             return _causal(layer, q, k, v, scale, window)
 
@@ -82,18 +82,18 @@ class Decoder:
         newest = torch.tensor(places, device=self.model.device)
         age = newest[:, None, None, None] - torch.arange(length, device=self.model.device)
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+        def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
             keys, values = self._reserve(layer, k, length)
             keys[rows, :, newest], values[rows, :, newest] = k[:, :, 0], v[:, :, 0]
             # Query heads that share a key head pose as its tokens, which saves repeating the cache.
             grouped = q.reshape(len(places), k.shape[1], -1, q.shape[-1])
-            out = scaled_dot_product_attention(grouped, keys, values, _visible(age, window), scale=scale)
+            out = scaled_dot_product_attention(grouped, keys, values, in_sight(age, window), scale=scale)
             return out.reshape(len(places), 1, q.shape[1], -1)
 
         last = [stream.tokens[-1:] for stream in self.streams]
         return self._forward(last, [[place] for place in places], attend)[:, 0]
 
-    def _reserve(self, layer: int, key: Tensor, length: int) -> Tensor:
+    def _reserve(self, layer: Any, key: Tensor, length: int) -> Tensor:
         """The first `length` positions of the rows in use."""
         rows = len(self.streams)
         cache = self._cache.get(layer)
@@ -122,13 +122,9 @@ class Decoder:
         return logits
 
 
-def _visible(age: Tensor, window: int | None) -> Tensor:
-    return age >= 0 if window is None else (age >= 0) & (age < window)
-
-
-def _causal(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+def _causal(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
     positions = torch.arange(q.shape[2], device=q.device)
-    mask = _visible(positions[:, None] - positions, window)
+    mask = in_sight(positions[:, None] - positions, window)
     return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 

@@ -1,6 +1,7 @@
 """The engine for machines without a GPU."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -69,18 +70,19 @@ class TransformersEngine:
         async with self._turn:
             return (await self._compute(self._decoder.score, tokens)).numpy()
 
-    async def load_weights(self, weights: Weights) -> None:
+    async def load_weights(self, weights: Weights) -> float:
         weights.layout.check(models.parameter_shapes(self._model))
         async with self._turn:
             if weights.version <= self.version:
                 raise ValueError(f"version {weights.version} is not newer than {self.version}")
             try:
-                await self._compute(self._copy, weights)
+                seconds = await self._compute(self._copy, weights)
             except BaseException as error:
                 self._broken = error
                 self._changed.fire()
                 raise
             self.version = weights.version
+        return seconds
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -120,6 +122,8 @@ class TransformersEngine:
         return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
     @torch.no_grad()
-    def _copy(self, weights: Weights) -> None:
+    def _copy(self, weights: Weights) -> float:
+        began = time.monotonic()
         for name, tensor in receive(weights, self._model.device):
             self._model.get_parameter(name).copy_(tensor)
+        return time.monotonic() - began

@@ -2,16 +2,17 @@
 
 import asyncio
 import itertools
-import logging
 import math
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
 # vLLM reads these as it is imported.
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("TQDM_DISABLE", "1")
 os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # forking a process with threads can hang
 
 import msgspec
@@ -88,19 +89,22 @@ class VllmEngine:
         pairs = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
         return np.array([choices[token].logprob for choices, token in pairs], np.float32)
 
-    async def load_weights(self, weights: Weights) -> None:
+    async def load_weights(self, weights: Weights) -> float:
         weights.layout.check(self._shapes)
         async with self._update:
             if weights.version <= self.version:
                 raise ValueError(f"version {weights.version} is not newer than {self.version}")
             try:
                 # vLLM runs one call between two decode steps, so there is nothing to pause and resume.
-                await self._llm.collective_rpc("asyncrl_load", args=(msgspec.json.encode(weights).decode(),))
+                seconds: list[float] = await self._llm.collective_rpc(
+                    "asyncrl_load", args=(msgspec.json.encode(weights).decode(),)
+                )
             except BaseException as error:
                 self._break(error)
                 raise
             self.version = weights.version
         self._changed.fire()
+        return max(seconds)
 
     def close(self) -> None:
         self._llm.shutdown()
@@ -123,20 +127,23 @@ class VllmEngine:
 class WorkerExtension:
     """vLLM mixes this into each of its workers."""
 
-    def asyncrl_load(self: Any, encoded: str) -> None:
-        tensors = receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank)
-        config, model = self.vllm_config.model_config, self.get_model()
-        if self.device.type == "cuda" and not config.is_moe and config.quantization is None:
-            with torch.no_grad():
-                model.load_weights(tensors)  # these kernels read the weights as they are
-            return
-        # Slower: it repacks each layer for its kernel. It warns of every buffer that it was not sent.
-        logging.getLogger("vllm.model_executor.model_loader.reload").setLevel(logging.ERROR)
-        self.reload_weights(weights_iterator=tensors)
-        if self.device.type == "cpu" and getattr(config.hf_text_config, "tie_word_embeddings", False):
-            # It passes over a tied head, which would go on sampling from its packed copy of version 0.
-            head = getattr(model, "lm_head", None) or model.model.embed_tokens
-            head.quant_method.process_weights_after_loading(head)
+    def asyncrl_load(self: Any, encoded: str) -> float:
+        began = time.monotonic()
+        _load(self, receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank))
+        return time.monotonic() - began
+
+
+def _load(worker: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+    config, model = worker.vllm_config.model_config, worker.get_model()
+    if worker.device.type == "cuda" and not config.is_moe and config.quantization is None:
+        with torch.no_grad():
+            model.load_weights(tensors)  # these kernels read the weights as they are
+        return
+    worker.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
+    if worker.device.type == "cpu" and getattr(config.hf_text_config, "tie_word_embeddings", False):
+        # It passes over a tied head, which would go on sampling from its packed copy of version 0.
+        head = getattr(model, "lm_head", None) or model.model.embed_tokens
+        head.quant_method.process_weights_after_loading(head)
 
 
 def _arguments(settings: EngineSettings) -> AsyncEngineArgs:

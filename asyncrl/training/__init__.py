@@ -32,6 +32,8 @@ class TrainerSettings(Struct, frozen=True, kw_only=True):
     threads: int | None = None
     betas: tuple[float, float] = (0.9, 0.99)
     weight_decay: float = 0.0
+    token_budget: int = 1024
+    compile: bool | None = None  # None: wherever flash attention runs
     reference: bool = False  # keep a frozen copy of the starting model
     options: dict[str, Any] = {}
 

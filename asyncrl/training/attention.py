@@ -1,7 +1,7 @@
 """Attention over a pack: each segment sees its own keys and no others."""
 
 import itertools
-from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,13 +10,16 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from asyncrl.messages import Array
-from asyncrl.models import Attend
+from asyncrl.models import Attend, in_sight
 from asyncrl.training.packing import Pack
 
 
+def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16
+
+
 def packed_attention(pack: Pack, device: torch.device, dtype: torch.dtype) -> Attend:
-    flash = device.type == "cuda" and dtype == torch.bfloat16
-    return _flash(pack, device) if flash else _masked(pack, device)
+    return (_Flash if has_flash(device, dtype) else _Masked)(pack, device)
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:
@@ -24,38 +27,45 @@ def to_device(array: Array, device: torch.device) -> Tensor:
     return torch.tensor(array).to(device, non_blocking=True)
 
 
-def _flash(pack: Pack, device: torch.device) -> Attend:
-    keys, query_ends, key_ends = (to_device(a, device) for a in (pack.keys, pack.query_ends, pack.key_ends))
-    longest = int(np.diff(pack.query_ends).max()), int(np.diff(pack.key_ends).max())
+class _Flash:
+    def __init__(self, pack: Pack, device: torch.device) -> None:
+        self.keys = to_device(pack.keys, device)
+        self.ends = to_device(pack.query_ends, device), to_device(pack.key_ends, device)
+        # An upper bound will do, and one that seldom changes saves compiling again.
+        self.longest = max(1024, 1 << int(np.diff(pack.key_ends).max() - 1).bit_length())
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-        k, v = (x.index_select(0, keys) for x in (k, v))
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+        k, v = (
+            x.index_select(0, self.keys).repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)
+        )
         # The kernel lines a segment's last query up with its last key, so the prompt is seen whole.
         sight = (-1 if window is None else window - 1, 0)
-        out: Tensor = varlen_attn(q, k, v, query_ends, key_ends, *longest, scale=scale, window_size=sight)  # type: ignore[assignment]
-        return out[None]
+        out: Any = varlen_attn(
+            q, k, v, *self.ends, self.longest, self.longest, scale=scale, window_size=sight
+        )
+        return torch.unsqueeze(out, 0)
 
-    return attend
 
+class _Masked:
+    """A dense mask for each family, since one for the whole pack would cost its square."""
 
-def _masked(pack: Pack, device: torch.device) -> Attend:
-    """Its cost grows with the square of the pack, which is why packs are small where it is used."""
-
-    @cache
-    def mask(window: int | None) -> Tensor:
+    def __init__(self, pack: Pack, device: torch.device) -> None:
         visible = np.zeros((len(pack.tokens),) * 2, bool)
         segments = zip(itertools.pairwise(pack.query_ends), itertools.pairwise(pack.key_ends), strict=True)
         for (start, end), (first, last) in segments:
-            keys = pack.keys[first:last]
-            age = pack.positions[start:end, None] - pack.positions[keys]
-            visible[start:end, keys] = (age >= 0) & (age < (window or len(keys)))
-        return to_device(visible, device)
+            visible[start:end, pack.keys[first:last]] = True
+        age = np.where(visible, pack.positions[:, None] - pack.positions, -1)
+        families = list(itertools.pairwise([*np.flatnonzero(pack.positions == 0), len(pack.tokens)]))
+        self.sizes = [int(end - start) for start, end in families]
+        self.ages = [to_device(age[start:end, start:end], device) for start, end in families]
 
-    def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        return scaled_dot_product_attention(q, k, v, mask(window), scale=scale, enable_gqa=True).transpose(
-            1, 2
-        )
-
-    return attend
+    def __call__(
+        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        masks = (in_sight(age, window) for age in self.ages)
+        families = zip(*(x.split(self.sizes, dim=2) for x in (q, k, v)), masks, strict=True)
+        outs = [scaled_dot_product_attention(*family, scale=scale, enable_gqa=True) for family in families]
+        return torch.cat(outs, dim=2).transpose(1, 2)

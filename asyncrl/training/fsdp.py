@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -19,8 +20,8 @@ from asyncrl.chat import load_tokenizer
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.messages import Array
 from asyncrl.training import Totals, TrainerSettings
-from asyncrl.training.attention import to_device
-from asyncrl.training.packing import Pack
+from asyncrl.training.attention import has_flash, to_device
+from asyncrl.training.packing import Datum, Pack, pack_for_ranks
 from asyncrl.training.scorer import Scorer
 from asyncrl.weights.snapshot import Snapshot, plan_layout
 
@@ -33,6 +34,9 @@ class FsdpTrainer:
         self._device = models.claim_device(settings.gpu, settings.threads)
         self._dtype = models.compute_dtype(settings.dtype, self._device)
         self.device = models.locate(self._device)
+        self._compiled = (
+            has_flash(self._device, self._dtype) if settings.compile is None else settings.compile
+        )
         self._store = _join_ranks(settings, self._device)
 
         self._scorer = self._load()
@@ -42,6 +46,8 @@ class FsdpTrainer:
         self._optimizer = torch.optim.AdamW(
             self._masters.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
+        if self._compiled:
+            self._warm_up()
 
     def forward(self, packs: Sequence[Pack]) -> list[Array]:
         return [_score(self._scorer, pack).cpu().numpy() for pack in packs]
@@ -50,6 +56,9 @@ class FsdpTrainer:
         total = gap_max = torch.zeros((), device=self._device)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._device))
         for pack in packs:
+            if self._settings.ranks == 1:  # with nothing to share, cast and hand over once, not for each pack
+                self._scorer.set_requires_gradient_sync(pack is packs[-1])
+                self._scorer.set_reshard_after_backward(pack is packs[-1])
             reference = _score(self._reference, pack) if "reference_logprobs" in loss.needs else None
             logprobs, entropy = self._scorer(pack, entropy="entropy" in loss.needs)
             if pack.filler:
@@ -123,8 +132,18 @@ class FsdpTrainer:
         precision = MixedPrecisionPolicy(self._dtype, torch.float32, cast_forward_inputs=False)
         blocks = scorer.model._no_split_modules or ()
         for module in [module for module in scorer.modules() if type(module).__name__ in blocks]:
+            if self._compiled:  # a small model's step is spent in Python, launching kernels
+                module.forward = torch.compile(module.forward, dynamic=True)  # type: ignore[method-assign]
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=settings.ranks > 1)
         return fully_shard(scorer, mesh=mesh, mp_policy=precision)
+
+    def _warm_up(self) -> None:
+        """Compile now, while the engines are starting too, and for packs of the size that will come."""
+        budget = self._settings.token_budget
+        datum = Datum(np.ones(211, np.int32), np.arange(211) >= 50, {"temperature": np.ones(161, np.float32)})
+        pack = pack_for_ranks([datum] * max(2, budget // 170), budget, ranks=1)[0][0]
+        self._scorer(pack)[0].sum().backward()
+        self._optimizer.zero_grad()
 
     def _gather(self, name: str) -> Tensor:
         master = self._masters[name]

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VLLM_BIN := .venv-vllm/bin
+
+.PHONY: run test test-vllm test-slow lint setup setup-vllm
+
+run: setup  ## train a small model on this machine; FLAGS="--seed 1" passes flags on
+	$(BIN)/python examples/gsm8k_fully_async.py --preset laptop $(FLAGS)
+
+test: setup  ## needs no network once it is set up
+	$(BIN)/pytest
+
+test-vllm: setup-vllm  ## the tests that need vLLM, on a CPU build of it
+	$(VLLM_BIN)/pytest -m "vllm and not slow"
+
+test-slow: setup setup-vllm  ## needs the laptop preset's model in the cache, as `make run` leaves it
+	$(BIN)/pytest -m "slow and not vllm"
+	$(VLLM_BIN)/pytest -m "slow and vllm"
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup: .venv/ready
+setup-vllm: .venv-vllm/ready
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	scripts/install.sh .venv
+	touch $@
+
+.venv-vllm/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-vllm
+	scripts/install.sh .venv-vllm cpu-vllm
+	touch $@
