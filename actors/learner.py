@@ -139,6 +139,7 @@ class LearnerActor(Actor):
             metrics = _combine(
                 [totals for totals, _ in results], [pack for packs in shares for pack in packs]
             )
+            metrics["learner_peak_bytes"] = self._trainer.peak_memory()
             return metrics | {"lr": lr, "grad_norm": grad_norm, "skipped": self._skipped > 0}
 
     async def train(self, packs: list[Pack], lr: float) -> tuple[Totals, float]:
@@ -188,7 +189,7 @@ class LearnerActor(Actor):
             self._computing -= 1
 
 
-def _combine(ranks: list[Totals], packs: list[Pack]) -> dict[str, float]:
+def _combine(ranks: list[Totals], packs: list[Pack]) -> dict[str, Any]:
     scored = sum(len(pack.targets) for pack in packs if not pack.filler)
     sums: Counter[str] = Counter()
     for totals in ranks:

@@ -21,6 +21,10 @@ class GroupRollout:
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]
         self._given_up = False
 
+    @property
+    def tokens_sampled(self) -> int:
+        return sum(policy.tokens_sampled for policy in self._policies)
+
     def cancel(self) -> None:
         """Abort the episodes. `result` then waits for their cleanup, and says how far they got."""
         self._given_up = True
@@ -36,7 +40,7 @@ class GroupRollout:
             self._lease,
             "cancelled" if self._given_up else "finished" if group.trajectories else "failed",
             reason="" if self._given_up else next(map(explain, errors), ""),
-            sampled=sum(policy.tokens_sampled for policy in self._policies),
+            sampled=self.tokens_sampled,
         )
         return parcel, group
 

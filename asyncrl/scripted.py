@@ -97,6 +97,9 @@ class ScriptedTrainer:
     def optim_step(self, lr: float, max_grad_norm: float | None) -> float:
         return 0.0
 
+    def peak_memory(self) -> None:
+        return None
+
     def snapshot(self) -> Any:
         return _NoWeights() if self._rank == 0 else None
 

@@ -12,7 +12,7 @@ GIB = 1 << 30
 CPU_TOKEN_BUDGET = 1024
 MIN_TOKEN_BUDGET, MAX_TOKEN_BUDGET = 1024, 16384
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
-MAX_ENGINES_PER_GPU = 8
+MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more only take turns
 MIN_CACHE_TOKENS = 32_768  # for the only engine; one more is added only if each gets ROOMY_CACHE_TOKENS
 ROOMY_CACHE_TOKENS = 98_304
 

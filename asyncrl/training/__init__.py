@@ -58,6 +58,9 @@ class Trainer(Protocol):
     def optim_step(self, lr: float, max_grad_norm: float | None) -> float:
         """Apply the gradient and clear it. Returns its norm; if that is not finite, no rank applies it."""
 
+    def peak_memory(self) -> int | None:
+        """The most bytes of a GPU that its tensors have held."""
+
     def snapshot(self) -> "Snapshot | None":
         """A copy of the weights for the engines, on rank 0."""
 

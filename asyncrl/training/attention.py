@@ -67,5 +67,8 @@ class _Masked:
     ) -> Tensor:
         masks = (in_sight(age, window) for age in self.ages)
         families = zip(*(x.split(self.sizes, dim=2) for x in (q, k, v)), masks, strict=True)
-        outs = [scaled_dot_product_attention(*family, scale=scale, enable_gqa=True) for family in families]
+        outs = [
+            scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+            for queries, keys, values, mask in families
+        ]
         return torch.cat(outs, dim=2).transpose(1, 2)

@@ -95,6 +95,9 @@ class FsdpTrainer:
         self._optimizer.zero_grad()
         return value
 
+    def peak_memory(self) -> int | None:
+        return torch.cuda.max_memory_allocated() if self._settings.gpu else None
+
     @torch.no_grad()
     def snapshot(self) -> Snapshot | None:
         if self._settings.rank == 0:

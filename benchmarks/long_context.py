@@ -1,0 +1,79 @@
+"""A random model of Qwen2.5-1.5B's shape, trained on sequences of 4,096 tokens. The last line is JSON."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from workload import BLOCK, speed
+
+from asyncrl import Policy, Sampling
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.messages import Row
+from asyncrl.pipelines import Pipeline
+
+SHAPE = {
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+}
+PROMPT = COMPLETION = 2048
+
+
+def make_model(folder: Path, tokenizer: str) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(Qwen2Config(**SHAPE), dtype=torch.bfloat16).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+
+
+async def rollout(row: Row, policy: Policy) -> float:
+    """The reward always varies, so the learner computes every sequence."""
+    reply = await policy.sample(random.Random(row["seed"]).choices(range(SHAPE["vocab_size"]), k=PROMPT))
+    return reply.tokens[-1] / SHAPE["vocab_size"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", type=Path, default=Path("runs/random-1.5b"), help="made if it is missing")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="any will do")
+    parser.add_argument("--steps", type=int, default=2 * BLOCK)
+    parser.add_argument("--make-only", action="store_true")
+    flags = parser.parse_args()
+    if flags.make_only:
+        make_model(flags.model, flags.tokenizer)
+        return
+    if not flags.model.exists():  # in another process, which gives the GPU's memory back
+        subprocess.run([sys.executable, *sys.argv, "--make-only"], check=True)
+
+    graph, model = Pipeline(), str(flags.model)
+    generator = graph.add(Generator(model, rollout))
+    rows = [{"seed": seed} for seed in range(1000)]
+    buffer = graph.add(Buffer(rows, groups_per_step=4, sampling=Sampling(max_new_tokens=COMPLETION)))
+    graph.chain(
+        buffer.leases,
+        generator,
+        buffer,
+        graph.add(Learner(model)),
+        graph.add(Broadcaster()),
+        generator.weights,
+    )
+    with tempfile.TemporaryDirectory() as out:
+        steps = graph.run(steps=flags.steps, out=out).metrics
+    print(
+        json.dumps(speed(steps, BLOCK) | {"learner_peak_gib": (steps[-1]["learner_peak_bytes"] or 0) / 2**30})
+    )
+
+
+if __name__ == "__main__":
+    main()
