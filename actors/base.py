@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
@@ -75,6 +76,12 @@ class Actor:
 
     async def ping(self) -> bool:
         return True
+
+
+def calm_the_collector() -> None:
+    """Call once started, or garbage collection walks all of torch and every episode again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 async def together(*loops: Coroutine[Any, Any, Any]) -> list[Any]:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, ClassVar, get_args
 
-from asyncrl.actors.base import Actor, Cargo, Node, Port
+from asyncrl.actors.base import Actor, Cargo, Node, Port, calm_the_collector
 from asyncrl.data import check_rows
 from asyncrl.desk import Desk, Work
 from asyncrl.errors import RunError, require, require_choice, require_count
@@ -73,6 +73,7 @@ class BufferActor(Actor):
     async def run(self) -> None:
         """Waits for something to write down, until the run is over."""
         desk = self._desk
+        calm_the_collector()
         self._began = time.monotonic()
         self._changed.fire()
         while desk.lines or not desk.done or desk.stuck:

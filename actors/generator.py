@@ -1,11 +1,10 @@
 """The generator: it owns an engine, the episodes in flight, and the version that it has loaded."""
 
 import asyncio
-import gc
 from tempfile import NamedTemporaryFile
 from typing import Any, ClassVar
 
-from asyncrl.actors.base import Actor, Cargo, Node, Peers, Port, together
+from asyncrl.actors.base import Actor, Cargo, Node, Peers, Port, calm_the_collector, together
 from asyncrl.actors.outlet import Outlet
 from asyncrl.engines import EngineFactory, EngineSettings, build_engine
 from asyncrl.envs import Env, Rollout
@@ -63,7 +62,7 @@ class GeneratorActor(Actor):
         await super().start(peers)
         self._outlet = Outlet(peers)
         self._engine = await asyncio.to_thread(build_engine, self._spec.engine, self._settings)
-        gc.freeze()  # or each full collection would walk all of torch and vLLM, and stall the loop
+        calm_the_collector()
 
     async def run(self) -> None:
         await together(self._engine.run(), self._outlet.run(), self._take_leases())

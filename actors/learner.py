@@ -1,7 +1,6 @@
 """The learner: it owns the model, the optimizer and the version counter. Rank 0 leads the others."""
 
 import asyncio
-import gc
 import math
 import socket
 from collections import Counter
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from msgspec import structs
 
-from asyncrl.actors.base import Actor, Cargo, Node, Peers, together
+from asyncrl.actors.base import Actor, Cargo, Node, Peers, calm_the_collector, together
 from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
 from asyncrl.errors import require, require_choice, require_count, require_positive
 from asyncrl.losses import Loss, ppo
@@ -98,7 +97,7 @@ class LearnerActor(Actor):
             self._rendezvous = await peers.learners[0].rendezvous()
         settings = structs.replace(self._settings, rendezvous=self._rendezvous)
         self._trainer = await self._compute(build_trainer, self._spec.trainer, settings)
-        gc.freeze()
+        calm_the_collector()
         self._senders = ThreadPoolExecutor(
             len(peers.generators)
         )  # each blocks for as long as its reader takes

@@ -120,6 +120,8 @@ class Group(Struct, frozen=True, eq=False):
 
 def merge_spans(spans: Sequence[tuple[int, int]]) -> Spans:
     """Join neighbouring spans of one version, and leave out the empty ones."""
+    if len(spans) == 1 and spans[0][1]:
+        return (spans[0],)
     merged: list[tuple[int, int]] = []
     for version, count in spans:
         if merged and merged[-1][0] == version:

@@ -1,5 +1,6 @@
 """The model, as an environment sees it during one episode."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,6 +42,7 @@ class Policy:
         self._seed = seed
         self._turns: list[_Turn] = []
         self._requests: list[Request] = []
+        self._built: Trajectory | None = None  # a reward and the runtime both ask for it
 
     async def chat(
         self,
@@ -74,6 +76,8 @@ class Policy:
 
     def trajectory(self) -> Trajectory:
         """The episode so far. A turn whose prompt does not extend the turn before starts a new sequence."""
+        if self._built is not None and self._built.info is self.info:
+            return self._built
         runs: list[list[_Turn]] = []
         for turn in self._turns:
             if runs and turn.prompt[: len(before := runs[-1][-1].tokens)] == before:
@@ -81,7 +85,8 @@ class Policy:
             else:
                 runs.append([turn])
         text = "\n".join(turn.text for turn in self._turns)
-        return Trajectory(tuple(map(_sequence, runs)), text, info=self.info)
+        self._built = Trajectory(tuple(map(_sequence, runs)), text, info=self.info)
+        return self._built
 
     @property
     def tokens_sampled(self) -> int:
@@ -110,6 +115,7 @@ class Policy:
         text = engine.chat.decode(sample.tokens)
         text = text[: min((text.index(string) for string in stop if string in text), default=len(text))]
         self._turns.append(_Turn(prompt, sample, text, rendered))
+        self._built = None
         return Reply(text, list(sample.tokens), sample.finish)
 
 
@@ -120,6 +126,6 @@ def _sequence(turns: list[_Turn]) -> TokenSequence:
     for turn in turns:
         sampled = slice(len(turn.prompt), len(turn.prompt) + len(turn.sample.tokens))
         mask[sampled] = True
-        logprobs[sampled] = turn.sample.logprobs
+        logprobs[sampled] = array("f", turn.sample.logprobs)
     versions = merge_spans([span for turn in turns for span in turn.sample.versions])
     return TokenSequence(tokens, mask, logprobs, versions, turns[-1].sample.finish)

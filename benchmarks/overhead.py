@@ -8,11 +8,10 @@ import threading
 import zlib
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import psutil
 
-from asyncrl import Sampling, SingleTurn
+from asyncrl import Policy, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.ledger import OnStale
 from asyncrl.messages import Row
@@ -27,12 +26,10 @@ async def reward(completion: str, row: Row) -> float:
     return zlib.crc32(completion.encode()) / 2**32
 
 
-async def long_tail(row: Row, policy: Any) -> float:
-    """One episode in ten says twenty times as much, and takes twenty times as long."""
-    reply = await policy.chat(row["prompt"], max_new_tokens=TOKENS // 8)
-    if reply.text.endswith("0"):
-        for _ in range(19):
-            reply = await policy.sample(reply.tokens, max_new_tokens=TOKENS // 8)
+async def long_tail(row: Row, policy: Policy) -> float:
+    """One row in ten is hard: its episodes take twenty turns, and so twenty times as long."""
+    for _ in range(20 if row["prompt"].endswith("0") else 1):
+        reply = await policy.chat(row["prompt"], max_new_tokens=TOKENS // 8)
     return await reward(reply.text, row)
 
 
