@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import gc
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
+
+from asyncrl.actors.stacks import stacks
 
 if TYPE_CHECKING:
     from asyncrl.actors.broadcaster import BroadcasterActor
@@ -54,8 +56,12 @@ class Peers(Struct, frozen=True):
     buffer: BufferActor
     broadcaster: BroadcasterActor
     learners: Sequence[LearnerActor]
-    generators: Sequence[GeneratorActor]
+    generators: Mapping[int, GeneratorActor]
     routes: Sequence[Route] = ()  # this actor's own, with the default last
+
+
+class PeerLost(Exception):
+    """The actor that was called is dead, or about to be replaced. The driver sees to it."""
 
 
 class Actor:
@@ -76,6 +82,21 @@ class Actor:
 
     async def ping(self) -> bool:
         return True
+
+    async def linger(self) -> None:
+        """Never returns, so that the death of an actor which has finished is still seen."""
+        await asyncio.Future()
+
+    async def rewire(self, peers: Peers) -> None:
+        """A generator or a stage has been replaced."""
+        self._peers = peers
+
+    async def report(self) -> tuple[str, str]:
+        """For the watchdog: what this actor waits for, and its stacks."""
+        return self.describe() if hasattr(self, "_peers") else "has not started", stacks()
+
+    def describe(self) -> str:
+        raise NotImplementedError
 
 
 def calm_the_collector() -> None:

@@ -1,8 +1,10 @@
 """The broadcaster: it knows which generator holds which version. No tensor passes through it."""
 
+import asyncio
+from contextlib import suppress
 from typing import ClassVar, get_args
 
-from asyncrl.actors.base import Actor, Cargo, Node, together
+from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, together
 from asyncrl.errors import require_choice
 from asyncrl.queues import Signal
 from asyncrl.weights import Collective, Layout, Transport, Weights, choose_transport
@@ -28,20 +30,41 @@ class BroadcasterActor(Actor):
         self._newest = 0
         self._layouts: dict[int, Layout] = {}  # of the snapshots that the learner keeps
         self._reading: dict[int, int] = {}  # a version, by generator
-        self._published = Signal()
+        self._changed = Signal()
 
     async def run(self) -> None:
-        await together(*(self._serve(index) for index in range(len(self._peers.generators))))
+        """Serves each generator, and waits for one that takes another's place."""
+        served: set[int] = set()
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for index in await self._changed.until(lambda: self._peers.generators.keys() - served):
+                    served.add(index)
+                    tasks.create_task(self._serve_for_life(index))
+
+    async def rewire(self, peers: Peers) -> None:
+        self._peers = peers
+        self._changed.fire()
+
+    def describe(self) -> str:
+        loads = [f"generator {index} to load version {version}" for index, version in self._reading.items()]
+        return f"waits for {', '.join(loads) or f'version {self._newest + 1}'}"
 
     async def publish(self, version: int, layout: Layout) -> None:
         self._newest = max(self._newest, version)
         self._layouts[version] = layout
-        self._published.fire()
+        self._changed.fire()
         await self._free()
+
+    async def _serve_for_life(self, index: int) -> None:
+        with suppress(PeerLost):
+            await self._serve(index)
+        self._reading.pop(index, None)
 
     async def _serve(self, index: int) -> None:
         """Waits for a step's end, and then for this generator to load. It never waits for another."""
-        learner, generator = self._peers.learners[0], self._peers.generators[index]
+        learner, generator = self._peers.learners[0], self._peers.generators.get(index)
+        if generator is None:  # it has been replaced already
+            return
         device, meeting = await generator.device(), await learner.rendezvous()
         group = Collective(meeting.host, meeting.port, f"generator-{index}", device.workers)
         transport = self._spec.transport
@@ -50,7 +73,7 @@ class BroadcasterActor(Actor):
 
         version = 0
         while True:
-            await self._published.until(lambda held=version: self._newest > held)  # type: ignore[misc]
+            await self._changed.until(lambda held=version: self._newest > held)  # type: ignore[misc]
             version = self._reading[index] = self._newest
             layout = self._layouts[version]
             if transport == "ipc":

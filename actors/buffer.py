@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Literal, get_args
 
-from asyncrl.actors.base import Actor, Cargo, Node, Port, calm_the_collector
+from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Port, calm_the_collector
+from asyncrl.checkpoints import Checkpoint
 from asyncrl.data import check_rows
 from asyncrl.desk import Desk, Work
 from asyncrl.errors import RunError, require, require_choice, require_count
@@ -14,6 +15,7 @@ from asyncrl.evaluation import Evaluation
 from asyncrl.ledger import OnStale
 from asyncrl.messages import Row, Sampling
 from asyncrl.queues import Signal
+from asyncrl.records import SavedDesk
 from asyncrl.runfolder import Log, RunFolder
 from asyncrl.wire import Batch, Grant, Parcel
 
@@ -61,30 +63,37 @@ class Buffer(Node, frozen=True, eq=False):
 
 
 class BufferActor(Actor):
-    def __init__(self, work: Work, folder: RunFolder) -> None:
-        self._desk = Desk(work)
+    def __init__(self, work: Work, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        saved = SavedDesk.decode(checkpoint.desk.read_bytes()) if checkpoint else None
+        evaluated = folder.evaluated(checkpoint.version) if checkpoint else []
+        # Counting leases from the time keeps their ids apart from those of every earlier attempt.
+        last_id = max(saved.groups, default=0) if saved else 0
+        self._desk = Desk(work, saved, evaluated, first_id=max(time.time_ns() // 1000, last_id + 1))
+        self._elapsed = saved.elapsed if saved else 0.0
         self._folder = folder
+        self._moves = 0
         self._changed = Signal()
         self._news: deque[News] = deque(maxlen=1000)  # a slow terminal must not slow the run
         self._writing = asyncio.Lock()
         self._began: float | None = None
-        self._closed = self._written_up = False
+        self._closed = self._written_up = self._winding_down = False
 
     async def run(self) -> None:
         """Waits for something to write down, until the run is over."""
         desk = self._desk
         calm_the_collector()
-        self._began = time.monotonic()
+        self._began = time.monotonic() - self._elapsed
         self._changed.fire()
-        while desk.lines or not desk.done or desk.stuck:
-            await self._changed.until(lambda: bool(desk.lines or desk.warnings or desk.done or desk.stuck))
+        while desk.lines or desk.stuck or not self._over:
+            await self._changed.until(lambda: bool(desk.lines or desk.warnings or desk.stuck or self._over))
             if stuck := desk.stuck:
                 raise RunError(stuck)
             await self._write()
 
     async def close(self) -> None:
         self._closed = True
-        self._desk.stop()
+        if self._began is not None:  # or else the logs have not been cut back yet
+            self._desk.stop()
         try:
             await self._write()
         finally:
@@ -97,27 +106,66 @@ class BufferActor(Actor):
             lambda: self._desk.grant(generator, self._now) if self._open else None
         )
 
+    async def join(self, generator: int) -> None:
+        self._desk.join(generator)
+
+    async def retire(self, generator: int) -> None:
+        self._desk.retire(generator)
+        self._changed.fire()
+
+    async def reissue_all_but(self, leases: list[int]) -> None:
+        kept = set(leases)
+        self._desk.reissue(lambda leased: leased.lease.id not in kept)
+        self._changed.fire()
+
     async def announce(self, generator: int, version: int, paused: float) -> None:
+        self._moves += 1
         self._desk.announce(generator, version, paused)
         self._changed.fire()
 
     async def put(self, parcels: list[Parcel]) -> None:
         if self._open:
+            self._moves += 1
             for parcel in parcels:
                 self._desk.receive(parcel, self._now)
             self._changed.fire()
 
-    async def next_batch(self) -> Batch | None:
-        """None when there will be no more."""
-        desk = self._desk
-        found = await self._changed.until(lambda: self._open and (desk.release(self._now) or desk.trained))
+    async def next_batch(self) -> Batch | Literal["trained", "stopped"]:
+        def attempt() -> Batch | Literal["trained", "stopped"] | None:
+            if self._winding_down:
+                return "stopped"
+            return "trained" if self._desk.trained else self._desk.release(self._now)
+
+        found = await self._changed.until(lambda: attempt() if self._open else None)
         self._changed.fire()
-        return found if isinstance(found, Batch) else None
+        return found
 
     async def end_step(self, metrics: dict[str, Any]) -> None:
-        if self._open:
-            self._desk.end_step(metrics, self._now)
-            self._changed.fire()
+        if not self._open:
+            raise PeerLost("the buffer has closed")
+        self._moves += 1
+        self._desk.end_step(metrics, self._now)
+        self._changed.fire()
+
+    async def save(self) -> tuple[bytes, dict[str, int]]:
+        """The desk, and the sizes of the logs, at one and the same moment."""
+        async with self._writing:
+            if not self._open:
+                raise PeerLost("the buffer has closed")
+            saved = self._desk.save(self._now)
+            await self._write_out()
+            return await asyncio.to_thread(lambda: (saved.encode(), self._folder.mark()))
+
+    async def wind_down(self) -> None:
+        """Release no more batches, so that the learner saves and ends."""
+        self._winding_down = True
+        self._changed.fire()
+
+    async def moves(self) -> int:
+        return self._moves
+
+    def describe(self) -> str:
+        return self._desk.describe()
 
     async def news(self) -> list[News]:
         """Empty only when there will be no more."""
@@ -125,6 +173,10 @@ class BufferActor(Actor):
         news = list(self._news)
         self._news.clear()
         return news
+
+    @property
+    def _over(self) -> bool:
+        return self._desk.done or self._winding_down
 
     @property
     def _open(self) -> bool:
@@ -135,14 +187,17 @@ class BufferActor(Actor):
         return round(time.monotonic() - (self._began or 0), 4)
 
     async def _write(self) -> None:
-        desk = self._desk
         async with self._writing:
-            lines, desk.lines = desk.lines, []
-            for log in ("groups", "evals", "metrics"):  # a step's line comes after its groups
-                await self._append(log, [line for name, line in lines if name == log])
-            self._news.extend(("warning", text) for text in desk.warnings)
-            self._news.extend(line for line in lines if line[0] != "groups")
-            desk.warnings.clear()
+            await self._write_out()
+
+    async def _write_out(self) -> None:
+        desk = self._desk
+        lines, desk.lines = desk.lines, []
+        for log in ("groups", "evals", "metrics"):  # a step's line comes after its groups
+            await self._append(log, [line for name, line in lines if name == log])
+        self._news.extend(("warning", text) for text in desk.warnings)
+        self._news.extend(line for line in lines if line[0] != "groups")
+        desk.warnings.clear()
         self._changed.fire()
 
     async def _append(self, log: Log, lines: list[dict[str, Any]]) -> None:

@@ -4,11 +4,12 @@ import asyncio
 from tempfile import NamedTemporaryFile
 from typing import Any, ClassVar
 
-from asyncrl.actors.base import Actor, Cargo, Node, Peers, Port, calm_the_collector, together
+from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, Port, calm_the_collector, together
 from asyncrl.actors.outlet import Outlet
 from asyncrl.engines import EngineFactory, EngineSettings, build_engine
 from asyncrl.envs import Env, Rollout
 from asyncrl.errors import require, require_choice, require_count, require_positive
+from asyncrl.queues import Queue
 from asyncrl.rollout import GroupRollout
 from asyncrl.usercode import is_async
 from asyncrl.weights import Device, Layout, Spool, Weights
@@ -57,6 +58,7 @@ class GeneratorActor(Actor):
         self._spec = spec
         self._settings = settings
         self._rollouts: dict[int, GroupRollout] = {}
+        self._failures = Queue[Exception](1)
 
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
@@ -65,18 +67,35 @@ class GeneratorActor(Actor):
         calm_the_collector()
 
     async def run(self) -> None:
-        await together(self._engine.run(), self._outlet.run(), self._take_leases())
+        await together(self._engine.run(), self._outlet.run(), self._take_leases(), self._await_failure())
 
     async def close(self) -> None:
         if hasattr(self, "_engine"):
             await asyncio.to_thread(self._engine.close)
+
+    async def rewire(self, peers: Peers) -> None:
+        self._outlet.rewire(peers)
+
+    def describe(self) -> str:
+        if not hasattr(self, "_engine"):
+            return "is loading its engine"
+        waits = f"the episodes of {len(self._rollouts)} groups" if self._rollouts else "a lease"
+        return f"holds version {self._engine.version} and waits for {waits}; {self._outlet.describe()}"
+
+    async def in_hand(self) -> list[int]:
+        """The leases whose episodes are still running here."""
+        return list(self._rollouts)
 
     async def device(self) -> Device:
         return self._engine.device
 
     async def load(self, weights: Weights) -> None:
         """It waits for the engine alone, never for room in a queue."""
-        paused = await self._engine.load_weights(weights)
+        try:
+            paused = await self._engine.load_weights(weights)
+        except Exception as error:  # it is this actor's failure, not its caller's
+            await self._failures.put([error])
+            raise PeerLost(f"could not load version {weights.version}") from error
         await self._peers.buffer.announce(self._index, weights.version, paused)
 
     async def fetch_and_load(self, version: int, layout: Layout) -> None:
@@ -87,6 +106,9 @@ class GeneratorActor(Actor):
                 await asyncio.to_thread(spool.write, bucket.data)
             await asyncio.to_thread(spool.flush)
             await self.load(Weights(version, layout, Spool(spool.name)))
+
+    async def _await_failure(self) -> None:
+        raise (await self._failures.take(1))[0]
 
     async def _take_leases(self) -> None:
         """Waits for a lease. A step's end, a lost group or new weights make room for one."""

@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from msgspec import structs
 
-from asyncrl.actors.base import Actor, Cargo, Node, Peers, calm_the_collector, together
+from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, calm_the_collector, together
 from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
+from asyncrl.checkpoints import Checkpoint
 from asyncrl.errors import require, require_choice, require_count, require_positive
 from asyncrl.losses import Loss, ppo
 from asyncrl.messages import Array
+from asyncrl.runfolder import RunFolder
+from asyncrl.seeds import derive_seed
 from asyncrl.training import Rendezvous, Totals, TrainerFactory, TrainerSettings, build_trainer
 from asyncrl.training.batching import check_lag, prepare
 from asyncrl.training.packing import Pack, pack_for_ranks
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_SKIPPED_STEPS = 5  # in a row
+MAX_SENDERS = 1024  # threads, made as needed: each blocks for as long as its reader takes
 
 
 class Learner(Node, frozen=True, eq=False):
@@ -47,12 +51,16 @@ class Learner(Node, frozen=True, eq=False):
     token_budget: int | None = None
     dtype: str = "auto"
     compile: bool | None = None
+    checkpoint_every: int = 25
+    keep_checkpoints: int = 2
     options: dict[str, Any] = {}  # noqa: RUF012
     trainer: TrainerFactory | None = None
 
     def __post_init__(self) -> None:
-        require_count(1, ranks=self.ranks, token_budget=self.token_budget)
-        require_count(0, warmup_steps=self.warmup_steps)
+        require_count(
+            1, ranks=self.ranks, token_budget=self.token_budget, keep_checkpoints=self.keep_checkpoints
+        )
+        require_count(0, warmup_steps=self.warmup_steps, checkpoint_every=self.checkpoint_every)
         require_positive(or_zero=True, lr=self.lr, weight_decay=self.weight_decay)
         require_positive(max_grad_norm=self.max_grad_norm)
         require_choice(("auto", "bfloat16", "float32"), dtype=self.dtype)
@@ -73,15 +81,19 @@ def objective(spec: Learner) -> tuple[Advantage, Loss]:
 
 
 class LearnerActor(Actor):
-    def __init__(self, spec: Learner, settings: TrainerSettings, model_folder: str) -> None:
+    def __init__(
+        self, spec: Learner, settings: TrainerSettings, folder: RunFolder, checkpoint: Checkpoint | None
+    ) -> None:
         self._spec = spec
         self._settings = settings
-        self._model_folder = model_folder
+        self._folder = folder
+        self._checkpoint = checkpoint
         self._advantage, self._loss = objective(spec)
         self._thread = ThreadPoolExecutor(1, "trainer")  # one thread, so two collectives never interleave
         self._stepping = asyncio.Lock()  # and one step, so every rank gets its calls in the same order
         self._snapshots: dict[int, Snapshot] = {}
-        self._version = self._skipped = self._computing = 0
+        self._version = self._saved = checkpoint.version if checkpoint else 0
+        self._skipped = self._computing = 0
         if settings.rank == 0:
             from asyncrl.actors.remote import node_address
 
@@ -93,28 +105,45 @@ class LearnerActor(Actor):
 
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
+        self._folder.check_shared()
         if self._settings.rank != 0:
             self._rendezvous = await peers.learners[0].rendezvous()
         settings = structs.replace(self._settings, rendezvous=self._rendezvous)
         self._trainer = await self._compute(build_trainer, self._spec.trainer, settings)
+        if self._checkpoint:
+            await self._compute(self._trainer.load, str(self._checkpoint.trainer))
+            await self._take_snapshot()
         calm_the_collector()
-        self._senders = ThreadPoolExecutor(
-            len(peers.generators)
-        )  # each blocks for as long as its reader takes
+        self._senders = ThreadPoolExecutor(MAX_SENDERS)
         self._ranks = [self, *peers.learners[1:]]
 
     async def run(self) -> None:
         """Rank 0 waits for a batch, which finished groups make. The other ranks only answer its calls."""
         if self._settings.rank != 0:
-            await asyncio.Future()
-        buffer = self._peers.buffer
-        while batch := await buffer.next_batch():
-            metrics = await self.step(batch)
-            await buffer.end_step(
-                metrics
-            )  # first, so that no generator names a version unknown to the ledger
-            await self._peers.broadcaster.publish(batch.step, self._snapshots[batch.step].layout)
-        await together(*(rank.export() for rank in self._ranks))
+            await self.linger()
+        buffer, every = self._peers.buffer, self._spec.checkpoint_every
+        if self._checkpoint:
+            await self._publish()
+        while isinstance(batch := await buffer.next_batch(), Batch):
+            # The ledger hears first, so that no generator names a version that it does not know.
+            await buffer.end_step(await self.step(batch))
+            # And is saved before the new weights go out, which makes a synchronous run resume exactly.
+            saved = await buffer.save() if every and batch.step % every == 0 else None
+            await self._publish()
+            if saved:
+                await self._commit(*saved)
+        if self._version > self._saved and (every or batch == "stopped"):
+            await self._commit(*await buffer.save())
+        if batch == "trained":
+            await together(*(rank.export() for rank in self._ranks))
+
+    def describe(self) -> str:
+        if not hasattr(self, "_trainer"):
+            return "is loading the model, or waits for the other ranks"
+        waits = (
+            "its computation or the other ranks" if self._computing or self._stepping.locked() else "a batch"
+        )
+        return f"is at version {self._version} and waits for {waits}"
 
     async def close(self) -> None:
         if hasattr(self, "_trainer") and not self._computing:  # a collective may never return
@@ -143,15 +172,20 @@ class LearnerActor(Actor):
 
     async def train(self, packs: list[Pack], lr: float) -> tuple[Totals, float]:
         """This rank's part of a step."""
+        await self._compute(
+            self._trainer.seed, derive_seed(self._settings.seed, self._version, self._settings.rank)
+        )
         totals = await self._compute(self._trainer.forward_backward, packs, self._loss)
         grad_norm = await self._compute(self._trainer.optim_step, lr, self._spec.max_grad_norm)
         self._version += 1
-        if snapshot := await self._compute(self._trainer.snapshot):
-            self._snapshots[self._version] = snapshot
+        await self._take_snapshot()
         return totals, grad_norm
 
+    async def save(self, folder: str) -> None:
+        await self._compute(self._trainer.save, folder)
+
     async def export(self) -> None:
-        await self._compute(self._trainer.export, self._model_folder)
+        await self._compute(self._trainer.export, str(self._folder.model))
 
     async def rendezvous(self) -> Rendezvous:
         return structs.replace(self._rendezvous, socket=None)
@@ -168,11 +202,30 @@ class LearnerActor(Actor):
         return await asyncio.to_thread(self._snapshots[version].share)
 
     async def send(self, version: int, group: Collective) -> None:
-        await asyncio.wrap_future(self._senders.submit(self._snapshots[version].send, group))
+        try:
+            await asyncio.wrap_future(self._senders.submit(self._snapshots[version].send, group))
+        except RuntimeError as error:  # how torch says that the reader has gone
+            raise PeerLost(str(error)) from error
 
     async def free(self, versions: list[int]) -> None:
         for version in versions:
             del self._snapshots[version]
+
+    async def _take_snapshot(self) -> None:
+        if snapshot := await self._compute(self._trainer.snapshot):
+            self._snapshots[self._version] = snapshot
+
+    async def _publish(self) -> None:
+        await self._peers.broadcaster.publish(self._version, self._snapshots[self._version].layout)
+
+    async def _commit(self, desk: bytes, logs: dict[str, int]) -> None:
+        """The generators go on meanwhile, as far as the staleness bound lets them."""
+        checkpoints = self._folder.checkpoints
+        async with self._stepping:
+            draft = await self._compute(checkpoints.begin, self._version, logs)
+            await together(*(rank.save(str(draft.trainer)) for rank in self._ranks))
+            await self._compute(checkpoints.commit, draft, desk, self._spec.keep_checkpoints)
+            self._saved = self._version
 
     def _share_out(self, batch: Batch) -> list[list[Pack]]:
         groups = [parcel.open() for parcel in batch.parcels]

@@ -1,10 +1,12 @@
 """Where groups leave a generator or a stage. Each takes exactly one path."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
-from asyncrl.actors.base import Inbox, Peers, together
+from asyncrl.actors.base import Inbox, PeerLost, Peers, together
 from asyncrl.messages import Group
-from asyncrl.queues import Queue
+from asyncrl.queues import Queue, Signal
 from asyncrl.usercode import explain
 from asyncrl.wire import Parcel
 
@@ -13,20 +15,28 @@ CAPACITY = 64  # groups, for each route
 
 class Outlet:
     def __init__(self, peers: Peers) -> None:
-        self._buffer = peers.buffer
-        self._routes = [(route, Queue[Parcel](CAPACITY)) for route in peers.routes]
+        self._peers = peers
+        self._queues = [Queue[Parcel](CAPACITY) for _ in peers.routes]
         self._lost = Queue[Parcel](CAPACITY)  # straight to the buffer, which frees their places
+        self._rewired = Signal()
 
     async def run(self) -> None:
-        """Each replica downstream has one call in flight, so one that is busy is passed over."""
+        """Each replica downstream has one call in flight, so one that is busy or dead is passed over."""
         await together(
-            _forward(self._lost, self._buffer, 1),
+            self._forward(self._lost, lambda: self._peers.buffer, 1),
             *(
-                _forward(queue, replica, len(route.replicas))
-                for route, queue in self._routes
-                for replica in route.replicas
+                self._forward(queue, partial(self._replica, number, index), len(route.replicas))
+                for number, (route, queue) in enumerate(zip(self._peers.routes, self._queues, strict=True))
+                for index in range(len(route.replicas))
             ),
         )
+
+    def rewire(self, peers: Peers) -> None:
+        self._peers = peers
+        self._rewired.fire()
+
+    def describe(self) -> str:
+        return f"its outgoing queues hold {[len(queue) for queue in self._queues]} of {CAPACITY} groups"
 
     async def send(self, parcel: Parcel, group: Group | None) -> None:
         """Waits for room on the group's route. The replicas behind it make room by finishing groups."""
@@ -35,15 +45,29 @@ class Outlet:
             if group is not None:
                 parcel = parcel.holding(group)
                 if parcel.verdict == "finished":
-                    queue = next(
-                        queue for route, queue in self._routes if not route.when or route.when(group)
-                    )
+                    routes = zip(self._peers.routes, self._queues, strict=True)
+                    queue = next(queue for route, queue in routes if not route.when or route.when(group))
         except Exception as error:
             parcel = parcel.ended("failed", explain(error))
         await queue.put([parcel])
 
+    def _replica(self, route: int, index: int) -> Inbox:
+        return self._peers.routes[route].replicas[index]
 
-async def _forward(queue: Queue[Parcel], inbox: Inbox, replicas: int) -> None:
-    while True:
-        share = CAPACITY if replicas == 1 else max(1, math.ceil(len(queue) / replicas))
-        await inbox.put(await queue.take(share))
+    async def _forward(self, queue: Queue[Parcel], inbox: Callable[[], Inbox], replicas: int) -> None:
+        while True:
+            parcels = await queue.take(
+                CAPACITY if replicas == 1 else max(1, math.ceil(len(queue) / replicas))
+            )
+            while not await self._hand_over(parcels, inbox):
+                pass
+
+    async def _hand_over(self, parcels: list[Parcel], inbox: Callable[[], Inbox]) -> bool:
+        """If the replica is dead, waits for the next change of actors. The buffer ignores a repeat."""
+        peers = self._peers
+        try:
+            await inbox().put(parcels)
+        except PeerLost:
+            await self._rewired.until(lambda: self._peers is not peers)
+            return False
+        return True

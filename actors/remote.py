@@ -4,9 +4,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from asyncrl.actors.base import Actor
+from asyncrl.actors.base import Actor, PeerLost
 
 # Calls over this limit would wait inside Ray, where a parked `put` could shut out the call that frees it.
 # Our queues are what bounds the work.
@@ -25,17 +24,18 @@ class Proxy:
             raise AttributeError(method)
 
         async def call(*arguments: Any) -> Any:
-            return await getattr(self._handle, method).remote(*arguments)
+            try:
+                return await getattr(self._handle, method).remote(*arguments)
+            except ray.exceptions.RayActorError as error:
+                raise PeerLost(str(error)) from None
 
         return call
 
 
-def spawn(kind: type[Actor], arguments: tuple[Any, ...], *, gpus: float = 0, here: bool = False) -> Any:
-    """Start an actor, on this node if `here`. It reserves no CPU, so a small machine has room for all."""
-    node = ray.get_runtime_context().get_node_id()
-    strategy = NodeAffinitySchedulingStrategy(node, soft=False) if here else "DEFAULT"
+def spawn(kind: type[Actor], arguments: tuple[Any, ...], *, gpus: float = 0, where: Any = "DEFAULT") -> Any:
+    """`where` is a scheduling strategy. No CPU is reserved, so a small machine has room for every actor."""
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": MAX_CALLS}
-    return Proxy(ray.remote(kind).options(**options, scheduling_strategy=strategy).remote(*arguments))
+    return Proxy(ray.remote(kind).options(**options, scheduling_strategy=where).remote(*arguments))
 
 
 def kill(proxy: Any) -> None:

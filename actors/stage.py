@@ -61,6 +61,7 @@ class StageActor(Actor):
         self._spec = spec
         self._inbox = Queue[Parcel](spec.concurrency)
         self._threads = ThreadPoolExecutor(spec.concurrency, spec.label)
+        self._busy = 0
         self._throttler = None
         if spec.rate_limit:
             rate = spec.rate_limit / spec.replicas
@@ -80,6 +81,13 @@ class StageActor(Actor):
     async def put(self, parcels: list[Parcel]) -> None:
         await self._inbox.put(parcels)
 
+    async def rewire(self, peers: Peers) -> None:
+        self._outlet.rewire(peers)
+
+    def describe(self) -> str:
+        inbox = f"{len(self._inbox)} of {self._inbox.capacity} groups"
+        return f"waits for {self._busy} calls; its inbox holds {inbox}; {self._outlet.describe()}"
+
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -88,6 +96,7 @@ class StageActor(Actor):
         label = self._spec.label
         while True:
             [parcel] = await self._inbox.take(1)
+            self._busy += 1
             try:
                 group = await self._apply(parcel)
             except Exception as error:
@@ -95,6 +104,7 @@ class StageActor(Actor):
             else:
                 if group is None:
                     parcel = parcel.ended("filtered", f"by the stage {label}")
+            self._busy -= 1
             await self._outlet.send(parcel, group)
 
     async def _apply(self, parcel: Parcel) -> Group | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,15 @@ def check_rows(rows: Sequence[Row], name: str) -> None:
     for number, row in enumerate(rows):
         if not hasattr(row, "keys"):
             raise ConfigError(f"{name}, row {number} is a {type(row).__name__}, not a dict")
+
+
+def fingerprint(rows: Sequence[Row]) -> str:
+    """Differs if the rows do. A value that JSON cannot hold counts by its type alone."""
+    encoder = json.JSONEncoder(skipkeys=True, default=lambda value: type(value).__name__)
+    checksum = 0
+    for row in rows:
+        checksum = zlib.crc32(encoder.encode(dict(row)).encode(), checksum)
+    return f"{len(rows)} rows with checksum {checksum:08x}"
 
 
 def row_order(source: str, size: int, epochs: int | None, seed: int | None) -> Iterator[RowId]:

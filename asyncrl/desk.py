@@ -3,9 +3,10 @@
 Like the ledger that it keeps, the desk has no I/O. It is told the time.
 """
 
+import copy
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -15,7 +16,8 @@ from asyncrl.data import row_order
 from asyncrl.evaluation import Evaluation, Tally
 from asyncrl.ledger import Ledger, Rules, Settled
 from asyncrl.messages import Lease, Row, Sampling, is_valid
-from asyncrl.metrics import Meter
+from asyncrl.metrics import Counts, Meter
+from asyncrl.records import Leased, SavedDesk, SavedGroup, group_line
 from asyncrl.runfolder import Log
 from asyncrl.seeds import derive_seed
 from asyncrl.wire import Batch, Grant, Parcel, Summary
@@ -41,36 +43,32 @@ class Work(Struct, frozen=True, kw_only=True):
 
 
 class _Generator(Struct):
+    joined_at: int  # the version that it must hold before it is given anything
     version: int = 0
     episodes: int = 0  # leased to it, and not yet back
     cancelled: list[int] = []
 
 
-class _Leased(Struct):
-    lease: Lease
-    generator: int
-    leased_at: float
-    tally: Tally | None = None
-    parcel: Parcel | None = None
-    trajectories: Sequence[Summary] = ()
-    finished_at: float | None = None
-
-
 class Desk:
     """Lines for the logs gather in `lines`, and words for the user in `warnings`, until they are taken."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(
+        self, work: Work, saved: SavedDesk | None = None, evaluated: Sequence[str] = (), first_id: int = 0
+    ) -> None:
+        """`evaluated` names the evaluations that the saved version has had."""
         self.lines: list[tuple[Log, dict[str, Any]]] = []
         self.warnings: list[str] = []
         self.stuck: str | None = None  # why the run cannot go on
         self._work = work
         order = row_order(work.source, len(work.rows), work.epochs, work.seed if work.shuffle else None)
-        self._ledger = Ledger(order, work.rules)
-        self._generators = [_Generator() for _ in range(work.generators)]
-        self._leased: dict[int, _Leased] = {}
-        self._meter = Meter()
+        self._ledger = Ledger(order, work.rules, saved.ledger if saved else None, first_id)
+        self._generators = {number: _Generator(self._ledger.version) for number in range(work.generators)}
+        groups = saved.groups if saved else {}
+        self._leased = {t.id: groups[t.id].restore(work.rows, t.deadline) for t in self._ledger.finished}
+        self._meter = Meter(saved.counts, saved.elapsed) if saved else Meter(Counts(), 0)
         self._evaluation_ids = itertools.count(-1, -1)  # the ledger's count up
-        self._evaluated: int | None = None
+        self._evaluated = {(name, self._ledger.version) for name in evaluated}
+        self._dropped: set[int] = set()  # cancelled as stale, and yet to say how far they got
         self._tallies: list[Tally] = []
         self._step_started: float | None = None
         self._untrained = 0  # groups in a row
@@ -87,13 +85,32 @@ class Desk:
     def done(self) -> bool:
         return self._ledger.done and not self._tallies
 
+    def join(self, generator: int) -> None:
+        self._generators[generator] = _Generator(self._ledger.version)
+
+    def retire(self, generator: int) -> None:
+        """It has died. Its share goes to the others, and its rows are leased again."""
+        self.reissue(lambda leased: leased.generator == generator)
+        self._generators.pop(generator, None)
+
+    def reissue(self, is_lost: Callable[[Leased], bool]) -> None:
+        for leased in [each for each in self._leased.values() if each.parcel is None and is_lost(each)]:
+            self._call_off(self._leased.pop(leased.lease.id))
+            if leased.tally:
+                leased.tally.put_back(leased.lease.index)
+            else:
+                self._ledger.revoke(leased.lease.id)
+
     def announce(self, generator: int, version: int, paused: float) -> None:
-        self._generators[generator].version = version
-        self._meter.paused(paused)
+        if generator in self._generators:
+            self._generators[generator].version = version
+            self._meter.paused(paused)
 
     def grant(self, generator: int, now: float) -> Grant | None:
         """What this generator should start and give up. It gets at most an equal share of what may run."""
-        holder = self._generators[generator]
+        holder = self._generators.get(generator)
+        if holder is None or holder.version < holder.joined_at:
+            return None
         leases = []
         while leased := self._lease_evaluation(generator, now) or self._lease_training(generator, now):
             self._leased[leased.lease.id] = leased
@@ -105,10 +122,10 @@ class Desk:
     def receive(self, parcel: Parcel, now: float) -> None:
         """Take any result. One for a lease that is closed changes nothing but the figures."""
         leased = self._leased.get(parcel.lease.id)
-        if leased is None:
+        if parcel.lease.id in self._dropped:
+            self._dropped.remove(parcel.lease.id)
             self._meter.dropped(parcel)
-            return
-        if leased.parcel is not None:
+        if leased is None or leased.parcel is not None:
             return
         self._generators[leased.generator].episodes -= leased.lease.group_size
         try:
@@ -132,8 +149,8 @@ class Desk:
         for ticket, _ in stale:
             leased = self._leased[ticket.id]
             if leased.parcel is None:
-                self._generators[leased.generator].episodes -= leased.lease.group_size
-                self._generators[leased.generator].cancelled.append(ticket.id)
+                self._call_off(leased)
+                self._dropped.add(ticket.id)
             else:
                 self._meter.dropped(leased.parcel)
         self._write(stale)
@@ -167,10 +184,30 @@ class Desk:
     def stop(self) -> None:
         self._write(self._ledger.stop())
 
+    def save(self, now: float) -> SavedDesk:
+        saved = self._ledger.save()
+        groups = {ticket.id: SavedGroup.of(self._leased[ticket.id]) for ticket in saved.finished}
+        return SavedDesk(saved, groups, copy.deepcopy(self._meter.counts), now)
+
+    def describe(self) -> str:
+        running = [leased for leased in self._leased.values() if leased.parcel is None]
+        oldest = ", ".join(f"{each.lease.source} row {each.lease.index}" for each in running[:5])
+        versions = {number: holder.version for number, holder in self._generators.items()}
+        return (
+            f"is at version {self._ledger.version}, with {len(self._ledger.finished)} finished groups for a "
+            f"batch of {self._work.rules.groups_per_step}, and waits for {len(running)} more ({oldest}); "
+            f"the generators hold the versions {versions}"
+        )
+
+    def _call_off(self, leased: Leased) -> None:
+        holder = self._generators[leased.generator]
+        holder.episodes -= leased.lease.group_size
+        holder.cancelled.append(leased.lease.id)
+
     def _has_room(self, holder: _Generator, groups: int) -> bool:
         return holder.episodes < self._work.group_size * math.ceil(groups / len(self._generators))
 
-    def _lease_training(self, generator: int, now: float) -> _Leased | None:
+    def _lease_training(self, generator: int, now: float) -> Leased | None:
         holder, work = self._generators[generator], self._work
         room = self._has_room(holder, self._ledger.capacity(holder.version))
         if not room or not (ticket := self._ledger.grant(holder.version)):
@@ -186,9 +223,9 @@ class Desk:
             seed=derive_seed(work.seed, *ticket.row, ticket.attempt),
             deadline=ticket.deadline,
         )
-        return _Leased(lease, generator, now)
+        return Leased(lease, generator, now)
 
-    def _lease_evaluation(self, generator: int, now: float) -> _Leased | None:
+    def _lease_evaluation(self, generator: int, now: float) -> Leased | None:
         holder, work = self._generators[generator], self._work
         if not self._has_room(holder, work.rules.groups_per_step * (1 + work.rules.run_ahead)):
             return None
@@ -207,10 +244,10 @@ class Desk:
                     evaluation=evaluation.name,
                     version=tally.version,
                 )
-                return _Leased(lease, generator, now, tally)
+                return Leased(lease, generator, now, tally)
         return None
 
-    def _receive_training(self, leased: _Leased, parcel: Parcel) -> None:
+    def _receive_training(self, leased: Leased, parcel: Parcel) -> None:
         lease, needed = leased.lease, self._work.rewards_needed
         usable = len(self._usable(leased.trajectories))
         self._meter.arrived(parcel, usable=usable, training=self._step_started is not None)
@@ -239,7 +276,7 @@ class Desk:
         elif self._ledger.done and not self._ledger.version:
             self.stuck = f"the data ran out before one group was trained. {last}"
 
-    def _receive_evaluation(self, leased: _Leased, parcel: Parcel, tally: Tally) -> None:
+    def _receive_evaluation(self, leased: Leased, parcel: Parcel, tally: Tally) -> None:
         del self._leased[leased.lease.id]
         if parcel.reason:
             self._warn("evaluation", f"evaluation row {leased.lease.index} met an error: {parcel.reason}")
@@ -251,11 +288,10 @@ class Desk:
     def _evaluate(self) -> None:
         """Start the evaluations of the first version, and of the last."""
         version = self._ledger.version
-        if version != self._evaluated and (version == 0 or self._ledger.done):
-            self._evaluated = version
-            self._tallies += [
-                Tally(each, version, self._work.rules.retries) for each in self._work.evaluations
-            ]
+        if version == 0 or self._ledger.done:
+            due = [each for each in self._work.evaluations if (each.name, version) not in self._evaluated]
+            self._evaluated |= {(each.name, version) for each in due}
+            self._tallies += [Tally(each, version, self._work.rules.retries) for each in due]
 
     def _usable(self, trajectories: Sequence[Summary]) -> list[Summary]:
         return [
@@ -263,29 +299,10 @@ class Desk:
         ]
 
     def _write(self, settled: list[Settled]) -> None:
-        for ticket, outcome in settled:
-            self._meter.outcomes[outcome] += 1
-            line: dict[str, Any] = {
-                "source": ticket.row.source,
-                "epoch": ticket.row.epoch,
-                "row": ticket.row.number,
-                "outcome": outcome,
-                "step": self._ledger.version if outcome == "trained" else None,
-                "attempts": ticket.attempt + 1,
-                "trajectories": [],
-            }
-            if leased := self._leased.pop(ticket.id, None):
-                line |= {
-                    "generator": leased.generator,
-                    "leased_at": leased.leased_at,
-                    "finished_at": leased.finished_at,
-                    "reason": leased.parcel.reason if leased.parcel else "",
-                    "trajectories": [
-                        {"text": t.text, "reward": t.reward, "versions": t.versions}
-                        for t in leased.trajectories
-                    ],
-                }
-            self.lines.append(("groups", line))
+        for each in settled:
+            self._meter.settled(each.outcome)
+            leased = self._leased.pop(each.ticket.id, None)
+            self.lines.append(("groups", group_line(each, leased, self._ledger.version)))
 
     def _warn(self, kind: str, text: str) -> None:
         if kind not in self._warned:

@@ -44,6 +44,9 @@ class Tally:
     def next_row(self) -> int | None:
         return self._waiting.popleft() if self._waiting else None
 
+    def put_back(self, row: int) -> None:
+        self._waiting.append(row)
+
     def add(self, row: int, trajectories: Sequence[Summary]) -> None:
         """Count a row's result. With no valid reward among the trajectories, it is tried again or lost."""
         scored = [trajectory for trajectory in trajectories if is_valid(trajectory.reward)]

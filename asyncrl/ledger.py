@@ -16,8 +16,10 @@ group is settled as stale.
 """
 
 import heapq
+import itertools
+import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 OnStale = Literal["wait", "drop"]
@@ -48,6 +50,16 @@ class Settled(NamedTuple):
     outcome: Outcome
 
 
+class Saved(NamedTuple):
+    """A ledger at one version, in terms that hold under other rules too."""
+
+    version: int
+    rows_leased: int
+    max_staleness: int
+    finished: list[Ticket]
+    waiting: list[Ticket]  # each row's last failed attempt; -1 if it has none
+
+
 class Rules(NamedTuple):
     groups_per_step: int
     max_staleness: int
@@ -60,18 +72,23 @@ class Rules(NamedTuple):
 class Ledger:
     """Every method that settles rows returns them, and each leased row is returned exactly once."""
 
-    def __init__(self, rows: Iterable[RowId], rules: Rules) -> None:
+    def __init__(
+        self, rows: Iterable[RowId], rules: Rules, saved: Saved | None = None, first_id: int = 0
+    ) -> None:
+        """To go on from `saved`, give the same rows, and a `first_id` above every id there has been."""
         self.rules = rules
-        self.released = 0  # batches, counting the one in training
-        self.rows_leased = 0
-        self._rows: Iterator[RowId] = iter(rows)
+        self.released = saved.version if saved else 0  # batches, counting the one in training
+        self.rows_leased = saved.rows_leased if saved else 0
+        self._rows = itertools.islice(rows, self.rows_leased, None)
         self._next_row = next(self._rows, None)
-        self._next_id = 0
-        self._retries: deque[Ticket] = deque()
+        self._next_id = first_id
+        self._retries = deque(saved.waiting if saved else ())
         self._running: dict[int, Ticket] = {}
         self._finished: dict[int, Ticket] = {}
         self._training: list[Ticket] = []
         self._due: Counter[int] = Counter()  # open groups, by deadline
+        if saved:
+            self._readmit(saved)
 
     @property
     def version(self) -> int:
@@ -82,13 +99,11 @@ class Ledger:
     def done(self) -> bool:
         """Whether the last step has ended."""
         nothing_left = self._drained and not self._finished
-        return not self._training and (self.released == self.rules.steps or nothing_left)
+        return not self._training and (self._batches_left <= 0 or nothing_left)
 
     def capacity(self, version: int) -> int:
         """The most groups that may be running, counting a new lease at `version`."""
-        batches = version - self.released + 1 + self.rules.run_ahead
-        if self.rules.steps is not None:
-            batches = min(batches, self.rules.steps - self.released)
+        batches = min(version - self.released + 1 + self.rules.run_ahead, self._batches_left)
         return self.rules.groups_per_step * batches - len(self._finished)
 
     def grant(self, version: int) -> Ticket | None:
@@ -96,9 +111,7 @@ class Ledger:
         if not 0 <= version <= self.version:
             raise ValueError(f"version {version} does not exist; the newest is {self.version}")
         deadline = version + self.rules.max_staleness
-        if deadline < self.released or len(self._running) >= self.capacity(version):
-            return None
-        if not self._fits(self._due + Counter([deadline]), self.released):
+        if len(self._running) >= self.capacity(version) or not self._in_time(deadline):
             return None
 
         if self._retries:
@@ -137,6 +150,12 @@ class Ledger:
         self._retries.append(ticket)
         return []
 
+    def revoke(self, lease: int) -> None:
+        """Whoever held the group has died. Its row waits for a new lease, which uses no retry."""
+        if ticket := self._running.get(lease):
+            self._close([ticket])
+            self._retries.append(_unspent(ticket))
+
     def release(self) -> tuple[list[Ticket], list[Settled]]:
         """Start a step if one can start. Returns its batch, or none, and the groups that it made stale."""
         size = self.rules.groups_per_step
@@ -164,6 +183,35 @@ class Ledger:
         self.released = self.version
         self._training, self._retries, self._next_row = [], deque(), None
         return [Settled(ticket, "unused") for ticket in waiting] + self._settle(self._open(), "unused")
+
+    def save(self) -> Saved:
+        """At the newest version: a batch in training goes back as finished, and running rows wait."""
+        finished = sorted([*self._training, *self._finished.values()])
+        waiting = [*map(_unspent, self._running.values()), *self._retries]
+        return Saved(self.version, self.rows_leased, self.rules.max_staleness, finished, waiting)
+
+    @property
+    def finished(self) -> list[Ticket]:
+        return list(self._finished.values())
+
+    def _readmit(self, saved: Saved) -> None:
+        """Oldest first, by the rule for a grant, less the run-ahead: the work is done already."""
+        for old in saved.finished:
+            ticket = old._replace(deadline=old.deadline - saved.max_staleness + self.rules.max_staleness)
+            room = len(self._finished) < self.rules.groups_per_step * self._batches_left
+            if room and self._in_time(ticket.deadline):
+                self._finished[ticket.id] = ticket
+                self._due[ticket.deadline] += 1
+            else:
+                self._retries.append(_unspent(ticket))
+
+    @property
+    def _batches_left(self) -> int:
+        return sys.maxsize if self.rules.steps is None else self.rules.steps - self.released
+
+    def _in_time(self, deadline: int) -> bool:
+        """Whether one more group with this deadline could be trained."""
+        return deadline >= self.released and self._fits(self._due + Counter([deadline]), self.released)
 
     @property
     def _drained(self) -> bool:
@@ -197,3 +245,8 @@ class Ledger:
     def _settle(self, tickets: list[Ticket], outcome: Outcome) -> list[Settled]:
         self._close(tickets)
         return [Settled(ticket, outcome) for ticket in tickets]
+
+
+def _unspent(ticket: Ticket) -> Ticket:
+    """Its next lease will be the same attempt again."""
+    return ticket._replace(attempt=ticket.attempt - 1)

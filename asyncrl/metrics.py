@@ -5,9 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Struct
+
 from asyncrl.ledger import Outcome
 from asyncrl.messages import is_valid
 from asyncrl.wire import Parcel, Summary
+
+_OUTCOMES = ("trained", "filtered", "stale", "failed")
 
 
 class Means:
@@ -36,30 +40,47 @@ class Means:
             self._counts[name] += 1
 
 
+class Counts(Struct):
+    """For the whole run, and so saved with it."""
+
+    outcomes: dict[str, int] = {}
+    episodes_lost: int = 0
+    trained_tokens: int = 0
+    trained_episodes: int = 0
+    stale_tokens: int = 0
+    stale_episodes: int = 0
+
+    @property
+    def drop_shortening(self) -> float:
+        if not self.stale_episodes:
+            return 0.0
+        offered = (self.trained_tokens + self.stale_tokens) / (self.trained_episodes + self.stale_episodes)
+        return 1 - self.trained_tokens / self.trained_episodes / offered
+
+
 class Meter:
     """Counts what the buffer sees, and gives a line of metrics at each step's end."""
 
-    def __init__(self) -> None:
-        self.outcomes: Counter[Outcome] = Counter()
-        self._episodes_lost = 0
-        self._stale_tokens = self._stale_episodes = 0
-        self._trained_tokens = self._trained_episodes = 0
+    def __init__(self, counts: Counts, elapsed: float) -> None:
+        self.counts = counts
         self._overlapped = 0
         self._paused = 0.0
-        self._last_end = 0.0
+        self._last_end = elapsed
 
     def arrived(self, parcel: Parcel, *, usable: int, training: bool) -> None:
         self._overlapped += parcel.sampled * training
-        if parcel.verdict != "cancelled":
-            self._episodes_lost += max(0, parcel.lease.group_size - usable)
+        self.counts.episodes_lost += max(0, parcel.lease.group_size - usable)
 
     def paused(self, seconds: float) -> None:
         self._paused = max(self._paused, seconds)
 
     def dropped(self, parcel: Parcel) -> None:
         """A stale group. One that was cancelled counts at the length that it had reached."""
-        self._stale_tokens += parcel.sampled
-        self._stale_episodes += parcel.lease.group_size
+        self.counts.stale_tokens += parcel.sampled
+        self.counts.stale_episodes += parcel.lease.group_size
+
+    def settled(self, outcome: Outcome) -> None:
+        self.counts.outcomes[outcome] = self.counts.outcomes.get(outcome, 0) + 1
 
     def step(
         self, step: int, groups: Sequence[Sequence[Summary]], started: float, ended: float
@@ -71,11 +92,9 @@ class Meter:
         spans = [trajectory.versions for trajectory in trajectories]
         lags = [step - 1 - min((version for version, _ in each), default=step - 1) for each in spans]
         tokens = sum(count for each in spans for _, count in each)
-        self._trained_tokens += tokens
-        self._trained_episodes += len(trajectories)
-        offered = (self._trained_tokens + self._stale_tokens) / (
-            self._trained_episodes + self._stale_episodes
-        )
+        counts = self.counts
+        counts.trained_tokens += tokens
+        counts.trained_episodes += len(trajectories)
         varied = sum(len({t.reward for t in group if is_valid(t.reward)}) > 1 for group in groups)
 
         line = {
@@ -92,11 +111,9 @@ class Meter:
             "overlapped_tokens": self._overlapped,
             "groups": len(groups),
             "groups_varied": varied,
-            **{f"groups_{name}": self.outcomes[name] for name in ("trained", "filtered", "stale", "failed")},
-            "episodes_lost": self._episodes_lost,
-            "drop_shortening": 1 - self._trained_tokens / self._trained_episodes / offered
-            if offered
-            else 0.0,
+            **{f"groups_{name}": counts.outcomes.get(name, 0) for name in _OUTCOMES},
+            "episodes_lost": counts.episodes_lost,
+            "drop_shortening": counts.drop_shortening,
         }
         self._last_end, self._overlapped, self._paused = ended, 0, 0.0
         return line

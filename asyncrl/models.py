@@ -4,6 +4,7 @@ Both bring their own attention (over packed sequences, and over a decode cache),
 forward pass as `attend=`. So neither depends on how a release of transformers builds masks or caches.
 """
 
+import threading
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from asyncrl.chat import hub_options
 from asyncrl.weights import Device, Shape
 
 ATTENTION = "asyncrl"
+_LOADING = threading.Lock()  # from_pretrained patches globals, so two at once spoil each other
 
 
 class Attend(Protocol):
@@ -45,7 +47,8 @@ AttentionInterface.register(ATTENTION, _attention)
 def load_model(name: str, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
     logging.disable_progress_bar()
     # In eval mode even for training: dropout would set the learner's logprobs apart from the sampler's.
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options).eval()
+    with _LOADING:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options).eval()
 
 
 def claim_device(gpu: bool, threads: int | None) -> torch.device:

@@ -1,9 +1,12 @@
 """Reward functions: loading one from a file, and calling it off the event loop."""
 
 import asyncio
+import atexit
 import importlib.util
 import inspect
+import shutil
 import sys
+import tempfile
 from collections.abc import Awaitable, Callable
 from functools import cache
 from pathlib import Path
@@ -42,8 +45,13 @@ class Reward:
             raise ConfigError(f"a reward takes (completion, row), but this one takes {signature}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not isinstance(self.source, str):
+            return Reward, (self.source,)
         # Workers cannot import a file's function by name, so they load the file again.
-        return Reward, (self.source,)
+        folder = Path(self.source.rpartition(":")[0]).parent
+        loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        files = [Path(file) for file in loaded if isinstance(file, str) and Path(file).parent == folder]
+        return _shipped, (self.source, {file.name: file.read_bytes() for file in files if file.is_file()})
 
     async def __call__(self, trajectory: Trajectory, row: Row) -> Score:
         more = {"trajectory": trajectory} if self._wants_trajectory else {}
@@ -52,6 +60,18 @@ class Reward:
         else:
             score = await asyncio.to_thread(self._function, trajectory.text, row, **more)
         return score
+
+
+def _shipped(source: str, files: dict[str, bytes]) -> Reward:
+    """On a node that does not see the file, use copies of it and of the siblings that it imported."""
+    path, _, name = source.rpartition(":")
+    if Path(path).is_file():
+        return Reward(source)
+    folder = Path(tempfile.mkdtemp(prefix="asyncrl-reward-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for file, content in files.items():
+        (folder / file).write_bytes(content)
+    return Reward(f"{folder / Path(path).name}:{name}")
 
 
 @cache

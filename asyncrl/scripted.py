@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,15 @@ class ScriptedTrainer:
 
     def snapshot(self) -> Any:
         return _NoWeights() if self._rank == 0 else None
+
+    def seed(self, seed: int) -> None:
+        pass
+
+    def save(self, folder: str) -> None:
+        Path(folder, f"rank-{self._rank}").write_bytes(bytes(4096))
+
+    def load(self, folder: str) -> None:
+        Path(folder, "rank-0").read_bytes()
 
     def export(self, folder: str) -> None:
         pass

@@ -11,10 +11,10 @@ from msgspec import structs
 from workload import BLOCK, Workload, curve, reward, speed
 
 from asyncrl import Group, Lease, SingleTurn
-from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, remote
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.actors.generator import GeneratorActor
 from asyncrl.pipelines import Pipeline, cluster
-from asyncrl.pipelines.cast import Cast, Job, Role, assemble
+from asyncrl.pipelines.cast import Cast, Job, Plan, Role
 from asyncrl.pipelines.hub import read_shape
 from asyncrl.pipelines.placement import place
 from asyncrl.rollout import GroupRollout
@@ -29,7 +29,7 @@ def _pipeline(work: Workload, rows: list[dict[str, Any]], **pacing: int) -> Pipe
     buffer = graph.add(
         Buffer(rows, work.groups_per_step, work.group_size, work.sampling, shuffle=False, **pacing)
     )
-    learner = graph.add(Learner(work.model, lr=work.lr))
+    learner = graph.add(Learner(work.model, lr=work.lr, checkpoint_every=0))
     graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)
     return graph
 
@@ -45,7 +45,9 @@ def whole(work: Workload, real_steps: int, varying_steps: int, *, synchronous: b
     with tempfile.TemporaryDirectory() as out:
         began = time.time()
         result = graph.run(out=out)
-        ready = (result.out / "run.json").stat().st_mtime
+        ready = (
+            (result.out / "evals.jsonl").stat().st_mtime
+        )  # made when the actors were ready, and left empty
         placement = json.loads((result.out / "run.json").read_text())["settings"]["placement"]
     steps = result.metrics
     return {
@@ -88,27 +90,28 @@ class _Saturated(GeneratorActor):
         return (after - before) / (ended - began), groups
 
 
+class _Host(cluster.RayHost):
+    def spawn(self, role: Role) -> Any:
+        return super().spawn(structs.replace(role, kind=_Saturated) if role.kind is GeneratorActor else role)
+
+
 def ceiling(work: Workload, seconds: float) -> dict[str, Any]:
     """The same actors and placement, with no staleness bound, and never both sides at work."""
     rows = work.rows(200)
     graph = _pipeline(work, rows)._graph
-    with cluster.connect(), tempfile.TemporaryDirectory() as out:
+    with cluster.connect(), tempfile.TemporaryDirectory() as out, RunFolder(out).locked():
         shape = read_shape(work.model, {})
         placement = place(graph.the(Generator), graph.the(Learner), 0, shape, cluster.survey())
 
-        def spawn(role: Role) -> Any:
-            kind = _Saturated if role.kind is GeneratorActor else role.kind
-            return remote.spawn(kind, role.arguments, gpus=role.gpus)
-
-        cast = assemble(graph, Job(None, 1, 0), placement, RunFolder(out), spawn)
+        cast = Cast(Plan(graph, Job(None, 1, 0), placement, RunFolder(out)), _Host())
         return asyncio.run(_each_alone(cast, work, rows, seconds))
 
 
 async def _each_alone(
     cast: Cast, work: Workload, rows: list[dict[str, Any]], seconds: float
 ) -> dict[str, Any]:
-    await asyncio.gather(*(actor.start(cast.peers[name]) for name, actor in cast.actors.items()))
-    generators: Any = cast.peers["buffer"].generators
+    await asyncio.gather(*(actor.start(cast.peers(name)) for name, actor in cast.actors.items()))
+    generators: Any = list(cast.peers("buffer").generators.values())
     common: Any = {"source": "", "epoch": 0, "group_size": work.group_size, "sampling": work.sampling}
     leases = [Lease(id=n, index=n, row=row, seed=n, **common) for n, row in enumerate(rows)]
     count = len(generators)

@@ -64,7 +64,7 @@ def main() -> None:
         buffer.leases,
         generator,
         buffer,
-        graph.add(Learner(model)),
+        graph.add(Learner(model, checkpoint_every=0)),
         graph.add(Broadcaster()),
         generator.weights,
     )

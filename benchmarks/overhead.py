@@ -58,7 +58,7 @@ def run(scale: int, tail: OnStale | None) -> dict[str, float]:
     sampling = Sampling(max_new_tokens=TOKENS)
     generator = graph.add(Generator("scripted", long_tail if tail else SingleTurn(reward), engine=engine))
     buffer = graph.add(Buffer(rows, GROUPS_PER_STEP * scale, GROUP_SIZE, sampling, on_stale=tail or "wait"))
-    learner = graph.add(Learner("scripted", trainer=trainer, token_budget=16384))
+    learner = graph.add(Learner("scripted", trainer=trainer, token_budget=16384, checkpoint_every=0))
     graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)
 
     memory = Memory()

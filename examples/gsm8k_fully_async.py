@@ -33,7 +33,9 @@ buffer = graph.add(
 )
 
 # The learner moves the model towards the better answers of each group, and each step makes a version.
-learner = graph.add(Learner(flags.model, ranks=flags.learners, lr=flags.lr))
+learner = graph.add(
+    Learner(flags.model, ranks=flags.learners, lr=flags.lr, checkpoint_every=flags.checkpoint_every)
+)
 
 # The broadcaster brings each generator the newest version.
 broadcaster = graph.add(Broadcaster())

@@ -1,7 +1,7 @@
 """From a graph and a placement to the actors that play it."""
 
-from collections.abc import Callable
-from typing import Any
+import itertools
+from typing import Any, Protocol
 
 from msgspec import Struct, structs
 
@@ -12,6 +12,7 @@ from asyncrl.actors.buffer import BufferActor
 from asyncrl.actors.generator import GeneratorActor
 from asyncrl.actors.learner import LearnerActor, objective
 from asyncrl.actors.stage import StageActor
+from asyncrl.checkpoints import Checkpoint
 from asyncrl.desk import Work
 from asyncrl.engines import EngineSettings
 from asyncrl.ledger import Rules
@@ -25,6 +26,16 @@ class Job(Struct, frozen=True):
     steps: int | None
     epochs: int | None
     seed: int
+    max_restarts: int = 0
+    stall_timeout: float = 3600
+    node_timeout: float = 0
+
+
+class Plan(Struct, frozen=True):
+    graph: Graph
+    job: Job
+    placement: Placement
+    folder: RunFolder
 
 
 class Role(Struct, frozen=True):
@@ -34,43 +45,137 @@ class Role(Struct, frozen=True):
     kind: type[Actor]
     arguments: tuple[Any, ...]
     gpus: float = 0
-
-
-class Cast(Struct, frozen=True):
-    """The actors by name, each with the peers to start it with."""
-
-    actors: dict[str, Actor]
-    peers: dict[str, Peers]
+    generator: int | None = None  # its id; one that replaces it gets another
 
     @property
-    def buffer(self) -> BufferActor:
-        return next(iter(self.peers.values())).buffer
-
-    @property
-    def leader(self) -> LearnerActor:
-        return next(iter(self.peers.values())).learners[0]
+    def replaceable(self) -> bool:
+        """Whether it owns nothing that the run could not do without."""
+        return isinstance(self.node, Generator | Map)
 
 
-def assemble(
-    graph: Graph, job: Job, placement: Placement, folder: RunFolder, spawn: Callable[[Role], Any]
-) -> Cast:
-    """The graph's edges become each actor's routes."""
-    replicas: dict[Node, list[Any]] = {node: [] for node in graph.names}
-    for role in _roles(graph, job, placement, folder):
-        replicas[role.node].append(spawn(role))
-    shared = Peers(
-        buffer=replicas[graph.the(Buffer)][0],
-        broadcaster=replicas[graph.the(Broadcaster)][0],
-        learners=replicas[graph.the(Learner)],
-        generators=replicas[graph.the(Generator)],
-    )
-    cast = Cast({}, {})
-    for node, actors in replicas.items():
-        routes = [Route(edge.when, replicas[edge.target.node]) for edge in graph.routes(node)]
-        for index, actor in enumerate(actors):
-            name = graph.names[node] + (f"[{index}]" if len(actors) > 1 else "")
-            cast.actors[name], cast.peers[name] = actor, structs.replace(shared, routes=routes)
-    return cast
+class Host(Protocol):
+    """Where actors live."""
+
+    def spawn(self, role: Role) -> Any: ...
+
+    def kill(self, actor: Any) -> None: ...
+
+
+class Cast:
+    """The actors of one attempt at a run, by name."""
+
+    def __init__(self, plan: Plan, host: Host, checkpoint: Checkpoint | None = None) -> None:
+        self._plan, self._host, self._checkpoint = plan, host, checkpoint
+        self._generator_ids = itertools.count()
+        self._spawned: list[Any] = []
+        self.roles = self._roles()
+        self.actors: dict[str, Any] = {name: self._spawn(role) for name, role in self.roles.items()}
+        self.buffer: BufferActor = self._replicas(plan.graph.the(Buffer))[0]
+        self.leader: LearnerActor = self._replicas(plan.graph.the(Learner))[0]
+
+    def peers(self, name: str) -> Peers:
+        """The graph's edges become the actor's routes."""
+        graph = self._plan.graph
+        edges = graph.routes(self.roles[name].node)
+        return Peers(
+            buffer=self.buffer,
+            broadcaster=self._replicas(graph.the(Broadcaster))[0],
+            learners=self._replicas(graph.the(Learner)),
+            generators={
+                r.generator: self.actors[n] for n, r in self.roles.items() if r.generator is not None
+            },
+            routes=[Route(edge.when, self._replicas(edge.target.node)) for edge in edges],
+        )
+
+    def understudy(self, name: str) -> tuple[Role, Any]:
+        """A new actor for this part. It takes the part once it is entered in `roles` and `actors`."""
+        role = self.roles[name] if self.roles[name].generator is None else self._generator()
+        return role, self._spawn(role)
+
+    def kill(self, actor: Any) -> None:
+        self._spawned.remove(actor)
+        self._host.kill(actor)
+
+    def dismiss(self) -> None:
+        while self._spawned:
+            self.kill(self._spawned[-1])
+
+    def _spawn(self, role: Role) -> Any:
+        self._spawned.append(actor := self._host.spawn(role))
+        return actor
+
+    def _replicas(self, node: Node) -> list[Any]:
+        return [self.actors[name] for name, role in self.roles.items() if role.node is node]
+
+    def _roles(self) -> dict[str, Role]:
+        graph, placement = self._plan.graph, self._plan.placement
+        buffer, broadcaster = graph.the(Buffer), graph.the(Broadcaster)
+        replicas = [
+            *([Role(stage, StageActor, (stage,), stage.gpus)] * stage.replicas for stage in graph.all(Map)),
+            [self._rank(rank) for rank in range(graph.the(Learner).ranks)],
+            [self._generator() for _ in range(placement.generators)],
+            [Role(buffer, BufferActor, (self._work(), self._plan.folder, self._checkpoint))],
+            [Role(broadcaster, BroadcasterActor, (broadcaster,))],
+        ]
+        return {
+            graph.names[role.node] + (f"[{index}]" if len(roles) > 1 else ""): role
+            for roles in replicas
+            for index, role in enumerate(roles)
+        }
+
+    def _work(self) -> Work:
+        buffer, job = self._plan.graph.the(Buffer), self._plan.job
+        return Work(
+            rows=buffer.rows,
+            source=buffer.source,
+            shuffle=buffer.shuffle,
+            epochs=job.epochs,
+            seed=job.seed,
+            rules=resolve_rules(buffer, job.steps),
+            group_size=buffer.group_size,
+            sampling=buffer.sampling,
+            evaluations=buffer.evaluations,
+            rewards_needed=rewards_needed(self._plan.graph.the(Learner)),
+            patience=buffer.patience or max(100, 10 * buffer.groups_per_step),
+            generators=self._plan.placement.generators,
+        )
+
+    def _generator(self) -> Role:
+        generator, placement = self._plan.graph.the(Generator), self._plan.placement
+        settings = EngineSettings(
+            model=generator.model,
+            dtype=self._plan.graph.the(Learner).dtype,
+            gpu=placement.generator_gpus > 0,
+            threads=placement.threads,
+            cache_bytes=placement.cache_bytes,
+            options=generator.options,
+            template_options=generator.template_options,
+        )
+        spec = (
+            generator if callable(generator.engine) else structs.replace(generator, engine=placement.engine)
+        )
+        number = next(self._generator_ids)
+        return Role(generator, GeneratorActor, (number, spec, settings), placement.generator_gpus, number)
+
+    def _rank(self, rank: int) -> Role:
+        learner, placement = self._plan.graph.the(Learner), self._plan.placement
+        settings = TrainerSettings(
+            model=learner.model,
+            rank=rank,
+            ranks=learner.ranks,
+            seed=self._plan.job.seed,
+            dtype=learner.dtype,
+            gpu=placement.learner_gpus > 0,
+            threads=placement.threads,
+            token_budget=placement.token_budget,
+            compile=learner.compile,
+            betas=learner.betas,
+            weight_decay=learner.weight_decay,
+            reference="reference_logprobs" in objective(learner)[1].needs,
+            options=learner.options,
+        )
+        arguments = (learner, settings, self._plan.folder, self._checkpoint)
+        return Role(learner, LearnerActor, arguments, placement.learner_gpus)
 
 
 def rewards_needed(learner: Learner) -> int:
@@ -84,59 +189,3 @@ def resolve_rules(buffer: Buffer, steps: int | None) -> Rules:
     return Rules(
         buffer.groups_per_step, buffer.max_staleness, run_ahead, buffer.on_stale, buffer.retries, steps
     )
-
-
-def _roles(graph: Graph, job: Job, placement: Placement, folder: RunFolder) -> list[Role]:
-    generator, buffer, learner = graph.the(Generator), graph.the(Buffer), graph.the(Learner)
-    work = Work(
-        rows=buffer.rows,
-        source=buffer.source,
-        shuffle=buffer.shuffle,
-        epochs=job.epochs,
-        seed=job.seed,
-        rules=resolve_rules(buffer, job.steps),
-        group_size=buffer.group_size,
-        sampling=buffer.sampling,
-        evaluations=buffer.evaluations,
-        rewards_needed=rewards_needed(learner),
-        patience=buffer.patience or max(100, 10 * buffer.groups_per_step),
-        generators=placement.generators,
-    )
-    engine = EngineSettings(
-        model=generator.model,
-        dtype=learner.dtype,
-        gpu=placement.generator_gpus > 0,
-        threads=placement.threads,
-        cache_bytes=placement.cache_bytes,
-        options=generator.options,
-        template_options=generator.template_options,
-    )
-    trainer = TrainerSettings(
-        model=learner.model,
-        ranks=learner.ranks,
-        dtype=learner.dtype,
-        gpu=placement.learner_gpus > 0,
-        threads=placement.threads,
-        token_budget=placement.token_budget,
-        compile=learner.compile,
-        betas=learner.betas,
-        weight_decay=learner.weight_decay,
-        reference="reference_logprobs" in objective(learner)[1].needs,
-        options=learner.options,
-    )
-    sampler = generator if callable(generator.engine) else structs.replace(generator, engine=placement.engine)
-    ranks = [(learner, structs.replace(trainer, rank=n), str(folder.model)) for n in range(learner.ranks)]
-    return [
-        *(
-            Role(stage, StageActor, (stage,), stage.gpus)
-            for stage in graph.all(Map)
-            for _ in range(stage.replicas)
-        ),
-        *(Role(learner, LearnerActor, arguments, placement.learner_gpus) for arguments in ranks),
-        *(
-            Role(generator, GeneratorActor, (index, sampler, engine), placement.generator_gpus)
-            for index in range(placement.generators)
-        ),
-        Role(buffer, BufferActor, (work, folder)),
-        Role(graph.the(Broadcaster), BroadcasterActor, (graph.the(Broadcaster),)),
-    ]

@@ -39,7 +39,9 @@ def standard_pipeline(flags: Flags) -> Pipeline:
             evaluations=flags.evaluations(),
         )
     )
-    learner = graph.add(Learner(flags.model, ranks=flags.learners, lr=flags.lr))
+    learner = graph.add(
+        Learner(flags.model, ranks=flags.learners, lr=flags.lr, checkpoint_every=flags.checkpoint_every)
+    )
     graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)
     return graph
 

@@ -1,24 +1,30 @@
 """Reaching Ray: a quiet one of our own, or the user's."""
 
+import ipaddress
 import logging
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import ray
 from ray._private import ray_constants
 from ray._private.node import Node
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from asyncrl.errors import ConfigError
+from asyncrl.actors import Buffer, Learner, remote
+from asyncrl.errors import ConfigError, require
+from asyncrl.pipelines.cast import Role
 from asyncrl.pipelines.placement import Hardware
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # For every process of an embedded Ray.
-_ON_LOOPBACK = {
+_EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes 127.0.0.1 the node's address
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
@@ -28,15 +34,18 @@ _ON_LOOPBACK = {
 
 
 @contextmanager
-def connect(address: str | None = None) -> Iterator[None]:
-    """Use the Ray that this process has joined, or the one at `address` or RAY_ADDRESS, or start one."""
+def connect(address: str | None = None) -> Iterator[bool]:
+    """Use the Ray that this process has joined, or the one at `address` or RAY_ADDRESS, or start one.
+
+    It yields whether more nodes could join.
+    """
     if ray.is_initialized():
-        yield
+        yield not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
         return
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
-        stack.callback(ray.shutdown)
         if address and address != "local":
+            stack.callback(ray.shutdown)
             try:
                 ray.init(address, logging_level=logging.WARNING)
             except (ConnectionError, ValueError) as error:
@@ -44,14 +53,50 @@ def connect(address: str | None = None) -> Iterator[None]:
                     f"cannot reach a Ray cluster at {address}: {error}".splitlines()[0]
                 ) from error
         else:
+            reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(os.getpid())]
+            stack.enter_context(subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True))
+            stack.callback(ray.shutdown)
             with (
-                mock.patch.dict(os.environ, _ON_LOOPBACK),
+                mock.patch.dict(os.environ, _EMBEDDED),
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
                 # Ray's API server asks cloud metadata addresses where it is, whatever the settings say.
                 mock.patch.object(Node, "start_api_server"),
             ):
                 ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
-        yield
+        yield address not in (None, "", "local")
+
+
+class RayHost:
+    def __init__(self, learner_group: Any = None) -> None:
+        self._learner_group = learner_group
+
+    def spawn(self, role: Role) -> Any:
+        where: Any = "DEFAULT"
+        if isinstance(role.node, Buffer):  # it writes the logs, so it runs where the user will look for them
+            where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        elif isinstance(role.node, Learner) and self._learner_group:
+            where = PlacementGroupSchedulingStrategy(self._learner_group)
+        return remote.spawn(role.kind, role.arguments, gpus=role.gpus, where=where)
+
+    def kill(self, actor: Any) -> None:
+        remote.kill(actor)
+
+
+@contextmanager
+def host(learner_gpus: int, seconds: float) -> Iterator[RayHost]:
+    """Reserves the learner's GPUs first, on as few nodes as can be, before an engine takes one among them."""
+    if not learner_gpus:
+        yield RayHost()
+        return
+    group = ray.util.placement_group([{"GPU": 1}] * learner_gpus, strategy="PACK")
+    try:
+        require(
+            group.wait(seconds),
+            f"other jobs hold the GPUs: {learner_gpus} did not come free in {seconds:g} s",
+        )
+        yield RayHost(group)
+    finally:
+        ray.util.remove_placement_group(group)
 
 
 def survey() -> Hardware:

@@ -1,69 +1,154 @@
-"""The driver starts, watches and stops the actors. No trajectory or tensor passes through it."""
+"""One attempt at a run: it starts, watches and stops the actors. No trajectory or tensor passes through."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any, NoReturn
 
-from asyncrl.actors.buffer import News
+from asyncrl.actors.base import PeerLost, together
 from asyncrl.errors import RunError
-from asyncrl.pipelines.cast import Cast
+from asyncrl.pipelines import watchdog
+from asyncrl.pipelines.cast import Cast, Job
+from asyncrl.pipelines.progress import Progress
 from asyncrl.usercode import explain
 
-ANSWER_SECONDS = 5  # for an actor to show that it lives
 CLOSE_SECONDS = 20
 
 
-class Driver:
-    def __init__(self, cast: Cast) -> None:
-        self._cast = cast
-        self._calls: list[asyncio.Future[Any]] = []
+class Crash(RunError):
+    """An actor has died with something that only a checkpoint can bring back."""
 
-    async def drive(self, on_ready: Callable[[], None], on_news: Callable[[News], None]) -> None:
-        """Returns when the last step, the last evaluation and the export are done."""
+
+class Restarts:
+    """One budget for a run: replaced generators and stages, and returns to a checkpoint."""
+
+    def __init__(self, limit: int, progress: Progress) -> None:
+        self._limit, self._progress = limit, progress
+        self._causes: list[RunError] = []
+
+    def spend(self, cause: RunError, remedy: str) -> None:
+        """Raises once it is spent, with the first cause: later ones may only follow from it."""
+        self._causes.append(cause)
+        if len(self._causes) > self._limit:
+            more = f"\n\nThe run gave up after {self._limit} restarts. The last cause: {cause}"
+            raise RunError(f"{self._causes[0]}{more if self._limit else ''}") from None
+        self._progress.warn(f"{cause}\n{remedy} (restart {len(self._causes)} of at most {self._limit})")
+
+
+class Driver:
+    def __init__(self, cast: Cast, job: Job, restarts: Restarts, progress: Progress) -> None:
+        self._cast, self._job, self._restarts, self._progress = cast, job, restarts, progress
+        self._calls: set[asyncio.Future[Any]] = set()
+        self._unfinished = {
+            name for name, actor in cast.actors.items() if actor in (cast.buffer, cast.leader)
+        }
+        self._finished = asyncio.Event()
+        self._rewiring = asyncio.Lock()
+        self._running = False
+
+    async def drive(self, on_ready: Callable[[], None], stop: asyncio.Event) -> None:
+        """Returns when the last step, evaluation and export are done, or once `stop` has been obeyed."""
         cast = self._cast
-        relay = self._begin(self._relay(on_news))
+        relay = self._begin(self._relay())
         try:
-            await self._watch(
-                {name: actor.start(cast.peers[name]) for name, actor in cast.actors.items()}, cast.actors
+            await _first(
+                self._play(on_ready), self._obey(stop), watchdog.watch(cast, self._job.stall_timeout)
             )
-            on_ready()
-            needed = [name for name, actor in cast.actors.items() if actor in (cast.buffer, cast.leader)]
-            await self._watch({name: actor.run() for name, actor in cast.actors.items()}, needed)
         finally:
             # The buffer goes first, or the episodes that closing an engine breaks would count as failed.
             await self._settle([cast.buffer.close(), relay], CLOSE_SECONDS)
-            await self._settle(
-                [actor.close() for actor in cast.actors.values() if actor is not cast.buffer], CLOSE_SECONDS
-            )
+            others = [actor for actor in cast.actors.values() if actor is not cast.buffer]
+            await self._settle([actor.close() for actor in others], CLOSE_SECONDS)
             for call in self._calls:
                 call.cancel()
             await asyncio.gather(*self._calls, return_exceptions=True)
 
-    async def _relay(self, on_news: Callable[[News], None]) -> None:
+    async def _play(self, on_ready: Callable[[], None]) -> None:
+        await together(*map(self._start, self._cast.actors))
+        on_ready()
+        self._running = True
+        await _first(self._finished.wait(), *map(self._attend, self._cast.actors))
+
+    async def _obey(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        if self._running:
+            with suppress(PeerLost):
+                await self._cast.buffer.wind_down()
+            await asyncio.Future()
+
+    async def _relay(self) -> None:
         while news := await self._cast.buffer.news():
             for item in news:
-                on_news(item)
+                self._progress.show(item)
 
-    async def _watch(self, calls: Mapping[str, Awaitable[None]], needed: Collection[str]) -> None:
-        """Wait for the `needed` calls, and raise as soon as any call fails."""
-        pending = {self._begin(call): name for name, call in calls.items()}
-        while any(name in needed for name in pending.values()):
-            done, _ = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-            for call in done:
-                name = pending.pop(call)
-                if error := call.exception():
-                    raise await self._blame(name, error)
+    async def _start(self, name: str) -> None:
+        try:
+            await self._cast.actors[name].start(self._cast.peers(name))
+        except Exception as error:
+            await self._check_vitals()
+            failure = _failure(name, error)
+            raise Crash(failure) if isinstance(error, PeerLost) else failure from None
 
-    async def _blame(self, name: str, error: BaseException) -> RunError:
+    async def _attend(self, name: str) -> NoReturn:
+        """One part, for the whole attempt, through however many actors."""
+        while True:
+            try:
+                await self._cast.actors[name].run()
+                self._unfinished.discard(name)
+                if not self._unfinished:
+                    self._finished.set()
+                await self._cast.actors[name].linger()
+            except Exception as error:
+                await self._check_vitals()
+                if not self._cast.roles[name].replaceable:
+                    raise _failure(name, error) from None
+                await self._replace(name, _failure(name, error))
+
+    async def _check_vitals(self) -> None:
         """An actor also fails when one that it calls has died. Then the dead one is the cause."""
-        pings = await self._settle([actor.ping() for actor in self._cast.actors.values()], ANSWER_SECONDS)
-        for other, ping in zip(self._cast.actors, pings, strict=True):
+        names = [name for name, role in self._cast.roles.items() if not role.replaceable]
+        pings = await self._settle(
+            [self._cast.actors[name].ping() for name in names], watchdog.ANSWER_SECONDS
+        )
+        for name, ping in zip(names, pings, strict=True):
             if ping.done() and (death := ping.exception()):
-                return RunError(f"{other} died: {death}")
-        cause = getattr(error, "cause", error)  # Ray wraps an error, and keeps the traceback in its text
-        if isinstance(cause, RunError):
-            return RunError(f"{name} ended the run: {cause}")
-        return RunError(f"{name} failed: {explain(error) if cause is error else error}")
+                raise Crash(_failure(name, death)) from None
+
+    async def _replace(self, name: str, cause: RunError) -> None:
+        """Training goes on meanwhile. The other actors hear of the new one only once it has started."""
+        cast = self._cast
+        role, actor = cast.roles[name], cast.actors[name]
+        while True:
+            self._restarts.spend(cause, f"Replacing {name}")
+            await self._settle([self._reissue(role.generator), actor.close()], CLOSE_SECONDS)
+            cast.kill(actor)
+            role, actor = cast.understudy(name)
+            try:
+                await actor.start(cast.peers(name))
+                break
+            except Exception as error:
+                await self._check_vitals()
+                cause = _failure(name, error)
+
+        async with self._rewiring:
+            cast.roles[name], cast.actors[name] = role, actor
+            with suppress(PeerLost):  # whoever fails to hear this has died, and is attended to
+                if role.generator is not None:
+                    await cast.buffer.join(role.generator)  # first, or it would miss the first weights
+                calls = (other.rewire(cast.peers(each)) for each, other in cast.actors.items())
+                await asyncio.gather(*calls, return_exceptions=True)
+                if role.generator is None:
+                    await self._reissue(None)  # again, for what was sent to the old one meanwhile
+
+    async def _reissue(self, generator: int | None) -> None:
+        """Lease again what a generator held; or, for a stage, all that had left the generators."""
+        buffer = self._cast.buffer
+        if generator is not None:
+            await buffer.retire(generator)
+            return
+        generators = self._cast.peers(next(iter(self._cast.roles))).generators.values()
+        answers = await asyncio.gather(*(each.in_hand() for each in generators), return_exceptions=True)
+        await buffer.reissue_all_but([lease for held in answers if isinstance(held, list) for lease in held])
 
     async def _settle(self, calls: Iterable[Awaitable[Any]], seconds: float) -> list[asyncio.Future[Any]]:
         """Give the calls this long, whether they fail or not."""
@@ -72,5 +157,26 @@ class Driver:
         return begun
 
     def _begin(self, call: Awaitable[Any]) -> asyncio.Future[Any]:
-        self._calls.append(future := asyncio.ensure_future(call))
+        self._calls.add(future := asyncio.ensure_future(call))
         return future
+
+
+async def _first(*calls: Awaitable[Any]) -> None:
+    """Wait until one ends or raises, and cancel the others."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _failure(name: str, error: BaseException) -> RunError:
+    if isinstance(error, PeerLost):
+        return RunError(f"{name} died: {error}")
+    cause = getattr(error, "cause", error)  # Ray wraps an error, and keeps the traceback in its text
+    if isinstance(cause, RunError):
+        return RunError(f"{name} ended the run: {cause}")
+    return RunError(f"{name} failed: {explain(error) if cause is error else error}")

@@ -46,7 +46,10 @@ class Flags(Struct, frozen=True, kw_only=True):
     generators: Annotated[int | None, "running", "engines (default: as many as suit the hardware)"] = None
     learners: Annotated[int, "running", "FSDP ranks"] = 1
     address: Annotated[str | None, "running", "of a Ray cluster (default: start a private one)"] = None
-    out: Annotated[str | None, "running", "the run's folder (default: a new one under runs/)"] = None
+    out: Annotated[
+        str | None, "running", "the run's folder, to start or resume in (default: under runs/)"
+    ] = None
+    checkpoint_every: Annotated[int, "running", "steps between checkpoints; 0 keeps none"] = 25
     dry_run: Annotated[bool, "running", "check everything, print the settings, and start nothing"] = False
 
     def rows(self) -> list[dict[str, Any]]:

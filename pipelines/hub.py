@@ -1,6 +1,7 @@
 """Finding a model before anything starts, and reading its size from its config alone."""
 
 import json
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,19 @@ def read_shape(model: str, options: Mapping[str, Any]) -> ModelShape:
     embeddings = vocabulary * hidden * (1 if config.get("tie_word_embeddings", True) else 2)
     active = inner * size("num_experts_per_tok", default=1)
     return ModelShape(layers, hidden, active, kv_width, vocabulary, layers * layer + embeddings)
+
+
+def fingerprint_model(model: str, options: Mapping[str, Any]) -> str:
+    """A hub model by its name. A folder by its config and a sample of its weights, so that it may move."""
+    if not Path(model).is_dir():
+        return f"{model}@{options['revision']}" if options.get("revision") else model
+    checksum = 0
+    for path in [*Path(model).glob("config.json"), *sorted(Path(model).glob("*.safetensors"))]:
+        with path.open("rb") as file:
+            for start in range(0, size := path.stat().st_size, max(size // 16, 1 << 16)):
+                file.seek(start)
+                checksum = zlib.crc32(file.read(1 << 16), checksum)
+    return f"a folder with checksum {checksum:08x}"
 
 
 def _config_file(model: str, options: Mapping[str, Any]) -> Path:

@@ -1,24 +1,31 @@
 """A checked graph, put on Ray and driven to its end."""
 
 import asyncio
+import math
+import os
+import signal
+import threading
 import time
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
 
 import uvloop
 
-from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map, remote
+from asyncrl.actors import Broadcaster, Generator, Learner, Map
+from asyncrl.describe import describe
 from asyncrl.errors import require
 from asyncrl.pipelines import cluster
-from asyncrl.pipelines.cast import Job, Role, assemble
-from asyncrl.pipelines.driver import Driver
+from asyncrl.pipelines.cast import Job, Plan
 from asyncrl.pipelines.graph import Graph
 from asyncrl.pipelines.hub import ModelShape
-from asyncrl.pipelines.placement import Placement, place
+from asyncrl.pipelines.placement import Placement, TooFewGpus, place
 from asyncrl.pipelines.progress import Progress
-from asyncrl.runfolder import RunFolder, describe
+from asyncrl.pipelines.supervisor import Supervisor
+from asyncrl.runfolder import RunFolder
+
+T = TypeVar("T")
 
 
 def launch(
@@ -26,33 +33,70 @@ def launch(
     job: Job,
     shape: ModelShape | None,
     folder: RunFolder,
-    settings: dict[str, Any],
+    record: dict[str, Any],
     address: str | None,
     progress: Progress,
 ) -> None:
-    began = time.monotonic()
-    with cluster.connect(address), ExitStack() as cleanup:
-        learner = graph.the(Learner)
-        stage_gpus = sum(stage.gpus * stage.replicas for stage in graph.all(Map))
-        placement = place(graph.the(Generator), learner, stage_gpus, shape, cluster.survey())
+    with cluster.connect(address) as can_grow, ExitStack() as held:
+        placement = _await_room(graph, shape, job.node_timeout if can_grow else 0, progress)
         _check_transport(graph.the(Broadcaster), placement)
+        learner = graph.the(Learner)
         progress.say(f"starting {learner.model}: {_summary(placement, learner.ranks)}")
-
-        def spawn(role: Role) -> Any:
-            # The buffer writes the logs, so it runs where the user will look for them.
-            proxy = remote.spawn(
-                role.kind, role.arguments, gpus=role.gpus, here=isinstance(role.node, Buffer)
-            )
-            cleanup.callback(remote.kill, proxy)
-            return proxy
-
-        def on_ready() -> None:
-            # Only now, so that a run which fails to start leaves the folder free for the next try.
-            folder.create(settings | {"placement": describe(placement)})
-            progress.say(f"ready after {time.monotonic() - began:.0f} s; writing to {folder.path}")
-
-        _run(Driver(assemble(graph, job, placement, folder, spawn)).drive(on_ready, progress.show))
+        record["settings"]["placement"] = describe(placement)
+        host = held.enter_context(
+            cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout)
+        )
+        supervisor = Supervisor(Plan(graph, job, placement, folder), host, record, progress)
+        stopped_by = _run(_until_signalled(supervisor, progress))
+    if stopped_by:
+        progress.say(f"stopped; to go on, run the same command with --out {folder.path}")
+        raise KeyboardInterrupt if stopped_by == signal.SIGINT else SystemExit(128 + stopped_by)
     progress.say(f"done; the model is in {folder.model}")
+
+
+def _await_room(graph: Graph, shape: ModelShape | None, seconds: float, progress: Progress) -> Placement:
+    """Ray has no event for a node that joins, so it is asked."""
+    stage_gpus = sum(stage.gpus * stage.replicas for stage in graph.all(Map))
+    generator, learner = graph.the(Generator), graph.the(Learner)
+    deadline, said = time.monotonic() + seconds, ""
+    while True:
+        try:
+            hardware = cluster.survey()
+            if seconds and generator.engine == "vllm" and not hardware.gpus:
+                raise TooFewGpus("vLLM needs a GPU, and Ray has none")
+            placement = place(generator, learner, stage_gpus, shape, hardware)
+            used = placement.generators * placement.generator_gpus + learner.ranks * placement.learner_gpus
+            if idle := hardware.gpus - stage_gpus - math.ceil(used):
+                progress.warn(
+                    f"{idle} of Ray's {hardware.gpus} GPUs will be idle; see --generators and --learners"
+                )
+            return placement
+        except TooFewGpus as lack:
+            if time.monotonic() >= deadline:
+                raise
+            if said != (said := str(lack)):
+                progress.warn(f"{lack}; waiting up to {seconds:g} s for more nodes")
+        time.sleep(1)
+
+
+async def _until_signalled(supervisor: Supervisor, progress: Progress) -> int | None:
+    """The first Ctrl-C or SIGTERM has the run save and end. A second ends the process, and Ray with it."""
+    loop = asyncio.get_running_loop()
+    received: list[int] = []
+
+    def handle(number: int, _frame: object) -> None:
+        if received:
+            os._exit(128 + number)
+        received.append(number)
+        loop.call_soon_threadsafe(progress.warn, "saving and stopping; press Ctrl-C again to quit at once")
+        loop.call_soon_threadsafe(supervisor.stop.set)
+
+    with ExitStack() as handlers:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                handlers.callback(signal.signal, number, signal.signal(number, handle))
+        await supervisor.run()
+    return received[0] if received else None
 
 
 def _check_transport(broadcaster: Broadcaster, placement: Placement) -> None:
@@ -75,7 +119,7 @@ def _summary(placement: Placement, ranks: int) -> str:
     return f"{engines} and {ranks} learner rank{'s' * (ranks > 1)} on {where}"
 
 
-def _run(main: Coroutine[Any, Any, None]) -> None:
+def _run(main: Coroutine[Any, Any, T]) -> T:
     try:
         asyncio.get_running_loop()
     except RuntimeError:

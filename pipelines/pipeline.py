@@ -11,13 +11,16 @@ from msgspec import Struct
 
 from asyncrl.actors import Buffer, Generator, Learner
 from asyncrl.actors.base import Node, Port
-from asyncrl.errors import ConfigError, require, require_count
+from asyncrl.data import fingerprint
+from asyncrl.describe import describe
+from asyncrl.errors import ConfigError, require, require_count, require_positive
 from asyncrl.pipelines.cast import Job, resolve_rules, rewards_needed
 from asyncrl.pipelines.graph import Condition, Graph
-from asyncrl.pipelines.hub import ModelShape, read_shape
+from asyncrl.pipelines.hub import ModelShape, fingerprint_model, read_shape
 from asyncrl.pipelines.placement import require_vllm
 from asyncrl.pipelines.progress import Progress
-from asyncrl.runfolder import RunFolder, describe
+from asyncrl.pipelines.supervisor import is_finished
+from asyncrl.runfolder import RunFolder
 
 N = TypeVar("N", bound=Node)
 
@@ -61,28 +64,38 @@ class Pipeline:
         seed: int = 0,
         out: str | Path | None = None,
         address: str | None = None,
+        max_restarts: int = 5,
+        stall_timeout: float = 3600,
+        node_timeout: float = 900,
         dry_run: bool = False,
         quiet: bool = False,
     ) -> Result:
         """Train until `steps` or `epochs`, whichever comes first; with neither, for one epoch.
 
+        If `out` holds this same run, it goes on from its last checkpoint.
         Raises ConfigError if a setting is wrong, and RunError if the run breaks.
         """
         require_count(1, steps=steps, epochs=epochs)
-        require_count(0, seed=seed)
-        job = Job(steps, epochs or (None if steps else 1), seed)
+        require_count(0, seed=seed, max_restarts=max_restarts)
+        require_positive(stall_timeout=stall_timeout)
+        require_positive(or_zero=True, node_timeout=node_timeout)
+        job = Job(steps, epochs or (None if steps else 1), seed, max_restarts, stall_timeout, node_timeout)
         folder = RunFolder(out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-        folder.check_free()
         shape = _check(self._graph)
-        settings = _settings(self._graph, job)
+        record = {"identity": _identity(self._graph, job), "settings": _settings(self._graph, job)}
+        stored = folder.stored(record["identity"])
         progress = Progress(steps, quiet=quiet)
         if dry_run:
-            progress.say(json.dumps(settings, indent=2))
+            progress.say(json.dumps(record["settings"], indent=2))
             return Result(folder.path, [], [])
 
-        from asyncrl.pipelines.launch import launch  # Ray is slow to import
+        if is_finished(stored, job):
+            progress.say(f"this run has finished already; the model is in {folder.model}")
+        else:
+            from asyncrl.pipelines.launch import launch  # Ray is slow to import
 
-        launch(self._graph, job, shape, folder, settings, address, progress)
+            with folder.locked():
+                launch(self._graph, job, shape, folder, record, address, progress)
         return Result(folder.path, folder.read("metrics"), folder.read("evals"))
 
 
@@ -117,3 +130,13 @@ def _settings(graph: Graph, job: Job) -> dict[str, Any]:
     buffer = graph.the(Buffer)
     nodes[graph.names[buffer]]["run_ahead"] = resolve_rules(buffer, job.steps).run_ahead
     return {**describe(job), "nodes": nodes, "edges": graph.arrows()}
+
+
+def _identity(graph: Graph, job: Job) -> dict[str, Any]:
+    """What a resume may not change: the model, and what fixes the order of the rows."""
+    buffer, learner = graph.the(Buffer), graph.the(Learner)
+    return {
+        "model": fingerprint_model(learner.model, learner.options),
+        "data": f"{buffer.source}: {fingerprint(buffer.rows)}",
+        "order": f"shuffled by seed {job.seed}" if buffer.shuffle else "not shuffled",
+    }

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from msgspec import Struct
 
 from asyncrl.actors import Generator, Learner
-from asyncrl.errors import require
+from asyncrl.errors import ConfigError, require
 from asyncrl.pipelines.hub import ModelShape
 
 GIB = 1 << 30
@@ -15,6 +15,10 @@ CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs i
 MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more only take turns
 MIN_CACHE_TOKENS = 32_768  # for the only engine; one more is added only if each gets ROOMY_CACHE_TOKENS
 ROOMY_CACHE_TOKENS = 98_304
+
+
+class TooFewGpus(ConfigError):
+    """On a cluster, more nodes may yet join."""
 
 
 class Hardware(Struct, frozen=True):
@@ -38,7 +42,8 @@ def place(
 ) -> Placement:
     """`shape` is None where the engine and the trainer are scripted."""
     gpus = hardware.gpus - stage_gpus
-    require(gpus >= 0, f"the stages need {stage_gpus} GPUs, and Ray has {hardware.gpus}")
+    if gpus < 0:
+        raise TooFewGpus(f"the stages need {stage_gpus} GPUs, and Ray has {hardware.gpus}")
     if not hardware.gpus or shape is None:
         generators = generator.replicas or 1
         return Placement(
@@ -56,11 +61,11 @@ def place(
 
     generators = generator.replicas or max(1, (gpus - learner.ranks) // width)
     needed = stage_gpus + learner.ranks + generators * width
-    require(
-        needed <= hardware.gpus,
-        f"the pipeline needs {needed} GPUs ({learner.ranks} for the learner, {generators * width} for "
-        f"generators, {stage_gpus} for stages), and Ray has {hardware.gpus}",
-    )
+    if needed > hardware.gpus:
+        raise TooFewGpus(
+            f"the pipeline needs {needed} GPUs ({learner.ranks} for the learner, {generators * width} for "
+            f"generators, {stage_gpus} for stages), and Ray has {hardware.gpus}"
+        )
     spare = memory.spare(hardware, engines=0)
     budget = learner.token_budget or memory.token_budget(spare)
     return Placement(

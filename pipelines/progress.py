@@ -15,10 +15,13 @@ class Progress:
         if not self._quiet:
             print(text, flush=True)
 
+    def warn(self, text: str) -> None:
+        print(f"warning: {text}", file=sys.stderr, flush=True)
+
     def show(self, news: News) -> None:
         kind, item = news
         if kind == "warning":
-            print(f"warning: {item}", file=sys.stderr, flush=True)
+            self.warn(item)
         else:
             self.say(self._step(item) if kind == "metrics" else _evaluation(item))
 

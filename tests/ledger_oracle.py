@@ -45,6 +45,9 @@ class Oracle:
             return
         del self.leases[lease_id]
         row = lease["row"]
+        if kind == "revoke":
+            self.again.append(row)
+            return
         self.failures[row] += 1
         if kind == "filter":
             self.outcomes[row] = "filtered"
@@ -63,7 +66,8 @@ class Oracle:
             return []
         if not self.schedulable([self.leases[key]["born"] for key in rest], self.started + 1):
             return []
-        self.in_training = [self.leases.pop(key)["row"] for key in chosen]
+        self.batch_leases = {key: self.leases.pop(key) for key in chosen}
+        self.in_training = [lease["row"] for lease in self.batch_leases.values()]
         self.started += 1
         for key in rest:
             if self.started - self.leases[key]["born"] > self.bound:
@@ -73,6 +77,27 @@ class Oracle:
     def end_step(self):
         self.outcomes |= dict.fromkeys(self.in_training, "trained")
         self.in_training = []
+
+    def restart(self, batch, bound, ahead, waits, steps):
+        """Everything in flight is lost, and the rules change."""
+        if self.in_training:
+            self.leases |= self.batch_leases
+            self.in_training = []
+            self.started -= 1
+        self.batch, self.bound, self.ahead, self.waits, self.steps = batch, bound, ahead, waits, steps
+        before, self.leases = self.leases, {}
+        self.again[:0] = [lease["row"] for lease in before.values() if not lease["ready"]]
+        for key in sorted(before, key=lambda key: (before[key]["born"], before[key]["row"])):
+            if before[key]["ready"]:
+                births = [lease["born"] for lease in (*self.leases.values(), before[key])]
+                if (
+                    self.started - births[-1] <= bound
+                    and (steps is None or len(births) + self.started * batch <= steps * batch)
+                    and self.schedulable(births, self.started)
+                ):
+                    self.leases[key] = before[key]
+                else:
+                    self.again.append(before[key]["row"])
 
     def stop(self):
         left = self.in_training + self.again + [lease["row"] for lease in self.leases.values()]

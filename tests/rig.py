@@ -9,10 +9,12 @@ from pathlib import Path
 
 from asyncrl import Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.actors.base import PeerLost
 from asyncrl.pipelines import Pipeline
-from asyncrl.pipelines.cast import Job, assemble
-from asyncrl.pipelines.driver import Driver
+from asyncrl.pipelines.cast import Job, Plan
 from asyncrl.pipelines.placement import Hardware, place
+from asyncrl.pipelines.progress import Progress
+from asyncrl.pipelines.supervisor import Supervisor
 from asyncrl.runfolder import RunFolder
 from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
 
@@ -58,28 +60,78 @@ def pipeline(data, *stages, **settings):
     return graph
 
 
-class Run:
-    def __init__(self, graph, out, *, steps=None, epochs=None, seed=0):
+class Local:
+    """An actor in this process, which can be killed as one on Ray can: its calls end, and raise PeerLost."""
+
+    def __init__(self, actor):
+        self.actor, self.calls, self.dead = actor, set(), False
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            return getattr(self.actor, name)
+
+        async def call(*arguments):
+            await asyncio.sleep(0)
+            if not self.dead:
+                self.calls.add(task := asyncio.create_task(getattr(self.actor, name)(*arguments)))
+                task.add_done_callback(
+                    lambda task: (self.calls.discard(task), task.cancelled() or task.exception())
+                )
+                await asyncio.wait([task])  # a caller that gives up does not cancel the call
+            if self.dead:
+                raise PeerLost("it was killed")
+            return task.result()
+
+        return call
+
+    def die(self):
+        self.dead = True
+        for task in self.calls:
+            task.cancel()
+
+
+class Run(Progress):
+    def __init__(self, graph, out, *, steps=None, epochs=None, seed=0, **limits):
+        super().__init__(steps, quiet=True)
         graph = graph._graph
         graph.check()
         self.folder = RunFolder(out)
         self.warnings = []
         placement = place(graph.the(Generator), graph.the(Learner), 0, None, Hardware(cores=2))
-        job = Job(steps, epochs or (None if steps else 1), seed)
-        self.cast = assemble(graph, job, placement, self.folder, lambda role: role.kind(*role.arguments))
+        plan = Plan(
+            graph, Job(steps, epochs or (None if steps else 1), seed, **limits), placement, self.folder
+        )
+        self.supervisor = Supervisor(plan, self, {"identity": {}}, self)
+
+    def spawn(self, role):
+        return Local(role.kind(*role.arguments))
+
+    def kill(self, actor):
+        actor.die()
+
+    def warn(self, text):
+        self.warnings.append(text)
 
     def __await__(self):
         return self.finish().__await__()
 
     async def finish(self):
-        async with asyncio.timeout(120):
-            await Driver(self.cast).drive(lambda: self.folder.create({}), self._hear)
+        with self.folder.locked():
+            async with asyncio.timeout(60):
+                await self.supervisor.run()
         audit(self.folder.path)
         return self
 
-    def _hear(self, news):
-        if news[0] == "warning":
-            self.warnings.append(news[1])
+    async def reach(self, version):
+        """Start the run, and give its task once the learner has come this far."""
+        task = asyncio.create_task(self.finish())
+        while not task.done() and not (self.cast and self.cast.leader._version >= version):  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+        return task
+
+    @property
+    def cast(self):
+        return getattr(self.supervisor, "cast", None)
 
     @property
     def metrics(self):

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -86,6 +87,16 @@ def test_a_byte_order_mark_and_blank_lines_change_nothing(tmp_path):
     assert load_rows(tmp_path / "rows.jsonl") == [{"answer": "007"}, {"answer": 7}]
 
 
+def test_a_reward_file_travels_with_its_siblings_to_a_node_that_lacks_them(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    make_project(project)
+    dump = "import pickle, asyncrl; pickle.dump(asyncrl.SingleTurn('reward.py:score'), open('../env', 'wb'))"
+    assert call([sys.executable, "-c", dump], project).returncode == 0
+    shutil.rmtree(project)
+    use = "import pickle; print(pickle.load(open('env', 'rb'))._reward._function('queue', {})['vowels'])"
+    assert call([sys.executable, "-c", use], tmp_path).stdout == "4\n"
+
+
 def test_giving_one_limit_lifts_the_presets_other(monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     flags = parse_flags(["--preset", "laptop", "--epochs", "2", "--lr", "1e-4"])
@@ -95,7 +106,7 @@ def test_giving_one_limit_lifts_the_presets_other(monkeypatch):
 def test_the_example_and_the_command_build_the_same_pipeline(tiny, tmp_path):
     flags = [*make_project(tmp_path), "--model", tiny(), "--dry-run"]
     flags += "--eval-data data.jsonl --steps 3 --epochs 2 --group-size 3 --temperature 0.5".split()
-    flags += "--lr 0.1 --seed 4".split()
+    flags += "--lr 0.1 --seed 4 --checkpoint-every 7".split()
     flags += "--max-staleness 1 --on-stale drop --engine transformers --generators 2 --learners 2".split()
     example = call([sys.executable, EXAMPLES / "gsm8k_fully_async.py", *flags], tmp_path)
     assert json.loads(example.stdout) == json.loads(call([*TRAIN, *flags], tmp_path).stdout)
@@ -115,7 +126,16 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
 
     before = {path: path.read_bytes() for path in out.rglob("*.*")}
     again = call(command, tmp_path)
-    assert (again.returncode, "already holds a run" in again.stderr) == (1, True)
+    assert (again.returncode, "finished already" in again.stdout) == (0, True)
+    (tmp_path / "fewer.jsonl").write_text('{"prompt": "?"}')
+    changes = {
+        "data was train: 6 rows": "--data=fewer.jsonl",
+        "model was": f"--model={tiny('qwen2')}",
+        "order was": "--seed=1",
+    }
+    for difference, flag in changes.items():
+        other = call([*command, flag], tmp_path)
+        assert (other.returncode, f"already holds a run: its {difference}" in other.stderr) == (1, True)
     assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
     assert out / "model/model.safetensors" in before
 

@@ -1,3 +1,4 @@
+import copy
 import inspect
 import types
 
@@ -30,12 +31,15 @@ class LedgerMachine(RuleBasedStateMachine):
     def begin(self, size, epochs, batch, bound, ahead, policy, retries, steps):
         order = [(epoch, number * 17 % size, "data") for epoch in range(epochs) for number in range(size)]
         rules = self.module.Rules(batch, bound, ahead, policy, retries, steps)
-        self.ledger = self.module.Ledger([self.module.RowId(*row) for row in order], rules)
+        self.order = [self.module.RowId(*row) for row in order]
+        self.ledger = self.module.Ledger(self.order, rules)
         self.oracle = Oracle(order, batch, bound, ahead, policy == "wait", retries, steps)
         self.held = [0, 0, 0]
         self.born = {}
         self.outcomes = {}
         self.stopping = False
+        self.readmitted = 0
+        self.save()
 
     def note(self, settled):
         for ticket, outcome in settled:
@@ -58,13 +62,13 @@ class LedgerMachine(RuleBasedStateMachine):
     def load(self, generator, behind):
         self.held[generator] = max(self.held[generator], self.ledger.version - behind)
 
-    @rule(pick=picks, kind=st.sampled_from(["finish", "filter", "fail"]))
+    @rule(pick=picks, kind=st.sampled_from(["finish", "filter", "fail", "revoke"]))
     def answer(self, pick, kind):
         """A timeout reaches the ledger as a failure."""
         if running := self.running():
             self.report(running[pick % len(running)], kind)
 
-    @rule(pick=picks, kind=st.sampled_from(["finish", "filter", "fail"]))
+    @rule(pick=picks, kind=st.sampled_from(["finish", "filter", "fail", "revoke"]))
     def answer_any_lease_ever(self, pick, kind):
         self.report(pick % (len(self.born) + 1), kind)
 
@@ -91,6 +95,28 @@ class LedgerMachine(RuleBasedStateMachine):
         self.note(self.ledger.end_step())
         self.oracle.end_step()
 
+    @rule()
+    def save(self):
+        self.checkpoint = copy.deepcopy((self.ledger.save(), self.oracle, self.outcomes))
+
+    @rule(
+        save_first=st.booleans(),
+        batch=st.integers(1, 3),
+        bound=st.integers(0, 3),
+        ahead=st.integers(0, 3),
+        policy=st.sampled_from(["wait", "drop"]),
+        steps=st.none() | st.integers(1, 12),
+    )
+    def crash_and_restore(self, save_first, batch, bound, ahead, policy, steps):
+        if save_first:
+            self.save()
+        saved, self.oracle, self.outcomes = copy.deepcopy(self.checkpoint)
+        rules = self.module.Rules(batch, bound, ahead, policy, self.oracle.retries, steps)
+        self.ledger = self.module.Ledger(self.order, rules, saved, first_id=len(self.born))
+        self.oracle.restart(batch, bound, ahead, policy == "wait", steps)
+        self.held = [saved.version] * 3
+        self.readmitted = len(self.oracle.leases)
+
     @rule(stopping=st.booleans())
     def choose_an_ending(self, stopping):
         self.stopping = stopping
@@ -98,7 +124,7 @@ class LedgerMachine(RuleBasedStateMachine):
     @invariant()
     def agrees_and_is_bounded(self):
         assert self.outcomes == self.oracle.outcomes
-        assert len(self.oracle.leases) <= self.oracle.batch * (1 + self.oracle.ahead)
+        assert len(self.oracle.leases) <= max(self.oracle.batch * (1 + self.oracle.ahead), self.readmitted)
 
     def running(self):
         return [key for key, lease in self.oracle.leases.items() if not lease["ready"]]
@@ -115,7 +141,7 @@ class LedgerMachine(RuleBasedStateMachine):
             for _ in range(60):
                 self.race_ahead(0, 0)
             assert self.ledger.done, "deadlock"
-            assert self.oracle.started == self.oracle.steps or not self.oracle.fresh
+            assert self.oracle.started >= (self.oracle.steps or 99) or not self.oracle.fresh
         self.note(self.ledger.stop())
         self.oracle.stop()
         assert self.outcomes == self.oracle.outcomes
@@ -134,12 +160,21 @@ def test_the_ledger_keeps_the_contract():
             "deadline = self.version + self.rules.max_staleness",
         ),
         ("for ticket in batch), self.released + 1)", "for ticket in batch), self.released)"),
-        ("not self._fits(self._due + Counter([deadline]), self.released)", "False"),
+        ("self._fits(self._due + Counter([deadline]), self.released)", "True"),
+        ("old.deadline - saved.max_staleness + self.rules.max_staleness", "old.deadline"),
         ("self._due -= Counter(ticket.deadline for ticket in tickets)", "pass"),
         ("self._retries.append(ticket)", "pass"),
         ("if ticket.deadline < self.released]", "if ticket.deadline < self.released - 1]"),
     ],
-    ids=["late generator", "overtaking", "over-granting", "place kept", "retry lost", "stale kept"],
+    ids=[
+        "late generator",
+        "overtaking",
+        "over-granting",
+        "old bound",
+        "place kept",
+        "retry lost",
+        "stale kept",
+    ],
 )
 def test_the_machine_catches_a_broken_ledger(right, wrong):
     source = inspect.getsource(ledger)

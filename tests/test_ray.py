@@ -13,7 +13,7 @@ import psutil
 import pytest
 import ray
 
-from asyncrl import RunError, Sampling, SingleTurn
+from asyncrl import ConfigError, RunError, Sampling, SingleTurn
 from asyncrl.actors import Map, remote
 from asyncrl.actors.stage import StageActor
 from asyncrl.pipelines import cluster
@@ -44,12 +44,12 @@ def assert_no_actor_is_left():
     assert not alive
 
 
-def real(tiny, architecture="llama", **settings):
+def real(tiny, architecture="llama", stages=(), **settings):
     """Large updates in fp32, so that a fault in the weights' way would show in the logprob gap."""
     learner = {"lr": 1e-2, "warmup_steps": 0, "dtype": "auto" if GPU else "float32"} | settings.pop(
         "learner", {}
     )
-    return pipeline(40, model=tiny(architecture), learner=learner, **settings)
+    return pipeline(40, *stages, model=tiny(architecture), learner=learner, **settings)
 
 
 def assert_parity(result):
@@ -136,7 +136,7 @@ def test_a_dead_actor_ends_the_run_with_its_name(tmp_path, title, name):
 
     graph = pipeline(1000, Map(lambda group: group, name="stage"), learner={"trainer": Killer, "ranks": 2})
     with pytest.raises(RunError, match=f"^{name} died"):
-        graph.run(out=tmp_path / "run", quiet=True)
+        graph.run(out=tmp_path / "run", quiet=True, max_restarts=0)
     assert_no_actor_is_left()
 
 
@@ -148,7 +148,7 @@ def test_a_background_task_that_raises_ends_the_run_with_its_traceback(tmp_path)
             raise MemoryError(type(asyncio.get_running_loop()).__module__)
 
     with pytest.raises(RunError, match=r"(?s)^generator failed.*test_ray.py.*in run.*MemoryError: uvloop"):
-        pipeline(1000, generator={"engine": Failing}, step_seconds=0.02).run(out=tmp_path, quiet=True)
+        pipeline(1000, generator={"engine": Failing}, step_seconds=0.02).run(out=tmp_path, max_restarts=0)
     audit(tmp_path)
     assert any(line["outcome"] == "unused" for line in read(tmp_path, "groups"))
 
@@ -226,16 +226,98 @@ def test_a_cluster_is_used_when_its_address_is_given(tmp_path):
     assert len(ray._private.state.jobs()) == jobs + 1
 
 
-def test_ctrl_c_settles_every_row_and_leaves_no_process(tmp_path):
-    code = (
-        "import sys; from tests.rig import pipeline; pipeline(9999, step_seconds=0.05).run(out=sys.argv[1])"
-    )
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdout=subprocess.PIPE, text=True) as run:
-        next(line for line in run.stdout if line.startswith("step 3"))
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_a_signal_saves_settles_every_row_and_leaves_no_process(tmp_path, number):
+    with start_run(tmp_path) as run:
         family = psutil.Process(run.pid).children(recursive=True)
-        run.send_signal(signal.SIGINT)
+        with pytest.raises(ConfigError, match="another run is writing"):
+            pipeline(9999).run(out=tmp_path)
+        os.killpg(run.pid, number) if number == signal.SIGINT else run.send_signal(
+            number
+        )  # as a terminal does
         run.communicate()
-    assert run.returncode != 0
-    assert [p for p in psutil.wait_procs(family, timeout=30)[1] if p.status() != psutil.STATUS_ZOMBIE] == []
+    assert run.returncode in (-number, 128 + number)
+    assert survivors(family) == []
     audit(tmp_path)
     assert any(line["outcome"] == "unused" for line in read(tmp_path, "groups"))
+    steps = len(read(tmp_path, "metrics"))
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == [f"step-{steps:06}"]
+
+    pipeline(9999).run(steps=steps + 10, epochs=1, out=tmp_path, quiet=True)
+    audit(tmp_path)
+    assert sorted(line["row"] for line in read(tmp_path, "groups")) == list(range(2 * steps + 20))
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_ends_the_run_at_once(tmp_path):
+    with start_run(tmp_path, step_seconds=5, until="step 1") as run:
+        family = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(signal.SIGINT)
+        next(line for line in run.stdout if "saving and stopping" in line)
+        run.send_signal(signal.SIGINT)
+        assert run.wait() == 130
+    assert survivors(family) == []
+    assert not list(tmp_path.glob("checkpoints/step-*"))
+
+
+def start_run(out, step_seconds=0.2, until="step 3"):
+    code = (
+        f"from tests.rig import pipeline; pipeline(9999, step_seconds={step_seconds}).run(out={str(out)!r})"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    run = subprocess.Popen([sys.executable, "-c", code], text=True, start_new_session=True, **pipes)
+    next(line for line in run.stdout if line.startswith(until))
+    return run
+
+
+def survivors(family):
+    return [p for p in psutil.wait_procs(family, timeout=15)[1] if p.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_killed_processes_cost_no_row():
+    done = subprocess.run(
+        [sys.executable, "benchmarks/chaos.py", "--kills", "4"], stdout=subprocess.PIPE, text=True
+    )
+    assert done.returncode == 0
+    assert json.loads(done.stdout.splitlines()[-1])["kills"] == 4
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.parametrize("title", ["VLLM::EngineCore", "GeneratorActor"])
+def test_a_killed_vllm_engine_is_replaced_and_agrees_with_the_learner(tiny, tmp_path, capsys, title):
+    driver, marker = os.getpid(), tmp_path / "killed"
+
+    def kill_once(group):
+        if group.row["n"] == 4 and not marker.exists():
+            marker.write_text(json.dumps([process.pid for process in processes("VLLM::", driver)]))
+            processes(title, driver)[0].kill()
+        return group
+
+    graph = real(tiny, max_staleness=0, generator={"engine": "vllm", "replicas": 1}, stages=[Map(kill_once)])
+    assert_parity(graph.run(steps=4, out=tmp_path / "run"))
+    assert "Replacing generator" in capsys.readouterr().err
+    assert read(tmp_path / "run", "groups")[-1]["generator"] == 1
+    first_engine = [psutil.Process(pid) for pid in json.loads(marker.read_text()) if psutil.pid_exists(pid)]
+    assert survivors(first_engine) == []
+    assert_no_actor_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(GPU, reason="two ranks need two GPUs")
+def test_a_dead_rank_restarts_the_run_and_it_resumes_on_fewer_ranks(tiny, tmp_path):
+    driver, marker = os.getpid(), tmp_path / "killed"
+
+    def kill_once(group):
+        if group.row["n"] == 4 and not marker.exists():
+            marker.touch()
+            processes("LearnerActor", driver)[-1].kill()
+        return group
+
+    learner = {"ranks": 2, "checkpoint_every": 1}
+    real(tiny, max_staleness=0, learner=learner, stages=[Map(kill_once)]).run(steps=3, out=tmp_path / "run")
+    resumed = real(tiny, max_staleness=0).run(steps=4, out=tmp_path / "run")
+    assert_parity(resumed)
+    straight = real(tiny, max_staleness=0).run(steps=4, out=tmp_path / "straight")
+    first, second = (plain_logprobs(load(result.model), range(5, 40)) for result in (resumed, straight))
+    assert (first - second).abs().max() < 1e-2

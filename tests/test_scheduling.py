@@ -198,9 +198,7 @@ async def test_evaluations_see_exactly_the_first_and_the_last_version(tmp_path):
 
 async def test_stopping_settles_every_leased_row(tmp_path):
     run = Run(pipeline(1000, step_seconds=0.01), tmp_path)
-    task = asyncio.create_task(run.finish())
-    while run.cast.leader._version < 3:  # noqa: ASYNC110
-        await asyncio.sleep(0.001)
+    task = await run.reach(3)
     task.cancel()
     await asyncio.wait([task])
     assert run.outcomes["unused"] > 0
@@ -275,3 +273,13 @@ async def test_a_seed_fixes_the_samples(tmp_path):
     first = await texts("a", 1, 1)
     assert first == await texts("b", 1, 2) != await texts("c", 2, 1)
     assert all(len(set(group)) == 4 for group in first.values())
+
+
+async def test_a_line_of_a_log_is_one_line_to_every_reader(tmp_path):
+    def separators(group):
+        raise ValueError("a\x85b\u2028c\u2029d\ne")
+
+    with pytest.raises(RunError):
+        await Run(pipeline(1, Map(separators)), tmp_path)
+    [line] = read(tmp_path, "groups")
+    assert "a\x85b\u2028c\u2029d\ne" in line["reason"]

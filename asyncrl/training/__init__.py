@@ -27,6 +27,7 @@ class TrainerSettings(Struct, frozen=True, kw_only=True):
     rendezvous: Rendezvous = Rendezvous("127.0.0.1", 0)
     rank: int = 0
     ranks: int = 1
+    seed: int = 0
     dtype: str = "auto"
     gpu: bool = False
     threads: int | None = None
@@ -63,6 +64,14 @@ class Trainer(Protocol):
 
     def snapshot(self) -> "Snapshot | None":
         """A copy of the weights for the engines, on rank 0."""
+
+    def seed(self, seed: int) -> None:
+        """Set the random state, which is then the same whether or not the run was resumed."""
+
+    def save(self, folder: str) -> None:
+        """Write the model and the optimizer, in a form that any number of ranks can load."""
+
+    def load(self, folder: str) -> None: ...
 
     def export(self, folder: str) -> None:
         """Write a model that `from_pretrained` loads."""

@@ -1,8 +1,9 @@
 """One rank of the learner: fp32 master weights under FSDP2, computed in the engine's dtype."""
 
 import math
+import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -106,6 +108,15 @@ class FsdpTrainer:
             self._gather(name)
         return None
 
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def save(self, folder: str) -> None:
+        _on_every_rank(dcp.save, self._state(), folder)
+
+    def load(self, folder: str) -> None:
+        _on_every_rank(dcp.load, self._state(), folder)
+
     @torch.no_grad()
     def export(self, folder: str) -> None:
         """In fp32, which keeps the small updates that bf16 would round away."""
@@ -123,6 +134,7 @@ class FsdpTrainer:
         model.generation_config = generation
         generation.to_json_file(partial / "generation_config.json")
         load_tokenizer(self._settings.model, self._settings.options).save_pretrained(partial)
+        shutil.rmtree(folder, ignore_errors=True)  # of a run that has since been taken further
         partial.rename(folder)
 
     def close(self) -> None:
@@ -140,6 +152,19 @@ class FsdpTrainer:
             fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=settings.ranks > 1)
         return fully_shard(scorer, mesh=mesh, mp_policy=precision)
 
+    def _state(self) -> dict[str, Any]:
+        """The live tensors, which loading fills in place. Adam's are made here if no step has made them."""
+        for master in self._masters.values():
+            if master not in self._optimizer.state:
+                moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+                self._optimizer.state[master] = {"step": torch.zeros((), device=self._device), **moments}
+        return {
+            "model": {name: master.detach() for name, master in self._masters.items()},
+            "optimizer": {
+                name: dict(self._optimizer.state[master]) for name, master in self._masters.items()
+            },
+        }
+
     def _warm_up(self) -> None:
         """Compile now, while the engines are starting too, and for packs of the size that will come."""
         budget = self._settings.token_budget
@@ -155,6 +180,13 @@ class FsdpTrainer:
 
     def _tensors(self, arrays: dict[str, Array]) -> dict[str, Tensor]:
         return {name: to_device(array, self._device) for name, array in arrays.items()}
+
+
+def _on_every_rank(operation: Callable[..., Any], state: dict[str, Any], folder: str) -> None:
+    try:
+        operation(state, checkpoint_id=folder)
+    except dcp.CheckpointException as error:  # not an Exception, so it would pass every handler
+        raise OSError(f"the checkpoint in {folder} failed: {error}") from None
 
 
 def _join_ranks(settings: TrainerSettings, device: torch.device) -> Any:

@@ -1,0 +1,32 @@
+"""Where this process's tasks and threads stand."""
+
+import asyncio
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+DEPTH = 6
+
+
+def stacks() -> str:
+    """The innermost frames of each. A thousand episodes that wait at one line are shown once."""
+    threads = (frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident())
+    found = Counter(("thread", _format([*traceback.walk_stack(frame)][::-1])) for frame in threads)
+    found += Counter(("task", _format([*_awaiting(task.get_coro())])) for task in asyncio.all_tasks())
+    return "".join(f"  {count} {kind}(s) at\n{text}" for (kind, text), count in found.items() if text)
+
+
+def _awaiting(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame, frame.f_lineno
+        coroutine = coroutine.cr_await
+
+
+def _format(frames: list[tuple[FrameType, int]]) -> str:
+    return "".join(
+        f"    {f.f_code.co_filename}:{line} in {f.f_code.co_name}\n" for f, line in frames[-DEPTH:]
+    )

@@ -1,0 +1,122 @@
+"""Checkpoints on disk. One is written under another name, and a single rename commits all of it."""
+
+import os
+import shutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from asyncrl.errors import ConfigError, require
+
+FORMAT = 1
+
+
+class _Manifest(Struct, frozen=True):
+    format: int
+    version: int
+    logs: dict[str, int]  # how many bytes of each log this version had written
+    files: dict[str, tuple[int, int]]  # size and CRC-32
+
+
+class _AnyManifest(Struct):
+    format: int
+
+
+class Checkpoint(Struct, frozen=True):
+    path: Path
+    version: int
+    logs: dict[str, int]
+
+    @property
+    def trainer(self) -> Path:
+        return self.path / "trainer"
+
+    @property
+    def desk(self) -> Path:
+        return self.path / "ledger.msgpack"
+
+
+class Checkpoints:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def begin(self, version: int, logs: dict[str, int]) -> Checkpoint:
+        """An empty draft, to be filled and committed."""
+        draft = Checkpoint(self.path / "draft", version, logs)
+        shutil.rmtree(draft.path, ignore_errors=True)
+        draft.trainer.mkdir(parents=True)
+        return draft
+
+    def commit(self, draft: Checkpoint, desk: bytes, keep: int) -> None:
+        """Only once the new checkpoint is whole, all but the last `keep` are removed."""
+        draft.desk.write_bytes(desk)
+        paths = [path for path in draft.path.rglob("*") if path.is_file()]
+        files = {path.relative_to(draft.path).as_posix(): _digest(path) for path in paths}
+        manifest = draft.path / "manifest.json"
+        manifest.write_bytes(msgspec.json.encode(_Manifest(FORMAT, draft.version, draft.logs, files)))
+        for path in (*paths, manifest, draft.trainer, draft.path):
+            sync(path)
+
+        for version, path in self._committed():
+            if version >= draft.version:  # found damaged, or the run would have resumed from it
+                self._remove(path)
+        draft.path.rename(self.path / f"step-{draft.version:06}")
+        sync(self.path)
+        for _, path in self._committed()[keep:]:
+            self._remove(path)
+
+    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest that is whole. If there are some and none is, starting afresh would lose them."""
+        committed = self._committed()
+        for _, path in committed:
+            try:
+                return _verify(path)
+            except ConfigError:
+                raise
+            except (OSError, ValueError) as damage:
+                warn(f"the checkpoint {path} is damaged, and is passed over: {damage}")
+        require(
+            not committed, f"every checkpoint in {self.path} is damaged; to start again, choose another --out"
+        )
+        return None
+
+    def _committed(self) -> list[tuple[int, Path]]:
+        """Newest first."""
+        numbered = ((path.name.removeprefix("step-"), path) for path in self.path.glob("step-*"))
+        return sorted(((int(number), path) for number, path in numbered if number.isdigit()), reverse=True)
+
+    def _remove(self, path: Path) -> None:
+        """Renamed first, so that a kill leaves no half of it under its name."""
+        shutil.rmtree(trash := self.path / "trash", ignore_errors=True)
+        shutil.rmtree(path.rename(trash))
+
+
+def sync(path: Path) -> None:
+    """See that a file, or a folder's list of names, has reached the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _verify(path: Path) -> Checkpoint:
+    text = (path / "manifest.json").read_bytes()
+    found = msgspec.json.decode(text, type=_AnyManifest).format
+    require(found <= FORMAT, f"the checkpoint {path} has format {found}, which needs a newer asyncrl")
+    manifest = msgspec.json.decode(text, type=_Manifest)
+    for name, digest in manifest.files.items():
+        if _digest(path / name) != digest:
+            raise ValueError(f"{name} has changed since it was written")
+    return Checkpoint(path, manifest.version, manifest.logs)
+
+
+def _digest(path: Path) -> tuple[int, int]:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+        return file.tell(), checksum

@@ -1,0 +1,33 @@
+"""Settings as they are shown and stored."""
+
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+
+_SECRET = re.compile(r"(^|[_-])(token|key|secret|password|authorization)$", re.IGNORECASE)
+
+
+def describe(value: Any, name: str = "") -> Any:
+    """Settings as JSON: rows by their number, code by its name, and no secrets."""
+    if _SECRET.search(name):
+        return "(hidden)"
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if name == "rows":
+        return len(value)
+    if isinstance(value, msgspec.Struct):
+        value = msgspec.structs.asdict(value)
+    if isinstance(value, Mapping):
+        return {str(key): describe(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [describe(item) for item in value]
+    if isinstance(value, partial):  # its other arguments could be secrets under any name
+        numbers = {key: item for key, item in value.keywords.items() if isinstance(item, int | float)}
+        return {"function": describe(value.func), **describe(numbers)}
+    if hasattr(value, "_settings_"):
+        return {"class": describe(type(value)), **describe(value._settings_)}
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"

@@ -1,0 +1,84 @@
+"""What the desk remembers of a lease, and the forms in which that is logged and saved."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from asyncrl.evaluation import Tally
+from asyncrl.ledger import Saved, Settled
+from asyncrl.messages import Lease, Row
+from asyncrl.metrics import Counts
+from asyncrl.wire import Parcel, Summary
+
+
+class Leased(Struct):
+    lease: Lease
+    generator: int
+    leased_at: float
+    tally: Tally | None = None
+    parcel: Parcel | None = None
+    trajectories: Sequence[Summary] = ()
+    finished_at: float | None = None
+
+
+def group_line(settled: Settled, leased: Leased | None, version: int) -> dict[str, Any]:
+    """A line of groups.jsonl. A row that was waiting for a new lease has only its ticket."""
+    ticket, outcome = settled
+    line: dict[str, Any] = {
+        "source": ticket.row.source,
+        "epoch": ticket.row.epoch,
+        "row": ticket.row.number,
+        "outcome": outcome,
+        "step": version if outcome == "trained" else None,
+        "attempts": ticket.attempt + 1,
+        "trajectories": [],
+    }
+    if leased is None:
+        return line
+    return line | {
+        "generator": leased.generator,
+        "leased_at": leased.leased_at,
+        "finished_at": leased.finished_at,
+        "reason": leased.parcel.reason if leased.parcel else "",
+        "trajectories": [
+            {"text": t.text, "reward": t.reward, "versions": t.versions} for t in leased.trajectories
+        ],
+    }
+
+
+class SavedGroup(Struct, frozen=True):
+    parcel: Parcel  # without its row, which can hold anything and is in the data
+    generator: int
+    leased_at: float
+    finished_at: float | None
+
+    @classmethod
+    def of(cls, leased: Leased) -> "SavedGroup":
+        assert leased.parcel
+        parcel = structs.replace(leased.parcel, lease=structs.replace(leased.lease, row={}))
+        return cls(parcel, leased.generator, leased.leased_at, leased.finished_at)
+
+    def restore(self, rows: Sequence[Row], deadline: int) -> Leased:
+        lease = structs.replace(self.parcel.lease, row=rows[self.parcel.lease.index], deadline=deadline)
+        parcel = structs.replace(self.parcel, lease=lease)
+        return Leased(
+            lease, self.generator, self.leased_at, None, parcel, parcel.summaries(), self.finished_at
+        )
+
+
+class SavedDesk(Struct, frozen=True):
+    """A checkpoint's ledger.msgpack. Changing it, or any type within it, changes the format."""
+
+    ledger: Saved
+    groups: dict[int, SavedGroup]  # the finished ones, by lease
+    counts: Counts
+    elapsed: float
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "SavedDesk":
+        return msgspec.msgpack.decode(data, type=cls)

@@ -1,0 +1,66 @@
+"""A run from its folder's state to its end: each attempt starts from the last checkpoint."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from asyncrl.checkpoints import Checkpoint
+from asyncrl.errors import require
+from asyncrl.pipelines.cast import Cast, Host, Job, Plan
+from asyncrl.pipelines.driver import Crash, Driver, Restarts
+from asyncrl.pipelines.progress import Progress
+
+
+def is_finished(stored: Mapping[str, Any] | None, job: Job) -> bool:
+    """Whether the stored run has done all that `job` asks."""
+    finished = stored and stored.get("finished")
+    if not finished:
+        return False
+    enough_steps = job.steps is not None and job.steps <= finished["steps"]
+    return enough_steps or (job.epochs is not None and job.epochs <= finished["epochs"])
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, host: Host, record: Mapping[str, Any], progress: Progress) -> None:
+        self._plan, self._host, self._record, self._progress = plan, host, record, progress
+        self._restarts = Restarts(plan.job.max_restarts, progress)
+        self.stop = asyncio.Event()  # set it to have the run save and end
+
+    async def run(self) -> None:
+        job, folder = self._plan.job, self._plan.folder
+        while not self.stop.is_set():
+            try:
+                await self._attempt(await asyncio.to_thread(self._starting_point))
+            except Crash as crash:
+                self._restarts.spend(crash, "Starting again from the last checkpoint")
+                continue
+            if not self.stop.is_set():
+                steps = len(folder.read("metrics"))
+                folder.end({"steps": steps, "epochs": 0 if steps == job.steps else job.epochs or 0})
+            return
+
+    def _starting_point(self) -> Checkpoint | None:
+        folder = self._plan.folder
+        stored = folder.stored(self._record["identity"])
+        checkpoint = folder.checkpoints.latest(self._progress.warn)
+        if checkpoint:
+            self._progress.say(f"resuming from step {checkpoint.version}")
+        elif stored:
+            require("finished" not in stored, f"the run in {folder.path} kept no checkpoint to go on from")
+            self._progress.warn(f"the run in {folder.path} has no checkpoint; starting again from version 0")
+        return checkpoint
+
+    async def _attempt(self, checkpoint: Checkpoint | None) -> None:
+        began, folder = time.monotonic(), self._plan.folder
+
+        def on_ready() -> None:
+            # Only now, so that an attempt which fails to start changes nothing.
+            folder.begin(self._record, checkpoint)
+            self._progress.say(f"ready after {time.monotonic() - began:.0f} s; writing to {folder.path}")
+
+        self.cast = Cast(self._plan, self._host, checkpoint)
+        try:
+            await Driver(self.cast, self._plan.job, self._restarts, self._progress).drive(on_ready, self.stop)
+        finally:
+            self.cast.dismiss()

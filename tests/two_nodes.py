@@ -1,0 +1,34 @@
+"""Run by test_cluster.py inside the head's network namespace. The GPUs are only Ray's bookkeeping."""
+
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import ray
+
+from asyncrl.pipelines import cluster
+from asyncrl.pipelines import pipeline as front
+from asyncrl.pipelines.hub import ModelShape
+from asyncrl.pipelines.placement import Hardware
+from asyncrl.scripted import ScriptedEngine
+from tests.rig import pipeline
+
+out, address, worker = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+
+front._check = lambda graph: ModelShape(2, 64, 128, 32, 320, 10**5)
+cluster.survey = lambda: Hardware(1, int(ray.cluster_resources().get("GPU", 0)), 80 << 30)
+
+
+def cut_the_link():
+    while not (out / "metrics.jsonl").exists() or (out / "metrics.jsonl").read_text().count("\n") < 5:
+        time.sleep(0.1)
+    subprocess.run(["ip", "-n", worker, "link", "set", "wire", "down"], check=True)
+
+
+threading.Thread(target=cut_the_link, daemon=True).start()
+generators = {"engine": partial(ScriptedEngine, seconds=lambda prompt: 0.1), "replicas": 2}
+graph = pipeline(60, generator=generators, learner={"ranks": 2}, step_seconds=0.1)
+graph.run(out=out, address=address, node_timeout=120, stall_timeout=150)
