@@ -1,8 +1,12 @@
 """The generator: it owns an engine, the episodes in flight, and the version that it has loaded."""
 
 import asyncio
-from tempfile import NamedTemporaryFile
-from typing import Any, ClassVar
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from tempfile import NamedTemporaryFile, TemporaryFile
+from typing import IO, Any, ClassVar
 
 from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, Port, calm_the_collector, together
 from asyncrl.actors.outlet import Outlet
@@ -50,6 +54,14 @@ class Generator(Node, frozen=True, eq=False):
 def _rollout(env: Any) -> Rollout:
     rollout: Rollout = getattr(env, "rollout", env)
     return rollout
+
+
+@contextmanager
+def _spool_file() -> Iterator[tuple[IO[bytes], str]]:
+    """A file that other processes can open. On Linux it has no name, so a kill cannot leave it behind."""
+    linux = sys.platform == "linux"
+    with TemporaryFile() if linux else NamedTemporaryFile() as file:
+        yield file, f"/proc/{os.getpid()}/fd/{file.fileno()}" if linux else file.name
 
 
 class GeneratorActor(Actor):
@@ -100,12 +112,12 @@ class GeneratorActor(Actor):
 
     async def fetch_and_load(self, version: int, layout: Layout) -> None:
         """Take a bucket at a time from the object store. Sampling goes on until all are here."""
-        with NamedTemporaryFile(prefix="asyncrl-weights-") as spool:
+        with _spool_file() as (spool, path):
             for number in range(len(layout.buckets)):
                 bucket = await self._peers.learners[0].bucket(version, number)
                 await asyncio.to_thread(spool.write, bucket.data)
             await asyncio.to_thread(spool.flush)
-            await self.load(Weights(version, layout, Spool(spool.name)))
+            await self.load(Weights(version, layout, Spool(path)))
 
     async def _await_failure(self) -> None:
         raise (await self._failures.take(1))[0]

@@ -50,14 +50,15 @@ class VllmEngine:
         self._broken: BaseException | None = None
 
     async def run(self) -> None:
-        """Waits for an update, and then finds the place in vLLM's output where it took effect.
-
-        Output is read with a delay, so tokens that arrive after an update may have been sampled before
-        it. But it is read in order: all that follows the first token of a new request is new.
-        """
-        while True:
-            await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
-            await self.sample(Request((0,), Sampling(max_new_tokens=1), seed=0))
+        """Polls: vLLM has no event for its death, and never answers a weight update that it died in."""
+        marking = asyncio.create_task(self._mark_updates())
+        try:
+            while not (await asyncio.wait([marking], timeout=1))[0]:
+                if self._llm.errored:
+                    raise RuntimeError("vLLM's engine has died")
+            marking.result()
+        finally:
+            marking.cancel()
 
     async def sample(self, request: Request) -> Sample:
         await self._admit()
@@ -108,6 +109,16 @@ class VllmEngine:
 
     def close(self) -> None:
         self._llm.shutdown()
+
+    async def _mark_updates(self) -> None:
+        """Waits for an update, and then finds the place in vLLM's output where it took effect.
+
+        Output is read with a delay, so tokens that arrive after an update may have been sampled before
+        it. But it is read in order: all that follows the first token of a new request is new.
+        """
+        while True:
+            await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
+            await self.sample(Request((0,), Sampling(max_new_tokens=1), seed=0))
 
     def _generate(self, tokens: Sequence[int], parameters: SamplingParams) -> Any:
         # The salt keeps a request away from prefixes that older weights computed.
