@@ -132,10 +132,10 @@ class LearnerActor(Actor):
             await self._publish()
             if saved:
                 await self._commit(*saved)
+        if batch == "trained":  # first: if the disk has room for only one of them, let it be the model
+            await together(*(rank.export() for rank in self._ranks))
         if self._version > self._saved and (every or batch == "stopped"):
             await self._commit(*await buffer.save())
-        if batch == "trained":
-            await together(*(rank.export() for rank in self._ranks))
 
     def describe(self) -> str:
         if not hasattr(self, "_trainer"):

@@ -101,6 +101,10 @@ class Ledger:
         nothing_left = self._drained and not self._finished
         return not self._training and (self._batches_left <= 0 or nothing_left)
 
+    @property
+    def finished(self) -> list[Ticket]:
+        return list(self._finished.values())
+
     def capacity(self, version: int) -> int:
         """The most groups that may be running, counting a new lease at `version`."""
         batches = min(version - self.released + 1 + self.rules.run_ahead, self._batches_left)
@@ -189,10 +193,6 @@ class Ledger:
         finished = sorted([*self._training, *self._finished.values()])
         waiting = [*map(_unspent, self._running.values()), *self._retries]
         return Saved(self.version, self.rows_leased, self.rules.max_staleness, finished, waiting)
-
-    @property
-    def finished(self) -> list[Ticket]:
-        return list(self._finished.values())
 
     def _readmit(self, saved: Saved) -> None:
         """Oldest first, by the rule for a grant, less the run-ahead: the work is done already."""

@@ -69,6 +69,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "groups_per_step": 6,
         "max_new_tokens": 16,
         "lr": 2e-5,
+        "checkpoint_every": 50,  # so only at the end: each is 1.6 GB
     }
 }
 

@@ -8,7 +8,10 @@ import pytest
 
 from asyncrl import Advantage, Evaluation, Loss, RunError, SingleTurn
 from asyncrl.actors import Filter, Map
+from asyncrl.pipelines.cast import Cast
 from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
+from asyncrl.wire import Batch, Parcel
+from tests.batches import make_group
 from tests.rig import Run, pipeline, read, rows, varied
 
 
@@ -283,3 +286,24 @@ async def test_a_line_of_a_log_is_one_line_to_every_reader(tmp_path):
         await Run(pipeline(1, Map(separators)), tmp_path)
     [line] = read(tmp_path, "groups")
     assert "a\x85b\u2028c\u2029d\ne" in line["reason"]
+
+
+async def test_steps_that_are_asked_for_together_run_one_at_a_time(tmp_path):
+    calls = []
+
+    class Recording(ScriptedTrainer):
+        def forward_backward(self, packs, loss):
+            calls.append("backward")
+            return super().forward_backward(packs, loss)
+
+        def optim_step(self, lr, max_grad_norm):
+            calls.append("update")
+            return 0.0
+
+    run = Run(pipeline(4, learner={"trainer": partial(Recording, seconds=0.02)}), tmp_path)
+    cast, group = Cast(run.supervisor._plan, run), make_group([2, 3], [0, 1])
+    parcels = [Parcel(group.lease, "finished").holding(group)]
+    with run.folder.locked():
+        await cast.leader.start(cast.peers("learner"))
+    await asyncio.gather(*(cast.leader.step(Batch(step, 1, parcels)) for step in (1, 2)))
+    assert calls == ["backward", "update"] * 2
