@@ -2,10 +2,12 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from typing import ClassVar, get_args
 
 from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, together
 from asyncrl.errors import require_choice
+from asyncrl.evaluation import Pins
 from asyncrl.queues import Signal
 from asyncrl.weights import Collective, Layout, Transport, Weights, choose_transport
 
@@ -30,12 +32,14 @@ class BroadcasterActor(Actor):
         self._newest = 0
         self._layouts: dict[int, Layout] = {}  # of the snapshots that the learner keeps
         self._reading: dict[int, int] = {}  # a version, by generator
+        self._pins = Pins()
         self._changed = Signal()
 
     async def run(self) -> None:
         """Serves each generator, and waits for one that takes another's place."""
         served: set[int] = set()
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow_pins())
             while True:
                 for index in await self._changed.until(lambda: self._peers.generators.keys() - served):
                     served.add(index)
@@ -49,11 +53,26 @@ class BroadcasterActor(Actor):
         loads = [f"generator {index} to load version {version}" for index, version in self._reading.items()]
         return f"waits for {', '.join(loads) or f'version {self._newest + 1}'}"
 
-    async def publish(self, version: int, layout: Layout) -> None:
+    async def publish(self, version: int, layout: Layout, pins: Pins) -> None:
         self._newest = max(self._newest, version)
         self._layouts[version] = layout
+        await self._note(pins)
+
+    async def _follow_pins(self) -> None:
+        """Waits for an evaluation to end, or to move to another generator."""
+        with suppress(PeerLost):
+            while True:
+                await self._note(await self._peers.buffer.pins(self._pins.serial))
+
+    async def _note(self, pins: Pins) -> None:
+        self._pins = max(self._pins, pins, key=lambda each: each.serial)
         self._changed.fire()
         await self._free()
+
+    def _due(self, index: int, held: int) -> list[int]:
+        """The version that this generator should load, if there is one."""
+        version = self._pins.version if index in self._pins.generators else self._newest
+        return [version] if version in self._layouts and version > held else []
 
     async def _serve_for_life(self, index: int) -> None:
         with suppress(PeerLost):
@@ -71,10 +90,11 @@ class BroadcasterActor(Actor):
         if transport == "auto":
             transport = choose_transport(await learner.device(), device)
 
-        version = 0
+        version = await generator.version()
+        await self._note(await self._peers.buffer.pins(-1))  # it may have been pinned as it joined
         while True:
-            await self._changed.until(lambda held=version: self._newest > held)  # type: ignore[misc]
-            version = self._reading[index] = self._newest
+            [version] = await self._changed.until(partial(self._due, index, version))
+            self._reading[index] = version
             layout = self._layouts[version]
             if transport == "ipc":
                 await generator.load(Weights(version, layout, await learner.share(version)))
@@ -86,8 +106,8 @@ class BroadcasterActor(Actor):
             await self._free()
 
     async def _free(self) -> None:
-        """A snapshot goes when there is a newer one and its last reader has finished."""
-        unused = list(self._layouts.keys() - {self._newest, *self._reading.values()})
+        """A snapshot goes when there is a newer one, and no reader or evaluation needs it."""
+        unused = list(self._layouts.keys() - {self._newest, self._pins.version, *self._reading.values()})
         for version in unused:
             del self._layouts[version]
         if unused:

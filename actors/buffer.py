@@ -6,14 +6,16 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, get_args
 
+from msgspec import structs
+
 from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Port, calm_the_collector
 from asyncrl.checkpoints import Checkpoint
-from asyncrl.data import check_rows
+from asyncrl.data import Source
 from asyncrl.desk import Desk, Work
 from asyncrl.errors import RunError, require, require_choice, require_count
-from asyncrl.evaluation import Evaluation
+from asyncrl.evaluation import Evaluation, Pins
 from asyncrl.ledger import OnStale
-from asyncrl.messages import Row, Sampling
+from asyncrl.messages import Sampling
 from asyncrl.queues import Signal
 from asyncrl.records import SavedDesk
 from asyncrl.runfolder import Log, RunFolder
@@ -23,12 +25,15 @@ News = tuple[str, Any]  # a line of the metrics or the evals, or a "warning"
 
 
 class Buffer(Node, frozen=True, eq=False):
-    """Leases `rows` out, and releases their groups in batches within the staleness bound."""
+    """Leases `rows` out, and releases their groups in batches within the staleness bound.
+
+    `rows` is a list of dicts, an iterator of them, a Source, or a list of Sources to mix.
+    """
 
     takes: ClassVar[Cargo] = "groups"
     gives: ClassVar[Cargo] = "batches"
 
-    rows: Sequence[Row]
+    rows: Any
     groups_per_step: int = 64
     group_size: int = 8
     sampling: Sampling = Sampling()
@@ -38,11 +43,21 @@ class Buffer(Node, frozen=True, eq=False):
     retries: int = 2
     patience: int | None = None
     evaluations: Sequence[Evaluation] = ()
-    source: str = "train"
     shuffle: bool = True
+    filter_flat: bool = False
+    max_error_rate: float = 0.5
+    max_prompt_tokens: int | None = None
+    on_too_long: Literal["skip", "error"] = "skip"
 
     def __post_init__(self) -> None:
-        check_rows(self.rows, "the training data")
+        rows = [self.rows] if isinstance(self.rows, Source) else self.rows
+        mixed = isinstance(rows, list | tuple) and rows and all(isinstance(each, Source) for each in rows)
+        structs.force_setattr(self, "rows", tuple(rows) if mixed else (Source(rows),))
+        require_count(1, max_prompt_tokens=self.max_prompt_tokens)
+        require_choice(("skip", "error"), on_too_long=self.on_too_long)
+        require(
+            0 <= self.max_error_rate <= 1, f"max_error_rate must be from 0 to 1, not {self.max_error_rate}"
+        )
         require_count(
             1, groups_per_step=self.groups_per_step, group_size=self.group_size, patience=self.patience
         )
@@ -54,8 +69,14 @@ class Buffer(Node, frozen=True, eq=False):
             self.sampling.top_p == 1 and self.sampling.top_k is None,
             "top_p and top_k are for evaluation only: in training they would bias every importance ratio",
         )
-        names = [evaluation.name for evaluation in self.evaluations]
-        require(len(set(names)) == len(names), f"evaluations need names of their own, not {names}")
+        names = [each.name for each in self.sources] + [each.name for each in self.evaluations]
+        require(
+            len(set(names)) == len(names), f"sources and evaluations need names of their own, not {names}"
+        )
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return tuple(self.rows)
 
     @property
     def leases(self) -> Port:
@@ -71,6 +92,7 @@ class BufferActor(Actor):
         self._desk = Desk(work, saved, evaluated, first_id=max(time.time_ns() // 1000, last_id + 1))
         self._elapsed = saved.elapsed if saved else 0.0
         self._folder = folder
+        self._rows_ahead = work.rules.groups_per_step
         self._moves = 0
         self._changed = Signal()
         self._news: deque[News] = deque(maxlen=1000)  # a slow terminal must not slow the run
@@ -80,13 +102,15 @@ class BufferActor(Actor):
 
     async def run(self) -> None:
         """Waits for something to write down, until the run is over."""
-        desk = self._desk
+        desk, health = self._desk, self._desk.health
         calm_the_collector()
         self._began = time.monotonic() - self._elapsed
         self._changed.fire()
-        while desk.lines or desk.stuck or not self._over:
-            await self._changed.until(lambda: bool(desk.lines or desk.warnings or desk.stuck or self._over))
-            if stuck := desk.stuck:
+        while desk.lines or health.stuck or not self._over:
+            await self._changed.until(
+                lambda: bool(desk.lines or health.warnings or health.stuck or self._over)
+            )
+            if stuck := health.stuck:
                 raise RunError(stuck)
             await self._write()
 
@@ -108,6 +132,23 @@ class BufferActor(Actor):
 
     async def join(self, generator: int) -> None:
         self._desk.join(generator)
+        self._changed.fire()
+
+    async def pins(self, after: int) -> Pins:
+        """Waits for pins that are newer than the serial `after`."""
+        await self._changed.until(lambda: self._desk.evaluator.pins.serial > after)
+        return self._desk.evaluator.pins
+
+    async def rows_wanted(self, source: str) -> int:
+        """Waits until an iterator's rows run low, and says how many there should be."""
+        mix = self._desk.mix
+        await self._changed.until(lambda: len(mix.rows[source]) <= mix.drawn[source] + self._rows_ahead // 2)
+        return mix.drawn[source] + self._rows_ahead
+
+    async def rows_added(self, source: str, ended: bool) -> None:
+        if ended:
+            self._desk.mix.growing.discard(source)
+        self._changed.fire()
 
     async def retire(self, generator: int) -> None:
         self._desk.retire(generator)
@@ -140,12 +181,13 @@ class BufferActor(Actor):
         self._changed.fire()
         return found
 
-    async def end_step(self, metrics: dict[str, Any]) -> None:
+    async def end_step(self, metrics: dict[str, Any]) -> Pins:
         if not self._open:
             raise PeerLost("the buffer has closed")
         self._moves += 1
         self._desk.end_step(metrics, self._now)
         self._changed.fire()
+        return self._desk.evaluator.pins
 
     async def save(self) -> tuple[bytes, dict[str, int]]:
         """The desk, and the sizes of the logs, at one and the same moment."""
@@ -195,9 +237,9 @@ class BufferActor(Actor):
         lines, desk.lines = desk.lines, []
         for log in ("groups", "evals", "metrics"):  # a step's line comes after its groups
             await self._append(log, [line for name, line in lines if name == log])
-        self._news.extend(("warning", text) for text in desk.warnings)
+        self._news.extend(("warning", text) for text in desk.health.warnings)
         self._news.extend(line for line in lines if line[0] != "groups")
-        desk.warnings.clear()
+        desk.health.warnings.clear()
         self._changed.fire()
 
     async def _append(self, log: Log, lines: list[dict[str, Any]]) -> None:

@@ -1,25 +1,28 @@
 """The generator: it owns an engine, the episodes in flight, and the version that it has loaded."""
 
 import asyncio
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from tempfile import NamedTemporaryFile, TemporaryFile
-from typing import IO, Any, ClassVar
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, ClassVar
 
 from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, Port, calm_the_collector, together
 from asyncrl.actors.outlet import Outlet
+from asyncrl.endpoint import Endpoints
 from asyncrl.engines import EngineFactory, EngineSettings, build_engine
-from asyncrl.envs import Env, Rollout
+from asyncrl.envs import Env, Rollout, SingleTurn
+from asyncrl.envs.base import check_env
 from asyncrl.errors import require, require_choice, require_count, require_positive
+from asyncrl.policy import Limits
 from asyncrl.queues import Queue
-from asyncrl.rollout import GroupRollout
-from asyncrl.usercode import is_async
+from asyncrl.rollout import GroupRollout, Setting
+from asyncrl.sharedfile import SharedFile
 from asyncrl.weights import Device, Layout, Spool, Weights
 
 # Options on which the learner's logprobs and the weight updates depend.
 _RESERVED = ("model", "dtype", "generation_config", "logprobs_mode", "worker_extension_cls")
+
+MAX_THREADS = 4096  # made as needed: every episode may be waiting in `asyncio.to_thread`
 
 
 class Generator(Node, frozen=True, eq=False):
@@ -29,20 +32,21 @@ class Generator(Node, frozen=True, eq=False):
     gives: ClassVar[Cargo] = "groups"
 
     model: str
-    env: Env | Rollout
+    env: Env | Rollout | None = None
     replicas: int | None = None
     engine: str | EngineFactory = "auto"
     timeout: float = 1800.0
-    options: dict[str, Any] = {}  # noqa: RUF012
-    template_options: dict[str, Any] = {}  # noqa: RUF012
+    limits: Limits = Limits()
+    options: dict[str, Any] = {}
+    template_options: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         require_count(1, replicas=self.replicas)
         require_positive(timeout=self.timeout)
         if not callable(self.engine):
             require_choice(("auto", "vllm", "transformers"), engine=self.engine)
-        require(not isinstance(self.env, type), f"env must be an instance, not the class {self.env!r}")
-        require(is_async(_rollout(self.env)), "env must be, or have, `async def rollout(row, policy)`")
+        if self.env is not None:
+            check_env(self.env)
         for name in _RESERVED:
             require(name not in self.options, f"asyncrl sets the engine option {name!r} itself")
 
@@ -51,22 +55,13 @@ class Generator(Node, frozen=True, eq=False):
         return Port(self, "weights", inward=True)
 
 
-def _rollout(env: Any) -> Rollout:
-    rollout: Rollout = getattr(env, "rollout", env)
-    return rollout
-
-
-@contextmanager
-def _spool_file() -> Iterator[tuple[IO[bytes], str]]:
-    """A file that other processes can open. On Linux it has no name, so a kill cannot leave it behind."""
-    linux = sys.platform == "linux"
-    with TemporaryFile() if linux else NamedTemporaryFile() as file:
-        yield file, f"/proc/{os.getpid()}/fd/{file.fileno()}" if linux else file.name
-
-
 class GeneratorActor(Actor):
-    def __init__(self, index: int, spec: Generator, settings: EngineSettings) -> None:
+    def __init__(
+        self, index: int, spec: Generator, settings: EngineSettings, envs: Mapping[str, Any]
+    ) -> None:
+        """`envs` has the environment of each source and evaluation."""
         self._index = index
+        self._envs = envs
         self._spec = spec
         self._settings = settings
         self._rollouts: dict[int, GroupRollout] = {}
@@ -75,13 +70,21 @@ class GeneratorActor(Actor):
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
         self._outlet = Outlet(peers)
+        self._endpoints = Endpoints()
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
         self._engine = await asyncio.to_thread(build_engine, self._spec.engine, self._settings)
         calm_the_collector()
 
     async def run(self) -> None:
-        await together(self._engine.run(), self._outlet.run(), self._take_leases(), self._await_failure())
+        loops = self._engine.run(), self._outlet.run(), self._endpoints.run()
+        await together(*loops, self._take_leases(), self._await_failure())
 
     async def close(self) -> None:
+        for rollout in self._rollouts.values():
+            rollout.cancel()
+        for env in self._envs.values():
+            if isinstance(env, SingleTurn):
+                await env._close()
         if hasattr(self, "_engine"):
             await asyncio.to_thread(self._engine.close)
 
@@ -101,6 +104,9 @@ class GeneratorActor(Actor):
     async def device(self) -> Device:
         return self._engine.device
 
+    async def version(self) -> int:
+        return self._engine.version
+
     async def load(self, weights: Weights) -> None:
         """It waits for the engine alone, never for room in a queue."""
         try:
@@ -112,24 +118,24 @@ class GeneratorActor(Actor):
 
     async def fetch_and_load(self, version: int, layout: Layout) -> None:
         """Take a bucket at a time from the object store. Sampling goes on until all are here."""
-        with _spool_file() as (spool, path):
+        with closing(SharedFile()) as spool:
             for number in range(len(layout.buckets)):
                 bucket = await self._peers.learners[0].bucket(version, number)
-                await asyncio.to_thread(spool.write, bucket.data)
-            await asyncio.to_thread(spool.flush)
-            await self.load(Weights(version, layout, Spool(path)))
+                await asyncio.to_thread(spool.append, bucket.data)
+            await self.load(Weights(version, layout, Spool(spool.path)))
 
     async def _await_failure(self) -> None:
         raise (await self._failures.take(1))[0]
 
     async def _take_leases(self) -> None:
         """Waits for a lease. A step's end, a lost group or new weights make room for one."""
-        rollout = _rollout(self._spec.env)
+        setting = Setting(self._engine, self._endpoints, self._spec.limits, self._spec.timeout)
+        await self._peers.buffer.announce(self._index, self._engine.version, 0.0)
         async with asyncio.TaskGroup() as groups:
             while True:
                 grant = await self._peers.buffer.lease(self._index)
                 for lease in grant.leases:
-                    self._rollouts[lease.id] = GroupRollout(lease, self._engine, rollout, self._spec.timeout)
+                    self._rollouts[lease.id] = GroupRollout(lease, self._envs[lease.source], setting)
                     groups.create_task(self._deliver(lease.id))
                 for lease_id in self._rollouts.keys() & grant.cancelled:
                     self._rollouts[lease_id].cancel()

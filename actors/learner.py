@@ -14,12 +14,13 @@ from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, calm_the_co
 from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.errors import require, require_choice, require_count, require_positive
+from asyncrl.evaluation import Pins
 from asyncrl.losses import Loss, ppo
 from asyncrl.messages import Array
 from asyncrl.runfolder import RunFolder
 from asyncrl.seeds import derive_seed
 from asyncrl.training import Rendezvous, Totals, TrainerFactory, TrainerSettings, build_trainer
-from asyncrl.training.batching import check_lag, prepare
+from asyncrl.training.batching import Truncation, check_lag, prepare
 from asyncrl.training.packing import Pack, pack_for_ranks
 from asyncrl.weights import Collective, Device, Ipc
 from asyncrl.wire import Batch
@@ -48,12 +49,14 @@ class Learner(Node, frozen=True, eq=False):
     weight_decay: float = 0.0
     loss: Loss | Callable[..., Any] = ppo()
     advantage: Advantage | AdvantageFunction = Advantage(group_relative)
+    mask_truncated: bool = False
+    truncation_penalty: float = 0.0
     token_budget: int | None = None
     dtype: str = "auto"
     compile: bool | None = None
     checkpoint_every: int = 25
     keep_checkpoints: int = 2
-    options: dict[str, Any] = {}  # noqa: RUF012
+    options: dict[str, Any] = {}
     trainer: TrainerFactory | None = None
 
     def __post_init__(self) -> None:
@@ -61,7 +64,12 @@ class Learner(Node, frozen=True, eq=False):
             1, ranks=self.ranks, token_budget=self.token_budget, keep_checkpoints=self.keep_checkpoints
         )
         require_count(0, warmup_steps=self.warmup_steps, checkpoint_every=self.checkpoint_every)
-        require_positive(or_zero=True, lr=self.lr, weight_decay=self.weight_decay)
+        require_positive(
+            or_zero=True,
+            lr=self.lr,
+            weight_decay=self.weight_decay,
+            truncation_penalty=self.truncation_penalty,
+        )
         require_positive(max_grad_norm=self.max_grad_norm)
         require_choice(("auto", "bfloat16", "float32"), dtype=self.dtype)
         require(
@@ -123,13 +131,13 @@ class LearnerActor(Actor):
             await self.linger()
         buffer, every = self._peers.buffer, self._spec.checkpoint_every
         if self._checkpoint:
-            await self._publish()
+            await self._publish(Pins())
         while isinstance(batch := await buffer.next_batch(), Batch):
             # The ledger hears first, so that no generator names a version that it does not know.
-            await buffer.end_step(await self.step(batch))
+            pins = await buffer.end_step(await self.step(batch))
             # And is saved before the new weights go out, which makes a synchronous run resume exactly.
             saved = await buffer.save() if every and batch.step % every == 0 else None
-            await self._publish()
+            await self._publish(pins)
             if saved:
                 await self._commit(*saved)
         if batch == "trained":  # first: if the disk has room for only one of them, let it be the model
@@ -215,8 +223,8 @@ class LearnerActor(Actor):
         if snapshot := await self._compute(self._trainer.snapshot):
             self._snapshots[self._version] = snapshot
 
-    async def _publish(self) -> None:
-        await self._peers.broadcaster.publish(self._version, self._snapshots[self._version].layout)
+    async def _publish(self, pins: Pins) -> None:
+        await self._peers.broadcaster.publish(self._version, self._snapshots[self._version].layout, pins)
 
     async def _commit(self, desk: bytes, logs: dict[str, int]) -> None:
         """The generators go on meanwhile, as far as the staleness bound lets them."""
@@ -230,7 +238,8 @@ class LearnerActor(Actor):
     def _share_out(self, batch: Batch) -> list[list[Pack]]:
         groups = [parcel.open() for parcel in batch.parcels]
         check_lag(groups, batch.step, batch.max_staleness)
-        data = prepare(groups, self._advantage, self._loss)
+        truncation = Truncation(self._spec.mask_truncated, self._spec.truncation_penalty)
+        data = prepare(groups, self._advantage, self._loss, truncation)
         return pack_for_ranks(data, self._settings.token_budget, self._settings.ranks)
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -4,13 +4,14 @@ This is the vocabulary. A graph's nodes are in `asyncrl.actors`, and the graph i
 """
 
 from asyncrl.advantages import Advantage
-from asyncrl.data import load_rows
-from asyncrl.envs import Env, SingleTurn
+from asyncrl.data import Source, load_rows
+from asyncrl.envs import Env, Prompt, SingleTurn, Stepwise, ToolUse
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.evaluation import Evaluation
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.messages import Group, Lease, Sampling, TokenSequence, Trajectory
-from asyncrl.policy import Policy, Reply
+from asyncrl.policy import LimitReached, Limits, Policy, Reply
+from asyncrl.rewards import Reward
 
 __all__ = [
     "Advantage",
@@ -19,14 +20,21 @@ __all__ = [
     "Evaluation",
     "Group",
     "Lease",
+    "LimitReached",
+    "Limits",
     "Loss",
     "MicroBatch",
     "Policy",
+    "Prompt",
     "Reply",
+    "Reward",
     "RunError",
     "Sampling",
     "SingleTurn",
+    "Source",
+    "Stepwise",
     "TokenSequence",
+    "ToolUse",
     "Trajectory",
     "load_rows",
 ]

@@ -5,7 +5,12 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+from asyncrl.toolcalls import Message, spell_out
+
 Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+_MARK = "\0reply\0"
 
 
 class Chat:
@@ -14,12 +19,26 @@ class Chat:
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
         self._tokenizer = tokenizer
         self._options = dict(template_options or {})
+        self._knows_tools = "tools" in str(tokenizer.chat_template)
         self._render = lru_cache(maxsize=64)(self._render_json)
         self._encode = lru_cache(maxsize=64)(self._encode_text)
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """The text that asks for the assistant's next turn. Without a template, the contents alone."""
-        return self._render(json.dumps([dict(message) for message in messages]))
+        return self._render(json.dumps([messages, tools], default=_plain))
+
+    def after_reply(
+        self, messages: Sequence[Message], place: int, tools: Tools, last_token: int
+    ) -> tuple[int, ...] | None:
+        """The tokens that follow the assistant's message at `place`, whose own ended in `last_token`."""
+        marked = [*messages[:place], {"role": "assistant", "content": _MARK}, *messages[place + 1 :]]
+        try:
+            _, found, rest = self.render(marked, tools).partition(_MARK)
+        except Exception:  # some templates will not show a tool's result without its call
+            return None
+        if not self.decode([last_token]):  # an end token, which the template would write again
+            rest = rest.removeprefix(self.decode([last_token], special=True))
+        return self.encode(rest) if found else None
 
     def start(self, text: str) -> tuple[int, ...]:
         """Encode rendered text that begins a sequence. A template writes its own BOS, if it wants one."""
@@ -36,16 +55,23 @@ class Chat:
         return text
 
     def _render_json(self, dumped: str) -> str:
-        messages = json.loads(dumped)
+        messages, tools = json.loads(dumped)
+        if not self._knows_tools:
+            messages, tools = spell_out(messages, tools), None
         if not self._tokenizer.chat_template:
             return "".join(message["content"] for message in messages)
         text: str = self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, **self._options
+            messages, tools=tools or None, tokenize=False, add_generation_prompt=True, **self._options
         )
         return text
 
     def _encode_text(self, text: str, add_special: bool) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=add_special))
+
+
+def _plain(value: Any) -> Any:
+    """An agent may hand back the objects of its client library."""
+    return value.model_dump() if hasattr(value, "model_dump") else dict(value)
 
 
 def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:

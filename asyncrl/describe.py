@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from asyncrl.data.sources import Source, Stream
+
 _SECRET = re.compile(r"(^|[_-])(token|key|secret|password|authorization)$", re.IGNORECASE)
 
 
@@ -16,7 +18,9 @@ def describe(value: Any, name: str = "") -> Any:
         return "(hidden)"
     if value is None or isinstance(value, str | int | float):
         return value
-    if name == "rows":
+    if isinstance(value, Stream):
+        return "an iterator"
+    if name == "rows" and not isinstance(value, Source) and not isinstance(value[0], Source):
         return len(value)
     if isinstance(value, msgspec.Struct):
         value = msgspec.structs.asdict(value)

@@ -10,26 +10,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from asyncrl.data import row_order
-from asyncrl.evaluation import Evaluation, Tally
+from asyncrl.data.mix import Mix, Shelf
+from asyncrl.evaluation import Evaluation, Evaluator, Tally
+from asyncrl.health import Health
 from asyncrl.ledger import Ledger, Rules, Settled
-from asyncrl.messages import Lease, Row, Sampling, is_valid
-from asyncrl.metrics import Counts, Meter
+from asyncrl.messages import Lease, Sampling, is_valid
+from asyncrl.metrics import Counts, Meter, by_source
 from asyncrl.records import Leased, SavedDesk, SavedGroup, group_line
 from asyncrl.runfolder import Log
 from asyncrl.seeds import derive_seed
 from asyncrl.wire import Batch, Grant, Parcel, Summary
 
-FLAT_GROUPS_WARNING = 32  # this many trained groups, none with rewards that differ
-
 
 class Work(Struct, frozen=True, kw_only=True):
     """What a run is to do."""
 
-    rows: Sequence[Row]
-    source: str
+    shelves: Sequence[Shelf]
     shuffle: bool
     epochs: int | None
     seed: int
@@ -37,44 +35,55 @@ class Work(Struct, frozen=True, kw_only=True):
     group_size: int
     sampling: Sampling
     evaluations: Sequence[Evaluation]
+    left_out: dict[str, frozenset[int]]
     rewards_needed: int  # valid ones, for a group to train
+    needs_variance: bool
     patience: int
+    max_error_rate: float
     generators: int
+
+    @property
+    def most_open(self) -> int:
+        return self.rules.groups_per_step * (1 + self.rules.run_ahead)
 
 
 class _Generator(Struct):
     joined_at: int  # the version that it must hold before it is given anything
-    version: int = 0
+    version: int = -1  # until it says
     episodes: int = 0  # leased to it, and not yet back
     cancelled: list[int] = []
 
 
 class Desk:
-    """Lines for the logs gather in `lines`, and words for the user in `warnings`, until they are taken."""
+    """Lines for the logs gather in `lines` until they are taken."""
 
     def __init__(
-        self, work: Work, saved: SavedDesk | None = None, evaluated: Sequence[str] = (), first_id: int = 0
+        self,
+        work: Work,
+        saved: SavedDesk | None = None,
+        evaluated: Sequence[tuple[str, int]] = (),
+        first_id: int = 0,
     ) -> None:
-        """`evaluated` names the evaluations that the saved version has had."""
+        """`evaluated` has the name and version of each evaluation that is in the log."""
         self.lines: list[tuple[Log, dict[str, Any]]] = []
-        self.warnings: list[str] = []
-        self.stuck: str | None = None  # why the run cannot go on
+        self.health = Health(work.patience, work.max_error_rate, window=max(32, 2 * work.most_open))
+        self.mix = Mix(work.shelves, work.epochs, work.seed if work.shuffle else None)
+        self.evaluator = Evaluator(work.evaluations, work.rules.retries, work.left_out, evaluated)
         self._work = work
-        order = row_order(work.source, len(work.rows), work.epochs, work.seed if work.shuffle else None)
-        self._ledger = Ledger(order, work.rules, saved.ledger if saved else None, first_id)
+        self._ledger = Ledger(self.mix, work.rules, saved.ledger if saved else None, first_id)
         self._generators = {number: _Generator(self._ledger.version) for number in range(work.generators)}
         groups = saved.groups if saved else {}
-        self._leased = {t.id: groups[t.id].restore(work.rows, t.deadline) for t in self._ledger.finished}
+        self._leased = {t.id: groups[t.id].restore(self.mix.rows, t.deadline) for t in self._ledger.finished}
         self._meter = Meter(saved.counts, saved.elapsed) if saved else Meter(Counts(), 0)
         self._evaluation_ids = itertools.count(-1, -1)  # the ledger's count up
-        self._evaluated = {(name, self._ledger.version) for name in evaluated}
         self._dropped: set[int] = set()  # cancelled as stale, and yet to say how far they got
-        self._tallies: list[Tally] = []
         self._step_started: float | None = None
-        self._untrained = 0  # groups in a row
-        self._warned: set[str] = set()
-        self._varied = False
-        self._evaluate()
+
+        for name, version in saved.evaluating if saved else ():
+            if version < self._ledger.version and (name, version) not in evaluated:  # its weights are gone
+                missed = {"name": name, "version": version, "rows": 0, "reward_mean": None, "missed": True}
+                self.lines.append(("evals", missed))
+        self._evaluate(first=True)
 
     @property
     def trained(self) -> bool:
@@ -83,15 +92,17 @@ class Desk:
 
     @property
     def done(self) -> bool:
-        return self._ledger.done and not self._tallies
+        return self._ledger.done and not self.evaluator.tallies
 
     def join(self, generator: int) -> None:
         self._generators[generator] = _Generator(self._ledger.version)
+        self.evaluator.join(generator)
 
     def retire(self, generator: int) -> None:
         """It has died. Its share goes to the others, and its rows are leased again."""
         self.reissue(lambda leased: leased.generator == generator)
         self._generators.pop(generator, None)
+        self.evaluator.retire(generator)
 
     def reissue(self, is_lost: Callable[[Leased], bool]) -> None:
         for leased in [each for each in self._leased.values() if each.parcel is None and is_lost(each)]:
@@ -102,17 +113,20 @@ class Desk:
                 self._ledger.revoke(leased.lease.id)
 
     def announce(self, generator: int, version: int, paused: float) -> None:
-        if generator in self._generators:
-            self._generators[generator].version = version
+        if holder := self._generators.get(generator):
+            holder.version = max(holder.version, version)
             self._meter.paused(paused)
 
     def grant(self, generator: int, now: float) -> Grant | None:
         """What this generator should start and give up. It gets at most an equal share of what may run."""
         holder = self._generators.get(generator)
-        if holder is None or holder.version < holder.joined_at:
+        if holder is None:
             return None
         leases = []
-        while leased := self._lease_evaluation(generator, now) or self._lease_training(generator, now):
+        lease = (
+            self._lease_evaluation if generator in self.evaluator.pins.generators else self._lease_training
+        )
+        while leased := lease(generator, now):
             self._leased[leased.lease.id] = leased
             holder.episodes += leased.lease.group_size
             leases.append(leased.lease)
@@ -131,7 +145,9 @@ class Desk:
         try:
             leased.trajectories = parcel.summaries()
         except msgspec.DecodeError as error:
-            parcel = parcel.ended("failed", f"a stage returned a malformed trajectory: {error}")
+            parcel = Parcel(
+                parcel.lease, "failed", reason=f"a stage returned a malformed trajectory: {error}"
+            )
         leased.parcel, leased.finished_at = parcel, now
         if leased.tally:
             self._receive_evaluation(leased, parcel, leased.tally)
@@ -139,8 +155,9 @@ class Desk:
             self._receive_training(leased, parcel)
 
     def release(self, now: float) -> Batch | None:
-        """The next batch, if it can start. None can during an evaluation, which keeps its version loaded."""
-        if self._tallies:
+        """The next batch, if it can start. An evaluation holds it up if it has every generator, or would
+        not be the only one."""
+        if self.evaluator.tallies and (not self._free or self.evaluator.is_due(self._ledger.version + 1)):
             return None
         tickets, stale = self._ledger.release()
         if not tickets:
@@ -163,22 +180,13 @@ class Desk:
         groups = [self._usable(self._leased[ticket.id].trajectories) for ticket, _ in settled]
         self._write(settled)
         line = self._meter.step(self._ledger.version, groups, self._step_started, now)
+        if len(self._work.shelves) > 1:
+            line |= by_source([ticket.row.source for ticket, _ in settled], groups)
         line |= {"rows_leased": self._ledger.rows_leased, "max_staleness": self._work.rules.max_staleness}
         self.lines.append(("metrics", line | learner_metrics))
         self._step_started = None
-
-        self._varied |= line["groups_varied"] > 0
-        if (
-            self._work.rewards_needed > 1
-            and not self._varied
-            and line["groups_trained"] >= FLAT_GROUPS_WARNING
-        ):
-            sample = groups[0][0]
-            self._warn(
-                "flat",
-                f"in all {line['groups_trained']} groups so far the rewards were equal, so nothing is being "
-                f"learned. This sample scored {sample.reward}: {sample.text[:200]!r}",
-            )
+        if self._work.rewards_needed > 1:
+            self.health.stepped(line, groups[0][0])
         self._evaluate()
 
     def stop(self) -> None:
@@ -187,7 +195,10 @@ class Desk:
     def save(self, now: float) -> SavedDesk:
         saved = self._ledger.save()
         groups = {ticket.id: SavedGroup.of(self._leased[ticket.id]) for ticket in saved.finished}
-        return SavedDesk(saved, groups, copy.deepcopy(self._meter.counts), now)
+        evaluating = [(tally.evaluation.name, tally.version) for tally in self.evaluator.tallies]
+        return SavedDesk(
+            saved, groups, copy.deepcopy(self._meter.counts), now, dict(self.mix.drawn), evaluating
+        )
 
     def describe(self) -> str:
         running = [leased for leased in self._leased.values() if leased.parcel is None]
@@ -197,19 +208,26 @@ class Desk:
             f"is at version {self._ledger.version}, with {len(self._ledger.finished)} finished groups for a "
             f"batch of {self._work.rules.groups_per_step}, and waits for {len(running)} more ({oldest}); "
             f"the generators hold the versions {versions}"
-        )
+        ) + "".join(f"; it waits for a row from the iterator of {name}" for name in self.mix.waits_for)
+
+    @property
+    def _free(self) -> int:
+        """How many generators take leases for training."""
+        return len(self._generators) - len(self.evaluator.pins.generators)
 
     def _call_off(self, leased: Leased) -> None:
         holder = self._generators[leased.generator]
         holder.episodes -= leased.lease.group_size
         holder.cancelled.append(leased.lease.id)
 
-    def _has_room(self, holder: _Generator, groups: int) -> bool:
-        return holder.episodes < self._work.group_size * math.ceil(groups / len(self._generators))
+    def _has_room(self, holder: _Generator, groups: int, sharers: int) -> bool:
+        return holder.episodes < self._work.group_size * math.ceil(groups / sharers)
 
     def _lease_training(self, generator: int, now: float) -> Leased | None:
         holder, work = self._generators[generator], self._work
-        room = self._has_room(holder, self._ledger.capacity(holder.version))
+        if holder.version < holder.joined_at or self.mix.waits_for:
+            return None
+        room = self._has_room(holder, self._ledger.capacity(holder.version), self._free)
         if not room or not (ticket := self._ledger.grant(holder.version)):
             return None
         lease = Lease(
@@ -217,19 +235,19 @@ class Desk:
             source=ticket.row.source,
             epoch=ticket.row.epoch,
             index=ticket.row.number,
-            row=work.rows[ticket.row.number],
+            row=self.mix.rows[ticket.row.source][ticket.row.number],
             group_size=work.group_size,
             sampling=work.sampling,
             seed=derive_seed(work.seed, *ticket.row, ticket.attempt),
             deadline=ticket.deadline,
         )
-        return Leased(lease, generator, now)
+        return Leased(lease, generator, now, retried=ticket.attempt > 0)
 
     def _lease_evaluation(self, generator: int, now: float) -> Leased | None:
         holder, work = self._generators[generator], self._work
-        if not self._has_room(holder, work.rules.groups_per_step * (1 + work.rules.run_ahead)):
+        if not self._has_room(holder, work.most_open, len(self._generators)):
             return None
-        for tally in self._tallies:
+        for tally in self.evaluator.tallies:
             if tally.version == holder.version and (number := tally.next_row()) is not None:
                 evaluation = tally.evaluation
                 lease = Lease(
@@ -239,7 +257,7 @@ class Desk:
                     index=number,
                     row=evaluation.rows[number],
                     group_size=evaluation.group_size,
-                    sampling=evaluation.sampling or structs.replace(work.sampling, temperature=0),
+                    sampling=evaluation.resolve_sampling(work.sampling),
                     seed=derive_seed(work.seed, evaluation.name, number),
                     evaluation=evaluation.name,
                     version=tally.version,
@@ -249,49 +267,46 @@ class Desk:
 
     def _receive_training(self, leased: Leased, parcel: Parcel) -> None:
         lease, needed = leased.lease, self._work.rewards_needed
-        usable = len(self._usable(leased.trajectories))
-        self._meter.arrived(parcel, usable=usable, training=self._step_started is not None)
-        if parcel.verdict == "finished" and usable < max(1, needed):
-            reason = f"{usable} of {lease.group_size} episodes have a valid reward, and {needed} must"
+        usable = self._usable(leased.trajectories)
+        self._meter.arrived(parcel, usable=len(usable), training=self._step_started is not None)
+        if parcel.verdict == "finished" and len(usable) < max(1, needed):
+            reason = f"{len(usable)} of {lease.group_size} episodes have a valid reward, and {needed} must"
             cause = parcel.reason or "Does the environment or a stage give rewards?"
-            parcel = leased.parcel = parcel.ended("failed", f"{reason}. {cause}")
-        if parcel.reason and parcel.verdict != "filtered":
-            self._warn(
-                "error", f"row {lease.index} met an error (later ones are only counted): {parcel.reason}"
-            )
+            parcel = parcel.ended("failed", f"{reason}. {cause}")
+        elif (
+            parcel.verdict == "finished"
+            and self._work.needs_variance
+            and len({t.reward for t in usable}) == 1
+        ):
+            parcel = parcel.ended("filtered", "its rewards have no variance")
+        leased.parcel = parcel
 
         if parcel.verdict == "finished":
             self._ledger.finish(lease.id)
-            self._untrained = 0
-            return
-        self._untrained += 1
-        # A row that waits for a retry keeps no record here; its ticket is enough to settle it.
-        self._write((self._ledger.filter if parcel.verdict == "filtered" else self._ledger.fail)(lease.id))
-        self._leased.pop(lease.id, None)
-        self._evaluate()
-
-        last = f"The last, row {lease.index}, was {parcel.verdict}: {parcel.reason}"
-        if self._untrained == self._work.patience:
-            self.stuck = f"{self._untrained} groups in a row were not trained. {last}"
-        elif self._ledger.done and not self._ledger.version:
-            self.stuck = f"the data ran out before one group was trained. {last}"
+        else:
+            # A row that waits for a retry keeps no record here; its ticket is enough to settle it.
+            self._write(
+                (self._ledger.filter if parcel.verdict == "filtered" else self._ledger.fail)(lease.id)
+            )
+            self._leased.pop(lease.id, None)
+            self._evaluate()
+        hopeless = self._ledger.done and not self._ledger.version
+        self.health.arrived(parcel, retried=leased.retried, hopeless=hopeless)
 
     def _receive_evaluation(self, leased: Leased, parcel: Parcel, tally: Tally) -> None:
         del self._leased[leased.lease.id]
         if parcel.reason:
-            self._warn("evaluation", f"evaluation row {leased.lease.index} met an error: {parcel.reason}")
+            self.health.warn(
+                "evaluation", f"evaluation row {leased.lease.index} met an error: {parcel.reason}"
+            )
         tally.add(leased.lease.index, leased.trajectories if parcel.verdict == "finished" else ())
         if tally.done:
-            self._tallies.remove(tally)
             self.lines.append(("evals", tally.result()))
+            self.evaluator.end(tally)
+            self._evaluate()
 
-    def _evaluate(self) -> None:
-        """Start the evaluations of the first version, and of the last."""
-        version = self._ledger.version
-        if version == 0 or self._ledger.done:
-            due = [each for each in self._work.evaluations if (each.name, version) not in self._evaluated]
-            self._evaluated |= {(each.name, version) for each in due}
-            self._tallies += [Tally(each, version, self._work.rules.retries) for each in due]
+    def _evaluate(self, *, first: bool = False) -> None:
+        self.evaluator.begin(self._ledger.version, self._generators, first=first, last=self._ledger.done)
 
     def _usable(self, trajectories: Sequence[Summary]) -> list[Summary]:
         return [
@@ -303,8 +318,3 @@ class Desk:
             self._meter.settled(each.outcome)
             leased = self._leased.pop(each.ticket.id, None)
             self.lines.append(("groups", group_line(each, leased, self._ledger.version)))
-
-    def _warn(self, kind: str, text: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            self.warnings.append(text)

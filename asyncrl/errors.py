@@ -12,6 +12,11 @@ class RunError(RuntimeError):
     """A run that had started cannot go on."""
 
 
+def brief(error: BaseException) -> str:
+    """On one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ConfigError(message)

@@ -1,45 +1,64 @@
 """Evaluations: named rows, rolled out on exactly one version and tallied outside the ledger."""
 
+import math
+import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from asyncrl.data import check_rows
-from asyncrl.errors import require_count
+from asyncrl.data.sources import Stream, adopt
+from asyncrl.errors import require, require_count
 from asyncrl.messages import Row, Sampling, is_valid
 from asyncrl.metrics import Means
 from asyncrl.wire import Summary
 
 
 class Evaluation(Struct, frozen=True, eq=False):
-    """Rows to score before and after training. By default, greedily and with training's token limit."""
+    """Rows to score before and after training, and `every` so many steps.
+
+    By default it samples greedily, or at training's temperature if `group_size` is above 1.
+    """
 
     rows: Sequence[Row]
     name: str = "eval"
     sampling: Sampling | None = None
     group_size: int = 1
+    every: int | None = None
+    pass_reward: float = 1.0  # a sample that earns this much is right
+    env: Any = None  # in place of the generator's
 
     def __post_init__(self) -> None:
-        check_rows(self.rows, f"the evaluation {self.name!r}")
-        require_count(1, group_size=self.group_size)
+        structs.force_setattr(self, "rows", adopt(self.rows, f"the evaluation {self.name!r}"))
+        require(
+            not isinstance(self.rows, Stream), f"the evaluation {self.name!r} needs a list, not an iterator"
+        )
+        require_count(1, group_size=self.group_size, every=self.every)
+
+    def resolve_sampling(self, training: Sampling) -> Sampling:
+        return self.sampling or (
+            training if self.group_size > 1 else structs.replace(training, temperature=0)
+        )
 
 
 class Tally:
     """One evaluation of one version."""
 
-    def __init__(self, evaluation: Evaluation, version: int, retries: int) -> None:
+    def __init__(
+        self, evaluation: Evaluation, version: int, retries: int, left_out: Collection[int] = ()
+    ) -> None:
         self.evaluation = evaluation
         self.version = version
-        self._waiting = deque(range(len(evaluation.rows)))
-        self._attempts_left = [1 + retries] * len(evaluation.rows)
+        self._waiting = deque(number for number in range(len(evaluation.rows)) if number not in left_out)
+        self._attempts_left = dict.fromkeys(self._waiting, 1 + retries)
         self._means = Means()
-        self._scored = self._lost = 0
+        self._rewards: list[list[float]] = []  # of each row that was scored
+        self._lost = 0
 
     @property
     def done(self) -> bool:
-        return self._scored + self._lost == len(self.evaluation.rows)
+        return len(self._rewards) + self._lost == len(self._attempts_left)
 
     def next_row(self) -> int | None:
         return self._waiting.popleft() if self._waiting else None
@@ -52,7 +71,7 @@ class Tally:
         scored = [trajectory for trajectory in trajectories if is_valid(trajectory.reward)]
         self._attempts_left[row] -= 1
         if scored:
-            self._scored += 1
+            self._rewards.append([trajectory.reward or 0.0 for trajectory in scored])
             for trajectory in scored:
                 self._means.add_trajectory(trajectory)
         elif self._attempts_left[row]:
@@ -61,5 +80,82 @@ class Tally:
             self._lost += 1
 
     def result(self) -> dict[str, Any]:
-        counts = {"rows": self._scored, "rows_failed": self._lost}
-        return {"name": self.evaluation.name, "version": self.version} | counts | self._means.result()
+        """A row's samples are not independent, so the standard error is over rows."""
+        line = {"name": self.evaluation.name, "version": self.version, "rows": len(self._rewards)}
+        line |= {"rows_failed": self._lost, **self._means.result()}
+        if (rows := len(self._rewards)) > 1:
+            line["reward_stderr"] = statistics.stdev(map(statistics.fmean, self._rewards)) / math.sqrt(rows)
+        if rows:
+            size = self.evaluation.group_size
+            line["accuracy"] = self._pass_at(1)
+            ks = [k for k in range(2, size + 1) if k == size or k.bit_count() == 1]
+            line |= {f"pass@{k}": self._pass_at(k) for k in ks}
+        return line
+
+    def _pass_at(self, k: int) -> float:
+        """The chance that one of k samples is right, drawn without replacement from each row's."""
+
+        def chance(rewards: list[float]) -> float:
+            wrong, drawn = sum(each < self.evaluation.pass_reward for each in rewards), min(k, len(rewards))
+            return 1 - math.comb(wrong, drawn) / math.comb(len(rewards), drawn)
+
+        return statistics.fmean(map(chance, self._rewards))
+
+
+class Pins(Struct, frozen=True):
+    """The generators that must hold `version` and no newer, for which its snapshot is kept."""
+
+    serial: int = 0  # the highest is the latest news
+    version: int | None = None
+    generators: frozenset[int] = frozenset()
+
+
+class Evaluator:
+    """Which evaluations are under way, and on which generators. Only one version is evaluated at a time."""
+
+    def __init__(
+        self,
+        evaluations: Sequence[Evaluation],
+        retries: int,
+        left_out: Mapping[str, Collection[int]],
+        finished: Iterable[tuple[str, int]],
+    ) -> None:
+        self.tallies: list[Tally] = []
+        self.pins = Pins()
+        self._evaluations, self._retries, self._left_out = evaluations, retries, left_out
+        self._begun = set(finished)  # by name and version
+        self._takes_all = False
+
+    def is_due(self, version: int) -> bool:
+        return any(each.every and version % each.every == 0 for each in self._evaluations)
+
+    def begin(
+        self, version: int, generators: Collection[int], *, last: bool = False, first: bool = False
+    ) -> None:
+        """Start what is due. Before and after training every generator helps, and in between just one."""
+        if self.tallies:
+            return
+        for each in self._evaluations:
+            due = last or version == 0 or (each.every and version % each.every == 0)
+            if due and (each.name, version) not in self._begun:
+                self._begun.add((each.name, version))
+                self.tallies.append(Tally(each, version, self._retries, self._left_out.get(each.name, ())))
+        if self.tallies:
+            self._takes_all = first or last
+            self._pin(version, generators if self._takes_all else sorted(generators)[-1:])
+
+    def end(self, tally: Tally) -> None:
+        self.tallies.remove(tally)
+        if not self.tallies:
+            self._pin(None, ())
+
+    def join(self, generator: int) -> None:
+        """A new generator can load any version that is kept, so it takes over from one that has died."""
+        if self.tallies and (self._takes_all or not self.pins.generators):
+            self._pin(self.pins.version, {*self.pins.generators, generator})
+
+    def retire(self, generator: int) -> None:
+        self._pin(self.pins.version, self.pins.generators - {generator})
+
+    def _pin(self, version: int | None, generators: Iterable[int]) -> None:
+        self.pins = Pins(self.pins.serial + 1, version, frozenset(generators))

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
 from numbers import Real
 from typing import Any, Literal, Self
 
@@ -73,12 +75,17 @@ class Trajectory(Struct, frozen=True, eq=False):
     def versions(self) -> Spans:
         return merge_spans([span for sequence in self.sequences for span in sequence.versions])
 
+    @property
+    def truncated(self) -> bool:
+        """Whether a limit ended it, and not the model."""
+        return self.sequences[-1].finish == "length"
+
     def scored(self, score: Score) -> Self:
         """A copy with this reward: a number, a dict of named parts to be summed, or None for no reward."""
         if isinstance(score, Mapping):
-            parts = {str(name): _number(value) for name, value in score.items()}
+            parts = {str(name): as_reward(value) for name, value in score.items()}
             return structs.replace(self, reward=sum(parts.values(), 0.0), parts=parts)
-        return structs.replace(self, reward=None if score is None else _number(score), parts={})
+        return structs.replace(self, reward=None if score is None else as_reward(score), parts={})
 
 
 class Lease(Struct, frozen=True, kw_only=True):
@@ -135,7 +142,8 @@ def is_valid(reward: float | None) -> bool:
     return reward is not None and math.isfinite(reward)
 
 
-def _number(value: Any) -> float:
-    if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
-        raise ValueError(f"a reward must be a finite number, not {value!r}")
-    return float(value)
+def as_reward(value: Any) -> float:
+    with suppress(OverflowError):
+        if isinstance(value, float | Real | Decimal | np.bool_) and math.isfinite(value):
+            return float(value)
+    raise ValueError(f"a reward must be a finite number, not {value!r:.60}")

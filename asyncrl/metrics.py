@@ -40,6 +40,19 @@ class Means:
             self._counts[name] += 1
 
 
+def by_source(sources: Sequence[str], groups: Sequence[Sequence[Summary]]) -> dict[str, Any]:
+    """The means of each source in a batch."""
+    means: defaultdict[str, Means] = defaultdict(Means)
+    for source, group in zip(sources, groups, strict=True):
+        for trajectory in group:
+            means[source].add_trajectory(trajectory)
+    return {
+        f"source/{source}/{name}": value
+        for source, each in means.items()
+        for name, value in {"groups": sources.count(source), **each.result()}.items()
+    }
+
+
 class Counts(Struct):
     """For the whole run, and so saved with it."""
 
@@ -49,6 +62,8 @@ class Counts(Struct):
     trained_episodes: int = 0
     stale_tokens: int = 0
     stale_episodes: int = 0
+    reward_errors: int = 0
+    rewards_invalid: int = 0
 
     @property
     def drop_shortening(self) -> float:
@@ -70,6 +85,8 @@ class Meter:
     def arrived(self, parcel: Parcel, *, usable: int, training: bool) -> None:
         self._overlapped += parcel.sampled * training
         self.counts.episodes_lost += max(0, parcel.lease.group_size - usable)
+        self.counts.reward_errors += parcel.reward_errors
+        self.counts.rewards_invalid += parcel.rewards_invalid
 
     def paused(self, seconds: float) -> None:
         self._paused = max(self._paused, seconds)
@@ -113,6 +130,8 @@ class Meter:
             "groups_varied": varied,
             **{f"groups_{name}": counts.outcomes.get(name, 0) for name in _OUTCOMES},
             "episodes_lost": counts.episodes_lost,
+            "reward_errors": counts.reward_errors,
+            "rewards_invalid": counts.rewards_invalid,
             "drop_shortening": counts.drop_shortening,
         }
         self._last_end, self._overlapped, self._paused = ended, 0, 0.0

@@ -1,68 +1,129 @@
 """The model, as an environment sees it during one episode."""
 
+import math
+import time
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
 
-from asyncrl.chat import Messages
+from asyncrl.chat import Messages, Tools
 from asyncrl.engines import Engine, Request, Sample
-from asyncrl.messages import Finish, Sampling, TokenSequence, Trajectory, merge_spans
+from asyncrl.errors import require, require_count, require_positive
+from asyncrl.messages import Finish, Sampling, TokenSequence, Trajectory, is_valid, merge_spans
 from asyncrl.seeds import derive_seed
+from asyncrl.toolcalls import Message, ToolCall, calls_of, normalise, parse_calls
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """For one episode. Once one is reached, or the context is full, the next turn raises LimitReached."""
+
+    turns: int | None = None
+    tokens: int | None = None  # sampled, over all turns
+    seconds: float | None = None
+    reward: float = 0.0  # of an episode whose environment lets that error end it
+
+    def __post_init__(self) -> None:
+        require_count(1, turns=self.turns, tokens=self.tokens)
+        require_positive(seconds=self.seconds)
+        require(is_valid(self.reward), f"the limits' reward must be a finite number, not {self.reward!r}")
+
+
+class LimitReached(ValueError):
+    """The episode may take no more turns."""
 
 
 class Reply(Struct, frozen=True):
     """One turn of the model."""
 
-    text: str  # without special tokens, and cut before a stop string
+    text: str  # without special tokens, and cut at the end of a stop string
     tokens: list[int]  # exactly as sampled
+    logprobs: list[float]
     finish: Finish
+    prompt_length: int  # in tokens
+    stop: str | None = None  # the stop string that ended it
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To append to the conversation."""
+        if not self.tool_calls:
+            return {"role": "assistant", "content": self.text}
+        calls = [{"type": "function", "function": call.as_dict()} for call in self.tool_calls]
+        return {"role": "assistant", "content": parse_calls(self.text)[0], "tool_calls": calls}
+
+
+class _Asked(Struct, frozen=True):
+    messages: list[Message]
+    tools: Tools
+    rendered: str
 
 
 class _Turn(Struct, frozen=True):
     prompt: tuple[int, ...]
     sample: Sample
-    text: str
-    rendered: str | None  # the prompt as text, if it came from messages
+    reply: Reply
+    asked: _Asked | None  # if its prompt came from messages
 
     @property
     def tokens(self) -> tuple[int, ...]:
         return (*self.prompt, *self.sample.tokens)
 
+    def said(self, message: Message) -> bool:
+        """Whether this message is the reply, as an agent would hand it back."""
+        texts = (self.reply.text, self.reply.text.removesuffix(self.reply.stop or ""))
+        forms = [form for text in texts for form in ((text, ()), parse_calls(text))]
+        return message["role"] == "assistant" and any(
+            (words.strip(), calls) == (message["content"].strip(), calls_of(message))
+            for words, calls in forms
+        )
+
 
 class Policy:
     """Samples from the model, and records each turn for training."""
 
-    def __init__(self, engine: Engine, sampling: Sampling, seed: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        sampling: Sampling,
+        seed: int,
+        limits: Limits = Limits(),
+        serve: Callable[["Policy"], str] | None = None,
+    ) -> None:
         self.info: dict[str, Any] = {}  # becomes the trajectory's info
-        self._engine = engine
-        self._sampling = sampling
-        self._seed = seed
+        self.limit_reached = False
+        self._engine, self._sampling, self._seed = engine, sampling, seed
+        self._limits, self._serve = limits, serve
+        self._began = time.monotonic()
         self._turns: list[_Turn] = []
         self._requests: list[Request] = []
+        self._promised = 0  # tokens that were sampled, or that a turn under way may sample
         self._built: Trajectory | None = None  # a reward and the runtime both ask for it
 
     async def chat(
         self,
         messages: str | Messages,
         *,
+        tools: Sequence[Mapping[str, Any]] = (),
         max_new_tokens: int | None = None,
         stop: Sequence[str] | None = None,
     ) -> Reply:
-        """Answer a conversation, or a single user message.
+        """Answer a conversation, or a single user message. `tools` are JSON schemas, as OpenAI takes them.
 
-        If the conversation carries on from the last reply, only the new text is encoded.
+        If the conversation carries on from an earlier reply, only what follows that reply is encoded.
         """
         chat = self._engine.chat
-        text = chat.render([{"role": "user", "content": messages}] if isinstance(messages, str) else messages)
-        if self._turns and (last := self._turns[-1]).rendered is not None:
-            so_far = last.rendered + chat.decode(last.sample.tokens, special=True)
-            if text.startswith(so_far):
-                prompt = last.tokens + chat.encode(text.removeprefix(so_far))
-                return await self._take_turn(prompt, text, max_new_tokens, stop)
-        return await self._take_turn(chat.start(text), text, max_new_tokens, stop)
+        plain = (
+            [{"role": "user", "content": messages}]
+            if isinstance(messages, str)
+            else [*map(normalise, messages)]
+        )
+        asked = _Asked(plain, list(tools), chat.render(plain, tools))
+        prompt = self._carried_on(asked) or chat.start(asked.rendered)
+        return await self._take_turn(prompt, asked, max_new_tokens, stop)
 
     async def sample(
         self, tokens: Sequence[int], *, max_new_tokens: int | None = None, stop: Sequence[str] | None = None
@@ -74,18 +135,38 @@ class Policy:
         """The tokens of `text`, with no special token added."""
         return list(self._engine.chat.encode(text))
 
+    @property
+    def base_url(self) -> str:
+        """An OpenAI-compatible endpoint whose turns are this episode's. It closes with the episode."""
+        if self._serve is None:
+            raise RuntimeError("only a policy that a generator has made has an endpoint")
+        return self._serve(self)
+
+    @contextmanager
+    def until_limit(self) -> Iterator[None]:
+        """Leave the block quietly at a limit, unless not even one turn was taken."""
+        try:
+            yield
+        except LimitReached:
+            if not self._turns:
+                raise
+
     def trajectory(self) -> Trajectory:
-        """The episode so far. A turn whose prompt does not extend the turn before starts a new sequence."""
+        """The episode so far. A turn whose prompt extends no earlier sequence starts a new one."""
         if self._built is not None and self._built.info is self.info:
             return self._built
         runs: list[list[_Turn]] = []
         for turn in self._turns:
-            if runs and turn.prompt[: len(before := runs[-1][-1].tokens)] == before:
-                runs[-1].append(turn)
+            extended = (run for run in reversed(runs) if turn.prompt[: len(t := run[-1].tokens)] == t)
+            if run := next(extended, None):
+                run.append(turn)
             else:
                 runs.append([turn])
-        text = "\n".join(turn.text for turn in self._turns)
-        self._built = Trajectory(tuple(map(_sequence, runs)), text, info=self.info)
+        sequences = [_sequence(run) for run in runs]
+        if self.limit_reached and sequences:
+            sequences[-1] = structs.replace(sequences[-1], finish="length")
+        text = "\n".join(turn.reply.text for turn in self._turns)
+        self._built = Trajectory(tuple(sequences), text, info=self.info)
         return self._built
 
     @property
@@ -93,30 +174,70 @@ class Policy:
         """So far, counting turns that have not ended."""
         return sum(request.progress for request in self._requests)
 
+    def _carried_on(self, asked: _Asked) -> tuple[int, ...] | None:
+        """The tokens of the turn that this conversation goes on from, and then those of the rest."""
+        for turn in reversed(self._turns):
+            before = turn.asked
+            if before is None or (place := len(before.messages)) >= len(asked.messages):
+                continue
+            reply = asked.messages[place]
+            same = asked.messages[:place] == before.messages and turn.said(reply)
+            # A template may rewrite earlier turns, as when it drops their reasoning.
+            kept = asked.rendered.startswith(before.rendered)
+            if same and kept and reply["content"].strip() in asked.rendered[len(before.rendered) :]:
+                rest = self._engine.chat.after_reply(asked.messages, place, asked.tools, turn.tokens[-1])
+                return None if rest is None else turn.tokens + rest
+        return None
+
+    def _room(self, prompt: tuple[int, ...]) -> int:
+        """How many tokens the next turn may have."""
+        limits, context = self._limits, self._engine.context_length
+        tokens_left = math.inf if limits.tokens is None else limits.tokens - self._promised
+        if len(prompt) >= context:
+            reason = f"the prompt has {len(prompt)} tokens; it may have 1 to {context - 1}"
+        elif limits.turns and len(self._requests) >= limits.turns:
+            reason = f"the episode has had its {limits.turns} turns"
+        elif tokens_left < 1:
+            reason = f"the episode has had its {limits.tokens} tokens"
+        elif limits.seconds and self._turns and time.monotonic() - self._began > limits.seconds:
+            reason = f"the episode has had its {limits.seconds:g} seconds"
+        else:
+            return int(min(context - len(prompt), tokens_left))
+        self.limit_reached, self._built = True, None
+        raise LimitReached(reason)
+
     async def _take_turn(
-        self, prompt: tuple[int, ...], rendered: str | None, limit: int | None, stop: Sequence[str] | None
+        self, prompt: tuple[int, ...], asked: _Asked | None, limit: int | None, stop: Sequence[str] | None
     ) -> Reply:
         engine, sampling = self._engine, self._sampling
-        room = engine.context_length - len(prompt)
-        if not prompt or room < 1:
-            raise ValueError(
-                f"the prompt has {len(prompt)} tokens; it may have 1 to {engine.context_length - 1}"
-            )
+        if not prompt:
+            raise ValueError("the prompt has 0 tokens")
         if min(prompt) < 0 or max(prompt) >= engine.vocab_size:
             raise ValueError(f"the prompt has a token outside the model's vocabulary of {engine.vocab_size}")
-        limit = min(room, sampling.max_new_tokens if limit is None else limit)
+        limit = min(self._room(prompt), sampling.max_new_tokens if limit is None else limit)
         stop = sampling.stop if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
         sampling = structs.replace(sampling, max_new_tokens=limit, stop=stop)
 
         request = Request(prompt, sampling, derive_seed(self._seed, len(self._requests)))
         self._requests.append(request)
-        sample = await engine.sample(request)
+        self._promised += limit
+        try:
+            sample = await engine.sample(request)
+        finally:
+            self._promised -= limit
+        self._promised += len(sample.tokens)
 
-        text = engine.chat.decode(sample.tokens)
-        text = text[: min((text.index(string) for string in stop if string in text), default=len(text))]
-        self._turns.append(_Turn(prompt, sample, text, rendered))
+        text, stopped_by = engine.chat.decode(sample.tokens), None
+        if ends := [(text.index(string) + len(string), string) for string in stop if string in text]:
+            end, stopped_by = min(ends)
+            text = text[:end]
+        calls = parse_calls(text)[1] if asked and asked.tools else ()
+        reply = Reply(
+            text, list(sample.tokens), sample.logprobs, sample.finish, len(prompt), stopped_by, calls
+        )
+        self._turns.append(_Turn(prompt, sample, reply, asked))
         self._built = None
-        return Reply(text, list(sample.tokens), sample.finish)
+        return reply
 
 
 def _sequence(turns: list[_Turn]) -> TokenSequence:

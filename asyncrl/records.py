@@ -1,6 +1,6 @@
 """What the desk remembers of a lease, and the forms in which that is logged and saved."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -21,6 +21,7 @@ class Leased(Struct):
     parcel: Parcel | None = None
     trajectories: Sequence[Summary] = ()
     finished_at: float | None = None
+    retried: bool = False
 
 
 def group_line(settled: Settled, leased: Leased | None, version: int) -> dict[str, Any]:
@@ -60,8 +61,9 @@ class SavedGroup(Struct, frozen=True):
         parcel = structs.replace(leased.parcel, lease=structs.replace(leased.lease, row={}))
         return cls(parcel, leased.generator, leased.leased_at, leased.finished_at)
 
-    def restore(self, rows: Sequence[Row], deadline: int) -> Leased:
-        lease = structs.replace(self.parcel.lease, row=rows[self.parcel.lease.index], deadline=deadline)
+    def restore(self, rows: Mapping[str, Sequence[Row]], deadline: int) -> Leased:
+        old = self.parcel.lease
+        lease = structs.replace(old, row=rows[old.source][old.index], deadline=deadline)
         parcel = structs.replace(self.parcel, lease=lease)
         return Leased(
             lease, self.generator, self.leased_at, None, parcel, parcel.summaries(), self.finished_at
@@ -75,6 +77,8 @@ class SavedDesk(Struct, frozen=True):
     groups: dict[int, SavedGroup]  # the finished ones, by lease
     counts: Counts
     elapsed: float
+    drawn: dict[str, int] = {}  # rows, from each source that is an iterator
+    evaluating: list[tuple[str, int]] = []  # by name and version
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -1,23 +1,45 @@
 """One lease, rolled out: its episodes run side by side, and a lost one costs only itself."""
 
 import asyncio
+import inspect
+from collections.abc import Sequence
+from typing import Any
 
+from msgspec import Struct
+
+from asyncrl.data.columns import AnyCase
+from asyncrl.endpoint import Endpoints
 from asyncrl.engines import Engine
-from asyncrl.envs import Rollout
-from asyncrl.messages import Group, Lease, Trajectory
-from asyncrl.policy import Policy
+from asyncrl.envs import SingleTurn
+from asyncrl.messages import Group, Lease, Score, Trajectory
+from asyncrl.policy import Limits, Policy
+from asyncrl.rewards import RewardError
 from asyncrl.seeds import derive_seed
-from asyncrl.usercode import explain, guarded
+from asyncrl.usercode import explain, guarded, in_thread, is_async
 from asyncrl.wire import Parcel
+
+Ended = Trajectory | BaseException
+
+
+class Setting(Struct, frozen=True):
+    """What all of a generator's episodes share."""
+
+    engine: Engine
+    endpoints: Endpoints
+    limits: Limits
+    timeout: float
 
 
 class GroupRollout:
-    def __init__(self, lease: Lease, engine: Engine, rollout: Rollout, timeout: float) -> None:
-        self._lease = lease
-        self._rollout = rollout
-        self._timeout = timeout
+    def __init__(self, lease: Lease, env: Any, setting: Setting) -> None:
+        self._lease, self._env, self._setting = lease, env, setting
+        self._rollout = getattr(env, "rollout", env)
+        self._is_async = is_async(self._rollout)
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
-        self._policies = [Policy(engine, lease.sampling, seed) for seed in seeds]
+        self._policies = [
+            Policy(setting.engine, lease.sampling, seed, setting.limits, setting.endpoints.url)
+            for seed in seeds
+        ]
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]
         self._given_up = False
 
@@ -33,20 +55,61 @@ class GroupRollout:
 
     async def result(self) -> tuple[Parcel, Group]:
         """The episodes that ended well, and an empty parcel that gives the verdict."""
-        results = await asyncio.gather(*self._episodes, return_exceptions=True)
-        group = Group(self._lease, tuple(result for result in results if isinstance(result, Trajectory)))
-        errors = (result for result in results if isinstance(result, BaseException))
+        ended: Sequence[Ended] = await asyncio.gather(*self._episodes, return_exceptions=True)
+        if isinstance(self._env, SingleTurn) and self._env._rewards.need_group and not self._given_up:
+            ended = await self._score_together(ended)
+        group = Group(self._lease, tuple(each for each in ended if isinstance(each, Trajectory)))
+        errors = [] if self._given_up else [each for each in ended if isinstance(each, BaseException)]
+        of_rewards = [error for error in errors if isinstance(error, RewardError)]
         parcel = Parcel(
             self._lease,
             "cancelled" if self._given_up else "finished" if group.trajectories else "failed",
-            reason="" if self._given_up else next(map(explain, errors), ""),
+            reason=str(of_rewards[0]) if of_rewards else next(map(explain, errors), ""),
             sampled=self.tokens_sampled,
+            reward_errors=sum(not error.invalid for error in of_rewards),
+            rewards_invalid=sum(error.invalid for error in of_rewards),
         )
         return parcel, group
 
     async def _episode(self, policy: Policy) -> Trajectory:
-        score = await guarded(self._rollout(dict(self._lease.row), policy), self._timeout)
+        endpoints = self._setting.endpoints
+        endpoints.begin(policy)
+        try:
+            score = await guarded(self._play(policy), self._setting.timeout)
+        except Exception as error:
+            # Losing such episodes would leave the model free to run into its limits.
+            if isinstance(error, RewardError) or not (policy.limit_reached and policy.trajectory().sequences):
+                raise
+            score = self._setting.limits.reward
+        finally:
+            endpoints.end(policy)
         trajectory = policy.trajectory()
         if not trajectory.sequences:
             raise ValueError("the environment returned without sampling from the policy")
+        return _scored(trajectory, score)
+
+    async def _play(self, policy: Policy) -> Score:
+        row = AnyCase(self._lease.row)
+        result = self._rollout(row, policy) if self._is_async else await in_thread(self._rollout, row, policy)
+        score: Score = await result if inspect.isawaitable(result) else result
+        return score
+
+    async def _score_together(self, ended: Sequence[Ended]) -> Sequence[Ended]:
+        played = [each for each in ended if isinstance(each, Trajectory)]
+        if not played:
+            return ended
+        try:
+            scores = await guarded(self._env._score(played, self._lease.row), self._setting.timeout)
+        except Exception as error:
+            scores = [RewardError("a group's reward failed", explain(error))] * len(played)
+        scored = [
+            s if isinstance(s, RewardError) else t.scored(s) for t, s in zip(played, scores, strict=True)
+        ]
+        return [*scored, *(each for each in ended if isinstance(each, BaseException))]
+
+
+def _scored(trajectory: Trajectory, score: Score) -> Trajectory:
+    try:
         return trajectory.scored(score)
+    except ValueError as error:
+        raise RewardError(f"from the environment: {error}", invalid=True) from None

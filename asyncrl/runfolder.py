@@ -30,14 +30,15 @@ class RunFolder:
         self.model = self.path / "model"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
-    def stored(self, identity: Mapping[str, Any]) -> dict[str, Any] | None:
+    def stored(self, identity: Mapping[str, Any], *, to_write: bool = True) -> dict[str, Any] | None:
         """The run.json of this same run, or None if a new run can be written here. It changes nothing."""
         advice = "choose another --out"
         try:
             record: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
             found, before = int(record["format"]), dict(record["identity"])
         except (FileNotFoundError, NotADirectoryError):
-            self._check_free(advice)
+            if to_write:
+                self._check_free(advice)
             return None
         except (OSError, ValueError, LookupError, TypeError):
             raise ConfigError(f"{self.path} holds a run.json that cannot be read; {advice}") from None
@@ -89,15 +90,33 @@ class RunFolder:
 
     def append(self, log: Log, lines: Sequence[object]) -> None:
         text = msgspec.json.Encoder().encode_lines(lines)
-        for (
-            character
-        ) in "\x85\u2028\u2029":  # JSON allows these in a string, but many readers end a line there
+        # JSON allows these in a string, but many readers end a line there.
+        for character in "\x85\u2028\u2029":
             text = text.replace(character.encode(), b"\\u%04x" % ord(character))
         with self._log(log).open("ab") as file:
             file.write(text)
 
     def read(self, log: Log) -> list[dict[str, Any]]:
-        return msgspec.json.Decoder().decode_lines(self._log(log).read_bytes())
+        return list(self.lines(log))
+
+    def lines(self, log: Log) -> Iterator[dict[str, Any]]:
+        """Without a last line that is still being written."""
+        try:
+            with self._log(log).open("rb") as lines:
+                for number, line in enumerate(lines, 1):  # noqa: B007
+                    if line.endswith(b"\n"):
+                        yield msgspec.json.decode(line, type=dict[str, Any])
+        except OSError as error:
+            raise ConfigError(f"cannot read {self._log(log)}: {error.strerror}") from None
+        except msgspec.DecodeError as error:
+            raise ConfigError(f"{self._log(log)}, line {number} is damaged: {error}") from None
+
+    def record(self) -> dict[str, Any]:
+        """Its run.json."""
+        record = self.stored({}, to_write=False)
+        if record is None:
+            raise ConfigError(f"{self.path} is not a run's folder: it has no run.json")
+        return record
 
     def mark(self) -> dict[str, int]:
         """Flush the logs to the disk, and give their sizes, for a checkpoint."""
@@ -105,18 +124,18 @@ class RunFolder:
             sync(self._log(log))
         return {log: self._log(log).stat().st_size for log in get_args(Log)}
 
-    def evaluated(self, version: int) -> list[str]:
-        """The names of the evaluations that this version has had."""
+    def evaluated(self, version: int) -> list[tuple[str, int]]:
+        """The name and version of each evaluation up to this version."""
         return self._evaluated(version)[1]
 
-    def _evaluated(self, version: int) -> tuple[int, list[str]]:
+    def _evaluated(self, version: int) -> tuple[int, list[tuple[str, int]]]:
         size, names = 0, []
         with suppress(FileNotFoundError), self._log("evals").open("rb") as lines:
             for line in lines:
                 if not line.endswith(b"\n") or (result := json.loads(line))["version"] > version:
                     break
                 size += len(line)
-                names += [result["name"]] if result["version"] == version else []
+                names.append((result["name"], result["version"]))
         return size, names
 
     def _check_free(self, advice: str) -> None:

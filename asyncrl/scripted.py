@@ -20,16 +20,18 @@ from asyncrl.weights import Device, Layout, Weights
 _LOGPROB = -1.0
 
 
-class _Bytes:
+class Bytes:
     """A tokenizer with a token for each byte."""
 
-    chat_template = None
+    END = 3
+    chat_template: str | None = None
 
     def encode(self, text: str, **_: Any) -> list[int]:
         return list(text.encode())
 
-    def decode(self, tokens: Sequence[int], **_: Any) -> str:
-        return bytes(tokens).decode(errors="replace")
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool, **_: Any) -> str:
+        skipped = bytes([self.END] * skip_special_tokens)
+        return bytes(tokens).translate(None, skipped).decode(errors="replace")
 
 
 class ScriptedEngine:
@@ -42,7 +44,7 @@ class ScriptedEngine:
         chunks: int = 1,
         load_seconds: float = 0,
     ) -> None:
-        self.chat = Chat(_Bytes())
+        self.chat = Chat(Bytes())
         self.device = Device()
         self.context_length = 1 << 20
         self.vocab_size = 256

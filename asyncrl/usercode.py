@@ -2,8 +2,10 @@
 
 import asyncio
 import inspect
+import threading
 import traceback
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -28,6 +30,23 @@ async def guarded(call: Awaitable[T], seconds: float) -> T:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
         raise RuntimeError("it awaited something that was cancelled") from error
+
+
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """On a thread of its own. If it never returns, it holds up neither other calls nor the process's exit."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function(*arguments))
+            except StopIteration as error:  # a future cannot carry it
+                result.set_exception(RuntimeError(explain(error)))
+            except BaseException as error:
+                result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
 
 
 def explain(error: BaseException) -> str:

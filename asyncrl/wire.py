@@ -65,6 +65,8 @@ class Parcel(Struct, frozen=True):
     trajectories: bytes = _NO_TRAJECTORIES
     reason: str = ""  # why the group, or one of its episodes, was lost
     sampled: int = 0  # tokens, counting those of lost episodes
+    reward_errors: int = 0  # episodes whose reward raised, overran or died
+    rewards_invalid: int = 0  # or gave no finite number
 
     def holding(self, group: Group) -> Self:
         return msgspec.structs.replace(self, trajectories=_encoder.encode(group.trajectories))

@@ -22,11 +22,29 @@ import psutil
 
 from asyncrl import Group, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
+from asyncrl.audit import check_run
 from asyncrl.pipelines import Pipeline
 from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
 
 ROWS, KILLS_A_RUN = 240, 5
-VICTIMS = ("GeneratorActor", "StageActor", "BufferActor", "LearnerActor", "BroadcasterActor", "driver")
+VICTIMS = (
+    "GeneratorActor",
+    "StageActor",
+    "BufferActor",
+    "LearnerActor",
+    "BroadcasterActor",
+    "driver",
+    "engine-child",
+)
+
+
+class Engine(ScriptedEngine):
+    """Like vLLM, it has a child process, and breaks if that dies."""
+
+    async def run(self) -> None:
+        child = await asyncio.create_subprocess_exec("bash", "-c", "exec -a engine-child sleep infinity")
+        await child.wait()
+        raise RuntimeError("the engine's child has died")
 
 
 async def judge(group: Group) -> Group | None:
@@ -37,7 +55,7 @@ async def judge(group: Group) -> Group | None:
 
 def train(out: str, seed: int) -> None:
     rng, graph = random.Random(seed), Pipeline()
-    engine = partial(ScriptedEngine, seconds=lambda prompt: 1 if prompt.endswith("07") else 0.1, chunks=4)
+    engine = partial(Engine, seconds=lambda prompt: 1 if prompt.endswith("07") else 0.1, chunks=4)
     generator = graph.add(Generator("scripted", SingleTurn(), replicas=2, engine=engine))
     rows = [{"prompt": f"row {number:03}"} for number in range(ROWS)]
     pacing: Any = {"max_staleness": rng.choice([0, 1, 3]), "on_stale": rng.choice(["wait", "drop"])}
@@ -50,6 +68,7 @@ def train(out: str, seed: int) -> None:
 
 
 def audit(out: Path) -> None:
+    check_run(out)
     metrics, groups = ([*map(json.loads, (out / f"{log}.jsonl").open())] for log in ("metrics", "groups"))
     assert [line["step"] for line in metrics] == list(range(1, len(metrics) + 1))
     assert sorted(line["row"] for line in groups) == list(range(ROWS)), "a row is missing or repeated"

@@ -13,7 +13,6 @@ from typing import Any
 import psutil
 import ray
 from overhead import reward
-from ray._private import internal_api
 
 from asyncrl import Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
@@ -24,11 +23,12 @@ from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
 def sample(out: Path) -> dict[str, float]:
     actors = [p for p in psutil.Process().children(recursive=True) if "Actor" in p.name()]
     infos = [process.memory_info() for process in (psutil.Process(), *actors)]
-    state = internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
+    store = [
+        each().get("object_store_memory", 0) for each in (ray.cluster_resources, ray.available_resources)
+    ]
     return {
         "memory_mb": sum(info.rss - getattr(info, "shared", 0) for info in infos) / 1e6,
-        "object_store_mb": internal_api.get_memory_info_reply(state).store_stats.object_store_bytes_used
-        / 1e6,
+        "object_store_mb": (store[0] - store[1]) / 1e6,
         "open_files": sum(actor.num_fds() for actor in actors),
         "checkpoints": len(list(out.glob("checkpoints/step-*"))),
     }

@@ -13,6 +13,8 @@ from asyncrl.actors.generator import GeneratorActor
 from asyncrl.actors.learner import LearnerActor, objective
 from asyncrl.actors.stage import StageActor
 from asyncrl.checkpoints import Checkpoint
+from asyncrl.data import Source
+from asyncrl.data.mix import Shelf
 from asyncrl.desk import Work
 from asyncrl.engines import EngineSettings
 from asyncrl.ledger import Rules
@@ -36,6 +38,7 @@ class Plan(Struct, frozen=True):
     job: Job
     placement: Placement
     folder: RunFolder
+    left_out: dict[str, frozenset[int]] = {}  # rows, by source or evaluation
 
 
 class Role(Struct, frozen=True):
@@ -66,6 +69,7 @@ class Cast:
 
     def __init__(self, plan: Plan, host: Host, checkpoint: Checkpoint | None = None) -> None:
         self._plan, self._host, self._checkpoint = plan, host, checkpoint
+        self.streams = {s.name: s.stream for s in plan.graph.the(Buffer).sources if s.stream}
         self._generator_ids = itertools.count()
         self._spawned: list[Any] = []
         self.roles = self._roles()
@@ -126,18 +130,27 @@ class Cast:
     def _work(self) -> Work:
         buffer, job = self._plan.graph.the(Buffer), self._plan.job
         return Work(
-            rows=buffer.rows,
-            source=buffer.source,
+            shelves=[self._shelf(source) for source in buffer.sources],
             shuffle=buffer.shuffle,
             epochs=job.epochs,
             seed=job.seed,
             rules=resolve_rules(buffer, job.steps),
             group_size=buffer.group_size,
             sampling=buffer.sampling,
-            evaluations=buffer.evaluations,
+            evaluations=[structs.replace(each, env=None) for each in buffer.evaluations],
+            left_out=self._plan.left_out,
+            needs_variance=buffer.filter_flat,
+            max_error_rate=buffer.max_error_rate,
             rewards_needed=rewards_needed(self._plan.graph.the(Learner)),
             patience=buffer.patience or max(100, 10 * buffer.groups_per_step),
             generators=self._plan.placement.generators,
+        )
+
+    def _shelf(self, source: Source) -> Shelf:
+        if stream := source.stream:
+            return Shelf(source.name, stream.rows, source.weight, growing=True, ended=stream.ended)
+        return Shelf(
+            source.name, source.rows, source.weight, self._plan.left_out.get(source.name, frozenset())
         )
 
     def _generator(self) -> Role:
@@ -155,7 +168,12 @@ class Cast:
             generator if callable(generator.engine) else structs.replace(generator, engine=placement.engine)
         )
         number = next(self._generator_ids)
-        return Role(generator, GeneratorActor, (number, spec, settings), placement.generator_gpus, number)
+        buffer = self._plan.graph.the(Buffer)
+        tasks: list[Any] = [*buffer.sources, *buffer.evaluations]
+        envs = {task.name: task.env or generator.env for task in tasks}
+        return Role(
+            generator, GeneratorActor, (number, spec, settings, envs), placement.generator_gpus, number
+        )
 
     def _rank(self, rank: int) -> Role:
         learner, placement = self._plan.graph.the(Learner), self._plan.placement

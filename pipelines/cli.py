@@ -3,50 +3,79 @@
 import sys
 from collections.abc import Sequence
 
-from asyncrl import Sampling, SingleTurn
+from asyncrl import Sampling
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
-from asyncrl.envs import gsm8k
+from asyncrl.audit import Violation, check_run
+from asyncrl.errors import require
 from asyncrl.pipelines import Flags, Pipeline, parse_flags
+from asyncrl.pipelines.parsing import Parser, report_plainly
 
 USAGE = """usage: asyncrl COMMAND [flags]
 
-  train    train a model on prompts and a reward (see asyncrl train --help)"""
+  train    train a model on prompts and a reward
+  audit    check a run's staleness bound, and that each row was settled once
+
+Each has its own --help."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    commands = {"train": train, "audit": audit}
+    report_plainly()
     if command in ("-h", "--help"):
         print(USAGE)
-    elif command == "train":
-        train(parse_flags(flags, prog="asyncrl train"))
     else:
-        sys.exit(f"error: unknown command {command!r}; see asyncrl --help")
+        require(command in commands, f"unknown command {command!r}; see asyncrl --help")
+        commands[command](flags)
+
+
+def audit(argv: Sequence[str]) -> None:
+    parser = Parser("asyncrl audit", "RUN")
+    parser.add_argument("run", metavar="RUN", help="the run's folder")
+    try:
+        outcomes = check_run(parser.parse_args(argv).run)
+    except Violation as violation:
+        sys.exit(f"violation: {violation}")
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()) or "none yet"
+    print(f"the bound holds, and each row is settled once: {counts}")
 
 
 def standard_pipeline(flags: Flags) -> Pipeline:
     """The graph of examples/gsm8k_fully_async.py."""
     graph = Pipeline()
-    env = SingleTurn(flags.reward or gsm8k.reward)
-    generator = graph.add(Generator(flags.model, env, replicas=flags.generators, engine=flags.engine))
+    env = flags.env()
+    generator = graph.add(
+        Generator(
+            flags.model, env, replicas=flags.generators, engine=flags.engine, **flags.more_for(Generator)
+        )
+    )
     buffer = graph.add(
         Buffer(
-            flags.rows(),
+            flags.sources(),
             groups_per_step=flags.groups_per_step,
             group_size=flags.group_size,
             sampling=Sampling(max_new_tokens=flags.max_new_tokens, temperature=flags.temperature),
             max_staleness=flags.max_staleness,
             on_stale=flags.on_stale,
             evaluations=flags.evaluations(),
+            **flags.more_for(Buffer),
         )
     )
     learner = graph.add(
-        Learner(flags.model, ranks=flags.learners, lr=flags.lr, checkpoint_every=flags.checkpoint_every)
+        Learner(
+            flags.model,
+            ranks=flags.learners,
+            lr=flags.lr,
+            checkpoint_every=flags.checkpoint_every,
+            **flags.more_for(Learner),
+        )
     )
     graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)
     return graph
 
 
-def train(flags: Flags) -> None:
+def train(argv: Sequence[str]) -> None:
+    flags = parse_flags(argv, prog="asyncrl train")
     standard_pipeline(flags).run(
         steps=flags.steps,
         epochs=flags.epochs,

@@ -3,11 +3,11 @@
 import ipaddress
 import logging
 import os
+import secrets
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,8 +16,9 @@ from ray._private import ray_constants
 from ray._private.node import Node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from asyncrl.actors import Buffer, Learner, remote
+from asyncrl.actors import Broadcaster, Buffer, Learner, remote
 from asyncrl.errors import ConfigError, require
+from asyncrl.pipelines import reaper
 from asyncrl.pipelines.cast import Role
 from asyncrl.pipelines.placement import Hardware
 
@@ -29,6 +30,7 @@ _EMBEDDED = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "SPT_NOENV": "1",  # or setting a process's title would wipe the reaper's mark
     "VLLM_HOST_IP": "127.0.0.1",
 }
 
@@ -53,11 +55,12 @@ def connect(address: str | None = None) -> Iterator[bool]:
                     f"cannot reach a Ray cluster at {address}: {error}".splitlines()[0]
                 ) from error
         else:
-            reaper = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(os.getpid())]
-            stack.enter_context(subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True))
+            mark = secrets.token_hex(16)
+            command = [sys.executable, "-P", reaper.__file__, mark]
+            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
             stack.callback(ray.shutdown)
             with (
-                mock.patch.dict(os.environ, _EMBEDDED),
+                mock.patch.dict(os.environ, _EMBEDDED | {reaper.MARK: mark}),
                 mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
                 # Ray's API server asks cloud metadata addresses where it is, whatever the settings say.
                 mock.patch.object(Node, "start_api_server"),
@@ -72,7 +75,8 @@ class RayHost:
 
     def spawn(self, role: Role) -> Any:
         where: Any = "DEFAULT"
-        if isinstance(role.node, Buffer):  # it writes the logs, so it runs where the user will look for them
+        # Beside the driver: the buffer reads its files, and neither should be lost with an engine's node.
+        if isinstance(role.node, Buffer | Broadcaster):
             where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         elif isinstance(role.node, Learner) and self._learner_group:
             where = PlacementGroupSchedulingStrategy(self._learner_group)

@@ -9,6 +9,7 @@ from asyncrl.actors.base import PeerLost, together
 from asyncrl.errors import RunError
 from asyncrl.pipelines import watchdog
 from asyncrl.pipelines.cast import Cast, Job
+from asyncrl.pipelines.feeding import feed
 from asyncrl.pipelines.progress import Progress
 from asyncrl.usercode import explain
 
@@ -67,7 +68,8 @@ class Driver:
         await together(*map(self._start, self._cast.actors))
         on_ready()
         self._running = True
-        await _first(self._finished.wait(), *map(self._attend, self._cast.actors))
+        feeds = (feed(name, stream, self._cast.buffer) for name, stream in self._cast.streams.items())
+        await _first(self._finished.wait(), *map(self._attend, self._cast.actors), *feeds)
 
     async def _obey(self, stop: asyncio.Event) -> None:
         await stop.wait()

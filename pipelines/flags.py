@@ -1,35 +1,49 @@
 """The flags of `asyncrl train`, for it and for scripts of your own."""
 
-import argparse
-import sys
+import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NoReturn, get_args, get_type_hints
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from asyncrl.data import load_rows
-from asyncrl.envs import arithmetic, gsm8k
-from asyncrl.errors import ConfigError, RunError
+from asyncrl.actors import Buffer, Generator, Learner
+from asyncrl.data import Source, load_rows
+from asyncrl.data.files import is_data_set
+from asyncrl.envs import Prompt, SingleTurn, arithmetic, gsm8k
 from asyncrl.evaluation import Evaluation
 from asyncrl.ledger import OnStale
+from asyncrl.messages import Row
+from asyncrl.pipelines.parsing import Parser, report_plainly
+from asyncrl.rewards import Reward
 
 GSM8K, WORD_PROBLEMS = "gsm8k", "word-problems"
+
+Names = tuple[str, ...]  # a flag that may be given several times
 
 
 class Flags(Struct, frozen=True, kw_only=True):
     """Each is annotated with its section of --help, and its help."""
 
+    # fmt: off
     model: Annotated[str, "task", "a hub name or a folder"] = "Qwen/Qwen2.5-0.5B-Instruct"
-    data: Annotated[
-        str, "task", f"a JSONL file with a prompt or question column, {GSM8K} or {WORD_PROBLEMS}"
-    ] = GSM8K
-    eval_data: Annotated[str | None, "task", "likewise; scored greedily before and after training"] = None
-    reward: Annotated[str | None, "task", "FILE.py:NAME (default: the number in the answer column)"] = None
+    data: Annotated[Names, "task",
+        f"a file, folder or hub name, {GSM8K} or {WORD_PROBLEMS}; repeat to mix, as NAME@WEIGHT"] = (GSM8K,)
+    reward: Annotated[Names, "task",
+        "FILE.py:NAME, gsm8k (a number) or math; repeat it to add rewards up, as NAME@WEIGHT"] = (GSM8K,)
+    reward_timeout: Annotated[float | None, "task", "seconds for a call (default: 30, unless async)"] = None
+
+    data_config: Annotated[str | None, "data", "of a hub data set"] = None
+    data_split: Annotated[str | None, "data", "of a hub data set or a folder (default: train)"] = None
+    encoding: Annotated[str | None, "data", "of text files (default: UTF-8)"] = None
+    prompt_column: Annotated[str | None, "data", "default: prompt, question or another usual name"] = None
+    answer_column: Annotated[str | None, "data", "default: answer, or another usual name"] = None
+    system_prompt: Annotated[str | None, "data", "for rows that bring none"] = None
+    prompt_template: Annotated[str | None, "data", "text in which {prompt} or {COLUMN} is filled in"] = None
+    max_prompt_tokens: Annotated[int | None, "data", "leave longer prompts out (default: what fits)"] = None
 
     steps: Annotated[int | None, "training", "end after this many steps"] = None
-    epochs: Annotated[int | None, "training", "end after this many epochs (default: 1, without --steps)"] = (
-        None
-    )
+    epochs: Annotated[int | None, "training", "or this many epochs (default: 1, without --steps)"] = None
     groups_per_step: Annotated[int, "training", "prompts in a batch"] = 64
     group_size: Annotated[int, "training", "samples of each prompt"] = 8
     max_new_tokens: Annotated[int, "training", "the longest completion"] = 512
@@ -37,34 +51,76 @@ class Flags(Struct, frozen=True, kw_only=True):
     lr: Annotated[float, "training", "the learning rate"] = 3e-6
     seed: Annotated[int, "training", "for the order of rows, and for sampling"] = 0
 
-    max_staleness: Annotated[
-        int, "staleness", "the most versions that a sample may lag; 0 is synchronous"
-    ] = 4
+    filter_flat: Annotated[bool, "algorithm", "replace the groups whose rewards are all equal"] = False
+    mask_truncated: Annotated[bool, "algorithm", "do not train on completions that hit the limit"] = False
+    truncation_penalty: Annotated[float, "algorithm", "taken off the reward of those completions"] = 0.0
+
+    max_staleness: Annotated[int, "staleness", "how many versions a sample may lag; 0 is synchronous"] = 4
     on_stale: Annotated[OnStale, "staleness", "wait for a slow group, or drop it"] = "wait"
+
+    eval_data: Annotated[Names, "evaluation", "as --data; scored before and after training"] = ()
+    eval_split: Annotated[str | None, "evaluation", "of a hub data set or a folder (default: test)"] = None
+    eval_every: Annotated[int | None, "evaluation", "also after every N steps"] = None
+    eval_samples: Annotated[int, "evaluation", "of each row, for pass@k; a single one is greedy"] = 1
 
     engine: Annotated[Literal["auto", "vllm", "transformers"], "running", "auto is vllm on a GPU"] = "auto"
     generators: Annotated[int | None, "running", "engines (default: as many as suit the hardware)"] = None
     learners: Annotated[int, "running", "FSDP ranks"] = 1
     address: Annotated[str | None, "running", "of a Ray cluster (default: start a private one)"] = None
-    out: Annotated[
-        str | None, "running", "the run's folder, to start or resume in (default: under runs/)"
-    ] = None
+    out: Annotated[str | None, "running", "the folder to start or resume in (default: in runs/)"] = None
     checkpoint_every: Annotated[int, "running", "steps between checkpoints; 0 keeps none"] = 25
     dry_run: Annotated[bool, "running", "check everything, print the settings, and start nothing"] = False
+    # fmt: on
 
-    def rows(self) -> list[dict[str, Any]]:
+    def env(self) -> SingleTurn:
+        """From --reward, and the flags for columns and prompts."""
+        weighted = map(_weighted, self.reward)
+        rewards = [
+            Reward(name, weight=1 if w is None else w, timeout=self.reward_timeout) for name, w in weighted
+        ]
+        prompt = Prompt(column=self.prompt_column, system=self.system_prompt, template=self.prompt_template)
+        return SingleTurn(rewards, prompt=prompt, answer_column=self.answer_column)
+
+    def sources(self) -> list[Source]:
         """What --data names."""
-        return _load(self.data, "train")
+        places, weights = zip(*map(_weighted, self.data), strict=True)
+        rows = (self._load(place, self.data_split, "train") for place in places)
+        return list(map(Source, rows, _names(places, "train"), weights))
 
     def evaluations(self) -> list[Evaluation]:
         """What --eval-data names."""
-        return [Evaluation(_load(self.eval_data, "test"))] if self.eval_data else []
+        names = _names(self.eval_data, "eval", prefix="eval-")
+        return [
+            Evaluation(
+                self._load(place, self.eval_split, "test"), name, None, self.eval_samples, self.eval_every
+            )
+            for place, name in zip(self.eval_data, names, strict=True)
+        ]
+
+    def more_for(self, node: type[Generator | Buffer | Learner]) -> dict[str, Any]:
+        """The settings of this node that the rarer flags give."""
+        if node is Generator:
+            return {}
+        if node is Buffer:
+            return {"filter_flat": self.filter_flat, "max_prompt_tokens": self.max_prompt_tokens}
+        return {"mask_truncated": self.mask_truncated, "truncation_penalty": self.truncation_penalty}
+
+    def _load(self, name: str, split: str | None, usual: Literal["train", "test"]) -> Sequence[Row]:
+        if name == GSM8K:
+            return gsm8k.load(split or usual)
+        if name == WORD_PROBLEMS:
+            return (
+                arithmetic.word_problems(1000) if usual == "train" else arithmetic.word_problems(100, seed=1)
+            )
+        if not is_data_set(Path(name).expanduser()):
+            return load_rows(name, encoding=self.encoding)
+        return load_rows(name, config=self.data_config, split=split or (usual if usual == "test" else None))
 
 
 PRESETS: dict[str, dict[str, Any]] = {
     "laptop": {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "data": WORD_PROBLEMS,
+        "data": (WORD_PROBLEMS,),
         "steps": 32,
         "groups_per_step": 6,
         "max_new_tokens": 16,
@@ -74,60 +130,36 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigError(message)
-
-
 def parse_flags(argv: Sequence[str] | None = None, *, prog: str | None = None) -> Flags:
     """Read the command line. From here on, a ConfigError or RunError is printed without a traceback."""
     report_plainly()
-    parser = _Parser(prog, usage="%(prog)s [flags]", allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    parser = Parser(prog)
     parser.add_argument(
         "--preset", choices=PRESETS, help="laptop: a small model and task, for a few minutes on a CPU"
     )
-    sections: dict[str, Any] = {}
-    hints = get_type_hints(Flags, include_extras=True)
-    for field in structs.fields(Flags):
-        kind, section, text = get_args(hints[field.name])
-        if section not in sections:
-            sections[section] = parser.add_argument_group(section)
-        text += f" (default: {field.default})" if field.default not in (None, False) else ""
-        sections[section].add_argument(f"--{field.name.replace('_', '-')}", help=text, **_parsing(kind))
+    parser.add_fields(Flags)
+    return resolve(vars(parser.parse_args(argv)))
 
-    given = vars(parser.parse_args(argv))
+
+def resolve(given: dict[str, Any]) -> Flags:
     preset = dict(PRESETS.get(given.pop("preset", ""), {}))
     if "epochs" in given:  # giving only one limit lifts the other
         preset.pop("steps", None)
-    return Flags(**preset | given)
+    preset |= {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
+    return Flags(**preset)
 
 
-def report_plainly() -> None:
-    previous = sys.excepthook
-
-    def report(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        if isinstance(error, ConfigError | RunError):
-            print(f"error: {error}", file=sys.stderr)
-        elif isinstance(error, KeyboardInterrupt):
-            print("interrupted", file=sys.stderr)
-        else:
-            previous(kind, error, traceback)
-
-    sys.excepthook = report
+def _weighted(text: str) -> tuple[str, float | None]:
+    found = re.fullmatch(r"(.+)@(-?\d*\.?\d+)", text)
+    return (found[1], float(found[2])) if found and not Path(text).exists() else (text, None)
 
 
-def _parsing(kind: Any) -> dict[str, Any]:
-    if kind is bool:
-        return {"action": "store_true"}
-    first = (get_args(kind) or [kind])[0]
-    if isinstance(first, str):
-        return {"choices": get_args(kind)}
-    return {"type": first, "metavar": {int: "N", float: "X", str: "NAME"}[first]}
-
-
-def _load(name: str, split: Literal["train", "test"]) -> list[dict[str, Any]]:
-    if name == GSM8K:
-        return gsm8k.load(split)
-    if name == WORD_PROBLEMS:
-        return arithmetic.word_problems(1000) if split == "train" else arithmetic.word_problems(100, seed=1)
-    return load_rows(name)
+def _names(places: Sequence[str], alone: str, prefix: str = "") -> list[str]:
+    """After their files, or after their whole paths if those are alike."""
+    if len(places) == 1:
+        return [alone]
+    stems = [Path(place).name.partition(".")[0] for place in places]
+    return [
+        prefix + (stem if stems.count(stem) == 1 else place)
+        for stem, place in zip(stems, places, strict=True)
+    ]

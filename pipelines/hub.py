@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.errors import ConfigError, require
+from asyncrl.errors import ConfigError, brief, require
 
 
 class ModelShape(Struct, frozen=True):
@@ -18,6 +18,7 @@ class ModelShape(Struct, frozen=True):
     kv_width: int
     vocabulary: int
     parameters: int
+    context: int | None = None
 
 
 def read_shape(model: str, options: Mapping[str, Any]) -> ModelShape:
@@ -42,7 +43,8 @@ def read_shape(model: str, options: Mapping[str, Any]) -> ModelShape:
     layer = hidden * (2 * heads * head + 2 * kv_width + 3 * inner * experts)
     embeddings = vocabulary * hidden * (1 if config.get("tie_word_embeddings", True) else 2)
     active = inner * size("num_experts_per_tok", default=1)
-    return ModelShape(layers, hidden, active, kv_width, vocabulary, layers * layer + embeddings)
+    context = config.get("max_position_embeddings") or config.get("n_positions")
+    return ModelShape(layers, hidden, active, kv_width, vocabulary, layers * layer + embeddings, context)
 
 
 def fingerprint_model(model: str, options: Mapping[str, Any]) -> str:
@@ -70,6 +72,7 @@ def _config_file(model: str, options: Mapping[str, Any]) -> Path:
             )
         )
     except Exception as error:  # its network errors have no common base
+        cause = brief(error.__cause__ or error)
         raise ConfigError(
-            f"the model {model} is not a folder, and cannot be had from the hub ({type(error).__name__})"
+            f"the model {model} is not a folder, and cannot be had from the hub ({cause})"
         ) from error

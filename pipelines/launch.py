@@ -6,12 +6,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import Any, TypeVar
-
-import uvloop
+from typing import Any
 
 from asyncrl.actors import Broadcaster, Generator, Learner, Map
 from asyncrl.describe import describe
@@ -20,18 +16,18 @@ from asyncrl.pipelines import cluster
 from asyncrl.pipelines.cast import Job, Plan
 from asyncrl.pipelines.graph import Graph
 from asyncrl.pipelines.hub import ModelShape
+from asyncrl.pipelines.loops import run_to_end
 from asyncrl.pipelines.placement import Placement, TooFewGpus, place
 from asyncrl.pipelines.progress import Progress
 from asyncrl.pipelines.supervisor import Supervisor
 from asyncrl.runfolder import RunFolder
-
-T = TypeVar("T")
 
 
 def launch(
     graph: Graph,
     job: Job,
     shape: ModelShape | None,
+    left_out: dict[str, frozenset[int]],
     folder: RunFolder,
     record: dict[str, Any],
     address: str | None,
@@ -46,8 +42,8 @@ def launch(
         host = held.enter_context(
             cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout)
         )
-        supervisor = Supervisor(Plan(graph, job, placement, folder), host, record, progress)
-        stopped_by = _run(_until_signalled(supervisor, progress))
+        supervisor = Supervisor(Plan(graph, job, placement, folder, left_out), host, record, progress)
+        stopped_by = run_to_end(_until_signalled(supervisor, progress))
     if stopped_by:
         progress.say(f"stopped; to go on, run the same command with --out {folder.path}")
         raise KeyboardInterrupt if stopped_by == signal.SIGINT else SystemExit(128 + stopped_by)
@@ -63,7 +59,7 @@ def _await_room(graph: Graph, shape: ModelShape | None, seconds: float, progress
         try:
             hardware = cluster.survey()
             if seconds and generator.engine == "vllm" and not hardware.gpus:
-                raise TooFewGpus("vLLM needs a GPU, and Ray has none")
+                raise TooFewGpus({"vLLM and the learner": 1}, 0)
             placement = place(generator, learner, stage_gpus, shape, hardware)
             used = placement.generators * placement.generator_gpus + learner.ranks * placement.learner_gpus
             if idle := hardware.gpus - stage_gpus - math.ceil(used):
@@ -75,7 +71,7 @@ def _await_room(graph: Graph, shape: ModelShape | None, seconds: float, progress
             if time.monotonic() >= deadline:
                 raise
             if said != (said := str(lack)):
-                progress.warn(f"{lack}; waiting up to {seconds:g} s for more nodes")
+                progress.warn(f"waiting up to {seconds:g} s for more nodes: {lack}")
         time.sleep(1)
 
 
@@ -117,14 +113,3 @@ def _summary(placement: Placement, ranks: int) -> str:
     )
     engines = f"{placement.generators} {placement.engine} engine{'s' * (placement.generators > 1)}"
     return f"{engines} and {ranks} learner rank{'s' * (ranks > 1)} on {where}"
-
-
-def _run(main: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # a notebook has a loop of its own in this thread
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(uvloop.run, main).result()
-    return uvloop.run(main)

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from asyncrl.actors import Buffer, Generator, Learner
+from asyncrl.actors import Buffer, Learner
 from asyncrl.actors.base import Node, Port
-from asyncrl.data import fingerprint
+from asyncrl.data.sources import fingerprint
 from asyncrl.describe import describe
-from asyncrl.errors import ConfigError, require, require_count, require_positive
-from asyncrl.pipelines.cast import Job, resolve_rules, rewards_needed
+from asyncrl.errors import require_count, require_positive
+from asyncrl.pipelines import preflight
+from asyncrl.pipelines.cast import Job, resolve_rules
 from asyncrl.pipelines.graph import Condition, Graph
-from asyncrl.pipelines.hub import ModelShape, fingerprint_model, read_shape
-from asyncrl.pipelines.placement import require_vllm
+from asyncrl.pipelines.hub import fingerprint_model
 from asyncrl.pipelines.progress import Progress
 from asyncrl.pipelines.supervisor import is_finished
 from asyncrl.runfolder import RunFolder
@@ -81,10 +81,13 @@ class Pipeline:
         require_positive(or_zero=True, node_timeout=node_timeout)
         job = Job(steps, epochs or (None if steps else 1), seed, max_restarts, stall_timeout, node_timeout)
         folder = RunFolder(out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-        shape = _check(self._graph)
-        record = {"identity": _identity(self._graph, job), "settings": _settings(self._graph, job)}
-        stored = folder.stored(record["identity"])
         progress = Progress(steps, quiet=quiet)
+        preflight.check_wiring(self._graph)
+        shape = preflight.check_model(self._graph)
+        left_out = preflight.check_rows(self._graph, shape, progress)
+        record = {"identity": _identity(self._graph, job, left_out), "settings": _settings(self._graph, job)}
+        stored = folder.stored(record["identity"])
+        preflight.try_rewards(self._graph)
         if dry_run:
             progress.say(json.dumps(record["settings"], indent=2))
             return Result(folder.path, [], [])
@@ -95,34 +98,8 @@ class Pipeline:
             from asyncrl.pipelines.launch import launch  # Ray is slow to import
 
             with folder.locked():
-                launch(self._graph, job, shape, folder, record, address, progress)
+                launch(self._graph, job, shape, left_out, folder, record, address, progress)
         return Result(folder.path, folder.read("metrics"), folder.read("evals"))
-
-
-def _check(graph: Graph) -> ModelShape | None:
-    """Everything that can be known before Ray starts. Gives the model's shape, unless it is scripted."""
-    graph.check()
-    generator, buffer, learner = graph.the(Generator), graph.the(Buffer), graph.the(Learner)
-    require(
-        generator.model == learner.model,
-        f"the generator samples {generator.model}, but the learner trains {learner.model}",
-    )
-    require(
-        buffer.group_size >= rewards_needed(learner),
-        "a group of one cannot train: the advantage compares samples, so group_size must be 2 or more",
-    )
-    if check_row := getattr(generator.env, "check", None):
-        for source, rows in [(buffer.source, buffer.rows), *((e.name, e.rows) for e in buffer.evaluations)]:
-            for number, row in enumerate(rows):
-                try:
-                    check_row(row)
-                except ValueError as error:
-                    raise ConfigError(f"{source}, row {number}: {error}") from None
-    if generator.engine == "vllm":
-        require_vllm()
-    if callable(generator.engine) and learner.trainer:
-        return None
-    return read_shape(learner.model, learner.options)
 
 
 def _settings(graph: Graph, job: Job) -> dict[str, Any]:
@@ -132,11 +109,17 @@ def _settings(graph: Graph, job: Job) -> dict[str, Any]:
     return {**describe(job), "nodes": nodes, "edges": graph.arrows()}
 
 
-def _identity(graph: Graph, job: Job) -> dict[str, Any]:
+def _identity(graph: Graph, job: Job, left_out: preflight.LeftOut) -> dict[str, Any]:
     """What a resume may not change: the model, and what fixes the order of the rows."""
     buffer, learner = graph.the(Buffer), graph.the(Learner)
+    sources = (
+        f"{source.name}: {fingerprint(source.rows)}"
+        + (f" at weight {source.weight:g}" if source.weight and len(buffer.sources) > 1 else "")
+        + (f", less {len(left_out[source.name])} that are too long" if source.name in left_out else "")
+        for source in buffer.sources
+    )
     return {
         "model": fingerprint_model(learner.model, learner.options),
-        "data": f"{buffer.source}: {fingerprint(buffer.rows)}",
+        "data": "; ".join(sources),
         "order": f"shuffled by seed {job.seed}" if buffer.shuffle else "not shuffled",
     }

@@ -20,6 +20,15 @@ ROOMY_CACHE_TOKENS = 98_304
 class TooFewGpus(ConfigError):
     """On a cluster, more nodes may yet join."""
 
+    def __init__(self, needs: dict[str, int], available: int) -> None:
+        total = sum(needs.values())
+        self.summary = f"the pipeline needs {total} GPUs, and Ray has {available}"
+        rows = {name: count for name, count in needs.items() if count} | {
+            "needed": total,
+            "available": available,
+        }
+        super().__init__(self.summary + "".join(f"\n  {name:<20}{count:>4}" for name, count in rows.items()))
+
 
 class Hardware(Struct, frozen=True):
     cores: int  # of one node
@@ -43,7 +52,7 @@ def place(
     """`shape` is None where the engine and the trainer are scripted."""
     gpus = hardware.gpus - stage_gpus
     if gpus < 0:
-        raise TooFewGpus(f"the stages need {stage_gpus} GPUs, and Ray has {hardware.gpus}")
+        raise TooFewGpus({"stages": stage_gpus}, hardware.gpus)
     if not hardware.gpus or shape is None:
         generators = generator.replicas or 1
         return Placement(
@@ -62,10 +71,8 @@ def place(
     generators = generator.replicas or max(1, (gpus - learner.ranks) // width)
     needed = stage_gpus + learner.ranks + generators * width
     if needed > hardware.gpus:
-        raise TooFewGpus(
-            f"the pipeline needs {needed} GPUs ({learner.ranks} for the learner, {generators * width} for "
-            f"generators, {stage_gpus} for stages), and Ray has {hardware.gpus}"
-        )
+        needs = {"learner ranks": learner.ranks, f"{generators} engines x {width}": generators * width}
+        raise TooFewGpus(needs | {"stages": stage_gpus}, hardware.gpus)
     spare = memory.spare(hardware, engines=0)
     budget = learner.token_budget or memory.token_budget(spare)
     return Placement(

@@ -23,7 +23,7 @@ class Progress:
         if kind == "warning":
             self.warn(item)
         else:
-            self.say(self._step(item) if kind == "metrics" else _evaluation(item))
+            self.say(self._step(item) if kind == "metrics" else evaluation_line(item))
 
     def _step(self, line: dict[str, Any]) -> str:
         parts = [
@@ -35,6 +35,8 @@ class Progress:
             f"{line['elapsed']:.0f} s",
         ]
         parts += [f"{n} {name}" for name in ("filtered", "stale", "failed") if (n := line[f"groups_{name}"])]
+        failures = {"reward_errors": "reward errors", "rewards_invalid": "invalid rewards"}
+        parts += [f"{line[name]} {words}" for name, words in failures.items() if line[name]]
         if line["groups_stale"]:
             parts.append(f"trained completions {line['drop_shortening']:.0%} shorter than offered")
         if line["skipped"]:
@@ -42,10 +44,13 @@ class Progress:
         return " | ".join(parts)
 
 
-def _evaluation(line: dict[str, Any]) -> str:
-    parts = [
-        f"{line['name']} at version {line['version']}: {_figure(line['reward_mean'])} on {line['rows']} rows"
-    ]
+def evaluation_line(line: dict[str, Any]) -> str:
+    head = f"{line['name']} at version {line['version']}"
+    if line.get("missed"):
+        return f"{head}: missed, since the run was stopped before it ended"
+    error = f" ± {line['reward_stderr']:.3f}" if "reward_stderr" in line else ""
+    parts = [f"{head}: {_figure(line['reward_mean'])}{error} on {line['rows']} rows"]
+    parts += [f"{name} {value:.3f}" for name, value in line.items() if name.startswith("pass@")]
     parts += [f"{name.partition('/')[2]} {value:.3f}" for name, value in line.items() if "/" in name]
     if line["rows_failed"]:
         parts.append(f"{line['rows_failed']} rows failed")

@@ -5,10 +5,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from asyncrl.actors import Buffer
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.errors import require
 from asyncrl.pipelines.cast import Cast, Host, Job, Plan
 from asyncrl.pipelines.driver import Crash, Driver, Restarts
+from asyncrl.pipelines.feeding import catch_up
 from asyncrl.pipelines.progress import Progress
 
 
@@ -59,6 +61,7 @@ class Supervisor:
             folder.begin(self._record, checkpoint)
             self._progress.say(f"ready after {time.monotonic() - began:.0f} s; writing to {folder.path}")
 
+        await catch_up(self._plan.graph.the(Buffer).sources, checkpoint)
         self.cast = Cast(self._plan, self._host, checkpoint)
         try:
             await Driver(self.cast, self._plan.job, self._restarts, self._progress).drive(on_ready, self.stop)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from asyncrl import Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
-from asyncrl.actors.base import PeerLost
+from asyncrl.audit import check_run
 from asyncrl.pipelines import Pipeline
 from asyncrl.pipelines.cast import Job, Plan
 from asyncrl.pipelines.placement import Hardware, place
@@ -17,6 +17,7 @@ from asyncrl.pipelines.progress import Progress
 from asyncrl.pipelines.supervisor import Supervisor
 from asyncrl.runfolder import RunFolder
 from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
+from asyncrl.testing.local import Local
 
 
 def rows(count):
@@ -58,36 +59,6 @@ def pipeline(data, *stages, **settings):
     graph, generator, buffer = nodes(data, **settings)
     graph.chain(generator, *map(graph.add, stages), buffer)
     return graph
-
-
-class Local:
-    """An actor in this process, which can be killed as one on Ray can: its calls end, and raise PeerLost."""
-
-    def __init__(self, actor):
-        self.actor, self.calls, self.dead = actor, set(), False
-
-    def __getattr__(self, name):
-        if name.startswith("_"):
-            return getattr(self.actor, name)
-
-        async def call(*arguments):
-            await asyncio.sleep(0)
-            if not self.dead:
-                self.calls.add(task := asyncio.create_task(getattr(self.actor, name)(*arguments)))
-                task.add_done_callback(
-                    lambda task: (self.calls.discard(task), task.cancelled() or task.exception())
-                )
-                await asyncio.wait([task])  # a caller that gives up does not cancel the call
-            if self.dead:
-                raise PeerLost("it was killed")
-            return task.result()
-
-        return call
-
-    def die(self):
-        self.dead = True
-        for task in self.calls:
-            task.cancel()
 
 
 class Run(Progress):
@@ -154,7 +125,8 @@ def read(out, log):
 
 
 def audit(out):
-    """The bound and exactly-once, from the files alone."""
+    """The bound and exactly-once, from the files alone: by asyncrl's own check, and again without it."""
+    check_run(out)
     metrics, groups = read(out, "metrics"), read(out, "groups")
     assert [line["step"] for line in metrics] == list(range(1, len(metrics) + 1))
     keys = [(line["source"], line["epoch"], line["row"]) for line in groups]

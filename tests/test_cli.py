@@ -1,13 +1,16 @@
+import asyncio
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
-from asyncrl import load_rows
+from asyncrl import Trajectory, load_rows
 from asyncrl.pipelines import parse_flags
 from tests.rig import audit, read
 
@@ -18,6 +21,9 @@ from helper import vowels
 
 def score(completion, row):
     return {"vowels": vowels(completion), "length": len(completion) / 100}
+
+def broken(completion, row):
+    return row["city"]
 """
 
 
@@ -32,7 +38,7 @@ def make_project(folder):
         (folder / name).mkdir()
         (folder / name / "__init__.py").write_text("raise ImportError('this is the user\\'s own')")
     return (
-        "--data data.jsonl --reward reward.py:score --groups-per-step 2 --max-new-tokens 8 --out run".split()
+        "--data=data.jsonl --reward reward.py:score --groups-per-step 2 --max-new-tokens 8 --out run".split()
     )
 
 
@@ -65,15 +71,19 @@ def call(command, folder, **env):
         ("", b'{"prompt": "a"}', "no 'answer' column"),
         ("", b'{"prompt": "a", "answer": "Paris"}', "row 0: the answer must be a number"),
         ("", b'{"prompt": "a", "answer": 1}\n\n{"prompt": ', "data.jsonl, line 3 is not JSON"),
-        ("", b'[{"prompt": "a"}]', "line 1 holds a list"),
-        ("", '{"prompt": "a"}'.encode("utf-16"), "not UTF-8"),
+        ("", b'{"prompt": "a"}\n["b"]', "line 2 holds a list"),
+        ("", '{"prompt": "é"}'.encode("cp1252"), "line 1 is not UTF-8"),
+        ("--max-new-tokens 512", None, "the model's context only 512"),
+        ("--prompt-template {city}", None, "line 1, row 0: no 'city' column"),
+        ("--reward reward.py:broken", None, "the reward broken failed: KeyError: 'city'"),
     ],
 )
 def test_a_bad_setting_is_refused_in_one_line(tiny, tmp_path, flags, data, cause):
     make_project(tmp_path)
     if data is not None:
         (tmp_path / "data.jsonl").write_bytes(data)
-    command = [*TRAIN, "--model", tiny(), "--data", "data.jsonl", *flags.split()]
+    command = [*TRAIN, "--model", tiny(), "--max-new-tokens", "8", *flags.split()]
+    command += [] if "--data " in flags else ["--data", "data.jsonl"]
     # With Ray's address unusable, getting as far as Ray would give another error.
     done = call(command, tmp_path, HF_HOME=str(tmp_path / "hub"), RAY_ADDRESS="no://ray")
     [line] = done.stderr.splitlines()
@@ -93,7 +103,8 @@ def test_a_reward_file_travels_with_its_siblings_to_a_node_that_lacks_them(tmp_p
     dump = "import pickle, asyncrl; pickle.dump(asyncrl.SingleTurn('reward.py:score'), open('../env', 'wb'))"
     assert call([sys.executable, "-c", dump], project).returncode == 0
     shutil.rmtree(project)
-    use = "import pickle; print(pickle.load(open('env', 'rb'))._reward._function('queue', {})['vowels'])"
+    use = "import pickle; env = pickle.load(open('env', 'rb'))\n"
+    use += "print(env._rewards.all[0]._function('queue', {})['vowels'])"
     assert call([sys.executable, "-c", use], tmp_path).stdout == "4\n"
 
 
@@ -134,10 +145,69 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
         "order was": "--seed=1",
     }
     for difference, flag in changes.items():
-        other = call([*command, flag], tmp_path)
+        kept = [word for word in command if word != "--data=data.jsonl" or "data" not in flag]
+        other = call([*kept, flag], tmp_path)
         assert (other.returncode, f"already holds a run: its {difference}" in other.stderr) == (1, True)
     assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
     assert out / "model/model.safetensors" in before
+
+
+@pytest.mark.parametrize(
+    ("name", "metric"),
+    [
+        ("own_csv", "reward/correct"),
+        ("calculator", "info/tool_calls"),
+        ("openai_agent", "reward_mean"),
+        pytest.param("skyrl_env", "reward_mean", marks=pytest.mark.slow),
+    ],
+)
+def test_a_short_example_runs(tiny, tmp_path, name, metric):
+    example = EXAMPLES / f"{name}.py"
+    assert len(example.read_text().splitlines()) < 80
+    done = call([sys.executable, example, tiny(max_position_embeddings=2048), "2"], tmp_path)
+    assert done.returncode == 0, done.stderr
+    [out] = (tmp_path / "runs").iterdir()
+    audit(out)
+    [_, last] = read(out, "metrics")
+    assert (metric in last, last["episodes_lost"]) == (True, 0)
+
+
+def test_flags_mix_files_add_rewards_and_name_columns(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.chdir(tmp_path)
+    for name in ("a", "b"):
+        Path(f"{name}.csv").write_text("Sum;Result\n2+2;4\n")
+    flags = "--data a.csv@3 --data b.csv --eval-data a.csv --eval-data b.csv --reward math@0.5 --reward gsm8k"
+    flags = parse_flags(
+        [*flags.split(), "--prompt-column=sum", "--answer-column=result", "--system-prompt=Hi"]
+    )
+    sources, env = flags.sources(), flags.env()
+    assert [(source.name, source.weight) for source in sources] == [("a", 3), ("b", None)]
+    assert [evaluation.name for evaluation in flags.evaluations()] == ["eval-a", "eval-b"]
+    assert [message["content"] for message in env.prompt(sources[0].rows[0])] == ["Hi", "2+2"]
+
+    async def score():
+        scores = await env._score([Trajectory((), "It is 4")], sources[0].rows[0])
+        await env._close()
+        return scores
+
+    assert asyncio.run(score()) == [{"math": 0.5, "gsm8k": 1}]
+
+
+@pytest.mark.slow
+def test_the_hubs_own_error_is_shown(tmp_path):
+    class BadGateway(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(502)
+
+        do_GET = do_HEAD
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), BadGateway) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        done = call([*TRAIN, "--preset", "laptop"], tmp_path, HF_HOME=str(tmp_path), **hub)
+        server.shutdown()
+    assert "502" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.slow

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from asyncrl import SingleTurn
-from tests.rig import Run, audit, pipeline
+from asyncrl.testing import run_scripted
+from tests.rig import audit, pipeline
 from tests.test_cli import call
 
 ROOT = Path(__file__).parents[1]
@@ -24,10 +24,35 @@ def test_the_readmes_pipeline_runs(tiny, tmp_path):
     audit(next((tmp_path / "runs").iterdir()))
 
 
-async def test_the_references_reward_and_environment_run(tmp_path):
-    defined = {}
-    for code in python_blocks("docs/reference.md"):
+def run_page(page):
+    defined = {"__name__": "__main__"}  # so that its functions travel by value, as a script's do
+    for code in python_blocks(page):
         exec(code, defined)
-    for name, env in [("reward", SingleTurn(defined["score"])), ("env", defined["rollout"])]:
-        run = await Run(pipeline([{"question": "3 + 4?", "answer": "7"}] * 4, env=env), tmp_path / name)
-        assert 0 < run.metrics[0]["reward_mean"] <= 1
+    return defined
+
+
+def mean_reward(env, reply):
+    graph = pipeline([{"question": "3 + 4?", "answer": "7"}] * 2, env=env, retries=0)
+    [line] = run_scripted(graph, [reply]).metrics
+    assert (line["groups"], line["episodes_lost"]) == (2, 0)
+    return line["reward_mean"]
+
+
+def test_the_data_guide_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("sums.csv").write_text("question,answer\n3 + 4?,7\n")
+    sources = run_page("docs/data.md")["buffer"].sources
+    [line] = run_scripted(pipeline(sources, groups_per_step=4), ["0"], steps=1).metrics
+    assert (line["source/sums/groups"], line["source/doubles/reward_mean"]) == (3, 1)
+
+
+def test_the_rewards_guide_runs():
+    assert mean_reward(run_page("docs/rewards.md")["env"], "7") == pytest.approx(1.2)
+
+
+def test_the_environments_guide_runs():
+    page = run_page("docs/environments.md")
+    for name in ("rollout", "tools", "guessing", "agent"):
+        assert (mean_reward(page[name], "7"), mean_reward(page[name], "6")) == (1, 0)
+    page["test_halving_keeps_the_best"]()
+    page["test_a_right_guess_earns_half"]()

@@ -83,7 +83,7 @@ def test_weights_must_pass_the_broadcaster():
         (lambda: Buffer(rows(1), on_stale="keep"), "wait, drop"),
         (lambda: Buffer(rows(1), evaluations=[Evaluation(rows(1))] * 2), "names of their own"),
         (lambda: Sampling(stop="</a>"), "tuple"),
-        (lambda: Generator("m", lambda row, policy: 0), "async def"),
+        (lambda: Generator("m", lambda completion: 0), "async def"),
         (lambda: Generator("m", SingleTurn), "instance"),
         (lambda: Generator("m", SingleTurn(), options={"logprobs_mode": "raw_logprobs"}), "logprobs_mode"),
         (lambda: SingleTurn(lambda completion: 0), r"takes \(completion, row\)"),
@@ -106,7 +106,7 @@ def test_a_dry_run_shows_the_settings_without_secrets_and_makes_nothing(tmp_path
     graph.run(out=tmp_path / "run", dry_run=True)
     printed = capsys.readouterr().out
     buffer = json.loads(printed)["nodes"]["buffer"]
-    assert (buffer["rows"], buffer["run_ahead"], buffer["sampling"]["max_new_tokens"]) == (7, 2, 8)
+    assert (buffer["rows"][0]["rows"], buffer["run_ahead"], buffer["sampling"]["max_new_tokens"]) == (7, 2, 8)
     assert "generator -> same: groups" in printed
     assert "hf_123" not in printed
     assert not list(tmp_path.iterdir())

@@ -34,9 +34,9 @@ def test_with_more_gpus_each_part_has_its_own():
 def test_what_cannot_fit_is_refused_with_the_sums():
     with pytest.raises(ConfigError, match=r"learner needs about \d+\.\d GiB and 1 engine .* has 79.0 GiB"):
         placed(LARGE, 1)
-    with pytest.raises(ConfigError, match=r"needs 5 GPUs \(2 for the learner, 3 for generators.* has 4"):
+    with pytest.raises(ConfigError, match=r"ranks +2\n +3 engines x 1 +3\n +needed +5\n +available +4"):
         placed(SMALL, 4, ranks=2, replicas=3)
-    with pytest.raises(ConfigError, match="stages need 1 GPUs, and Ray has 0"):
+    with pytest.raises(ConfigError, match=r"needs 1 GPUs, and Ray has 0\n +stages +1"):
         placed(SMALL, 0, stage_gpus=1)
 
 

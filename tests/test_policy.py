@@ -79,7 +79,7 @@ async def test_a_stop_string_may_end_inside_a_token():
     said = ID(["4", "<", "a", ">."])
     engine = Canned(said)
     reply = await engine.policy.chat("hi", stop=["<a>"])
-    assert (reply.text, reply.tokens) == ("4", said)
+    assert (reply.text, reply.tokens) == ("4<a>", said)
 
 
 async def test_the_context_bounds_the_prompt_and_the_reply():
@@ -89,3 +89,48 @@ async def test_the_context_bounds_the_prompt_and_the_reply():
     for tokens, cause in [([5] * 64, "has 64 tokens"), ([], "has 0 tokens"), ([320], "outside the model's")]:
         with pytest.raises(ValueError, match=cause):
             await engine.policy.sample(tokens)
+
+
+async def test_a_conversation_goes_on_from_the_tokens_after_a_stop_string():
+    said = ID(["4", "<", "a", ">."])
+    engine = Canned(said, [EOS])
+    reply = await engine.policy.chat("hi", stop=["<a>"])
+    await engine.policy.chat(conversation("hi", reply.text, "more"))
+    [sequence] = engine.policy.trajectory().sequences
+    assert sequence.tokens[sequence.mask].tolist() == [*said, EOS]
+    assert engine.chat.decode(sequence.tokens, special=True).endswith(
+        "4<a>.</s>[user]more</s>[assistant]</s>"
+    )
+
+
+@pytest.mark.parametrize(
+    "said",
+    [[*ID(["Ġ", "a", "Ġ"]), EOS], [ID("a"), 310, EOS], [ID("a"), 3], [EOS]],
+    ids=["trimmed by the template", "outside the tokenizer", "another end token", "empty"],
+)
+async def test_a_later_turn_keeps_what_was_sampled_and_adds_no_bos(said):
+    engine = Canned(said, [EOS], template=TEMPLATE.replace("m.content", "m.content | trim"))
+    reply = await engine.policy.chat("hi")
+    await engine.policy.chat(conversation("hi", reply.text, "more"))
+    [sequence] = engine.policy.trajectory().sequences
+    assert sequence.tokens[sequence.mask].tolist() == [*said, EOS]
+    assert (sequence.tokens == BOS).sum() == 1
+    assert (sequence.tokens == EOS).sum() == 4
+
+
+async def test_a_template_that_knows_tools_is_given_them():
+    template = (
+        "{% for t in tools %}<{{ t.function.name }}>{% endfor %}"
+        "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}"
+        "{% for c in m.tool_calls %}({{ c.function.name }}){% endfor %}{{ eos_token }}{% endfor %}[a]"
+    )
+    said = [*make_tokenizer().encode('{"name":"f"}', add_special_tokens=False), EOS]
+    engine, tools = Canned(said, [EOS], template=template), [{"type": "function", "function": {"name": "f"}}]
+    reply = await engine.policy.chat("hi", tools=tools)
+    await engine.policy.chat(
+        [*conversation("hi"), reply.message, {"role": "tool", "content": "7"}], tools=tools
+    )
+    [sequence] = engine.policy.trajectory().sequences
+    assert (
+        engine.chat.decode(sequence.tokens, special=True) == '<f>[u]hi</s>[a]{"name":"f"}</s>[t]7</s>[a]</s>'
+    )

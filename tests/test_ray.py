@@ -8,10 +8,12 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 
 import psutil
 import pytest
 import ray
+from openai import AsyncOpenAI
 
 from asyncrl import ConfigError, RunError, Sampling, SingleTurn
 from asyncrl.actors import Map, remote
@@ -52,6 +54,28 @@ def real(tiny, architecture="llama", stages=(), **settings):
     return pipeline(40, *stages, model=tiny(architecture), learner=learner, **settings)
 
 
+def several_turns():
+    async def rollout(row, policy):
+        """Two turns, the first with stop strings; a third through the endpoint; and a new history."""
+        messages = [{"role": "user", "content": row["prompt"]}]
+        for stop in (tuple("abcdefgh>"), ()):
+            reply = await policy.chat(messages, stop=stop)
+            messages += [reply.message, {"role": "user", "content": "hello"}]
+        async with AsyncOpenAI(base_url=policy.base_url, api_key="x") as client:
+            for history in (messages, messages[-1:]):
+                await client.chat.completions.create(model="m", messages=history, temperature=0.1)
+        policy.info["sequences"] = len(policy.trajectory().sequences)
+        return zlib.crc32(policy.trajectory().text.encode()) / 2**32
+
+    return rollout
+
+
+def assert_turns_were_joined(out):
+    for line in read(out, "metrics"):
+        assert (line["info/sequences"], line["episodes_lost"]) == (2, 0)
+        assert line["scored_tokens"] == line["completion_tokens"]
+
+
 def assert_parity(result):
     audit(result.out)
     assert len(result.metrics) == 4
@@ -73,10 +97,12 @@ def test_two_generators_and_two_ranks_agree_after_updates(tiny, tmp_path, archit
         "max_staleness": 0,
         "sampling": Sampling(max_new_tokens=12, temperature=0.7),
         "transport": transport,
+        "env": several_turns(),
     }
     graph = real(tiny, architecture, generator={"replicas": 2}, learner={"ranks": 2}, **settings)
     result = graph.run(steps=4, out=tmp_path)
     assert_parity(result)
+    assert_turns_were_joined(tmp_path)
     assert {line["generator"] for line in read(tmp_path, "groups")} == {0, 1}
     before, after = (
         plain_logprobs(load(folder), range(5, 40)) for folder in (tiny(architecture), result.model)
@@ -90,8 +116,10 @@ def test_two_generators_and_two_ranks_agree_after_updates(tiny, tmp_path, archit
 def test_vllm_agrees_with_the_learner_after_updates(tiny, tmp_path, transport):
     if GPU and transport == "collective":
         pytest.skip("NCCL needs two GPUs")
-    graph = real(tiny, max_staleness=0, generator={"engine": "vllm", "replicas": 1}, transport=transport)
+    generator = {"engine": "vllm", "replicas": 1}
+    graph = real(tiny, env=several_turns(), max_staleness=0, generator=generator, transport=transport)
     assert_parity(graph.run(steps=4, out=tmp_path))
+    assert_turns_were_joined(tmp_path)
     assert_no_actor_is_left()
 
 
@@ -272,6 +300,65 @@ def start_run(out, step_seconds=0.2, until="step 3"):
 
 def survivors(family):
     return [p for p in psutil.wait_procs(family, timeout=15)[1] if p.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("moment", ["__init__", "forward_backward", "save"])
+def test_a_signal_at_any_moment_leaves_no_process_and_spares_other_runs(tmp_path, moment, number):
+    code = f"""
+import os, sys, time
+from asyncrl import SingleTurn
+from asyncrl.scripted import ScriptedTrainer
+from tests.rig import pipeline
+
+def slowly(self, *arguments):
+    os.close(os.open({str(tmp_path / "now")!r}, os.O_CREAT))
+    time.sleep(2)
+    return ScriptedTrainer.{moment}(self, *arguments)
+
+learner = dict(trainer=type("Slow", (ScriptedTrainer,), dict({moment}=slowly)), checkpoint_every=1)
+env = SingleTurn(lambda completion, row: float(completion[0]))
+pipeline(99, env=env, learner=learner).run(out={str(tmp_path / "run")!r})
+"""
+    with subprocess.Popen([sys.executable, "-c", code]) as run:
+        while not (tmp_path / "now").exists():
+            assert run.poll() is None
+            time.sleep(0.05)
+        family = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(number)
+    assert run.returncode in (-number, 128 + number)
+    assert survivors(family) == []
+    pipeline(99).run(out=tmp_path / "run", quiet=True)  # on the Ray that this process had all along
+    assert sorted(line["row"] for line in read(tmp_path / "run", "groups")) == list(range(99))
+
+
+@pytest.mark.slow
+def test_runs_start_side_by_side_on_one_core_with_a_large_environment(tmp_path):
+    code = """
+import os, sys
+from tests.rig import pipeline
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+os.environ["LARGE"] = "x" * 100_000  # two, since Linux starts no process with one above 128 KB
+os.environ["LARGER"] = "x" * 100_000
+pipeline(8, learner=dict(ranks=2)).run(out=sys.argv[1], quiet=True)
+"""
+    env = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
+    runs = [subprocess.Popen([sys.executable, "-c", code, tmp_path / name], env=env) for name in "ab"]
+    assert [run.wait() for run in runs] == [0, 0]
+    for name in "ab":
+        audit(tmp_path / name)
+
+
+@pytest.mark.slow
+def test_a_variable_that_a_job_sets_too_is_no_conflict(tmp_path):
+    """`ray job submit` hands its driver the job's runtime environment in this variable."""
+    code = "import sys; from tests.rig import pipeline; pipeline(4).run(out=sys.argv[1])"
+    shared = {"VLLM_HOST_IP": "127.0.0.1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    job = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": {"env_vars": shared}})}
+    env = os.environ | shared | job | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True, env=env)
+    audit(tmp_path)
 
 
 def test_killed_processes_cost_no_row():

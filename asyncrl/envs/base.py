@@ -1,62 +1,78 @@
 """The environment protocol, and the single-turn task that is built on it."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Protocol
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Protocol
 
-from asyncrl.chat import Messages
-from asyncrl.errors import ConfigError
-from asyncrl.messages import Row, Score
+from asyncrl.data.columns import require_column
+from asyncrl.envs.prompts import Prompt
+from asyncrl.errors import ConfigError, require
+from asyncrl.messages import Row, Score, Trajectory
 from asyncrl.policy import Policy
-from asyncrl.rewards import Reward, RewardFunction
+from asyncrl.rewards import RewardError, Rewards, RewardSpec
 
-Rollout = Callable[[Row, Policy], Awaitable[Score]]
-
-PROMPT_COLUMNS = ("prompt", "question")
+Rollout = Callable[[Row, Policy], Awaitable[Score] | Score]
 
 
 class Env(Protocol):
     """One instance serves all of a generator's episodes at once, so keep an episode's state in locals.
 
-    It may also have `check(row)`, which sees every row before the run and raises ValueError to refuse one.
+    Before the run, its `check(row)`, if it has one, sees every row and raises ValueError to refuse one, and
+    its `prompt(row)` shows which prompts are too long.
     """
 
     async def rollout(self, row: Row, policy: Policy) -> Score:
         """Play one episode. Return its reward, or None to leave that to a later stage."""
 
 
+def check_env(env: Any) -> None:
+    """An environment is an object with a `rollout`, or that function alone."""
+    require(not isinstance(env, type), f"env must be an instance, not the class {env!r}")
+    try:
+        inspect.signature(getattr(env, "rollout", env)).bind("row", "policy")
+    except TypeError:
+        raise ConfigError(f"env must be, or have, `async def rollout(row, policy)`, not {env!r}") from None
+
+
 class SingleTurn:
-    """Asks the row's `prompt` or `question` once, and gives the answer to `reward`, if there is one.
+    """Asks the row's prompt once, and gives the answer to the reward, or to a list of them."""
 
-    A reward that has a `check(row)` attribute is asked about every row before the run.
-    """
-
-    def __init__(self, reward: RewardFunction | str | None = None) -> None:
-        self._reward = None if reward is None else Reward(reward)
-        self._settings_ = {"reward": self._reward and self._reward.source}  # for run.json
+    def __init__(
+        self, reward: RewardSpec = None, *, prompt: Prompt | None = None, answer_column: str | None = None
+    ) -> None:
+        """Rewards see the value of `answer_column` as the row's "answer" too."""
+        self.prompt = prompt or Prompt()
+        self._rewards = Rewards(reward)
+        self._answer_column = answer_column
+        self._settings_ = {"rewards": self._rewards.all, "prompt": self.prompt, "answer": answer_column}
 
     def check(self, row: Row) -> None:
-        _prompt(row)
-        if self._reward and hasattr(self._reward.source, "check"):
-            self._reward.source.check(row)
+        for reward in self._rewards.all:
+            reward.check(self._shown(row))
 
     async def rollout(self, row: Row, policy: Policy) -> Score:
-        await policy.chat(_prompt(row))
-        return await self._reward(policy.trajectory(), row) if self._reward else None
+        await self._play(row, policy)
+        if not self._rewards.all or self._rewards.need_group:
+            return None
+        [score] = await self._score([policy.trajectory()], row)
+        if isinstance(score, RewardError):
+            raise score
+        return score
 
+    async def _play(self, row: Row, policy: Policy) -> None:
+        await policy.chat(self.prompt(row))
 
-def _prompt(row: Row) -> str | Messages:
-    column = next((name for name in PROMPT_COLUMNS if row.get(name) is not None), None)
-    if column is None:
-        raise ConfigError(f"no 'prompt' or 'question' column; it has {', '.join(map(repr, row)) or 'none'}")
-    prompt: str | Messages = row[column]
-    if isinstance(prompt, str):
-        valid = bool(prompt.strip())
-    else:
-        valid = isinstance(prompt, list | tuple) and bool(prompt) and all(map(_is_message, prompt))
-    if not valid:
-        raise ConfigError(f"{column!r} must be text or a list of messages, not {prompt!r:.60}")
-    return prompt
+    async def _score(self, trajectories: Sequence[Trajectory], row: Row) -> Sequence[Score | RewardError]:
+        prompt = self.prompt(row) if self._rewards.need_group else ""
+        return await self._rewards.score(trajectories, self._shown(row), prompt)
 
+    async def _trial(self, rows: Sequence[Row]) -> None:
+        await self._rewards.trial([(self._shown(row), self.prompt(row)) for row in rows])
 
-def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and "role" in message and "content" in message
+    async def _close(self) -> None:
+        await self._rewards.close()
+
+    def _shown(self, row: Row) -> Row:
+        if self._answer_column is None:
+            return row
+        return {**row, "answer": require_column(row, [self._answer_column], "see --answer-column")[1]}

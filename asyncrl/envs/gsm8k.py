@@ -1,10 +1,12 @@
 """GSM8K (Cobbe et al., 2021; MIT licence): its rows, and how an answer is marked."""
 
+import math
 import re
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any
 
-from asyncrl.errors import ConfigError
+from asyncrl.data import columns
+from asyncrl.errors import ConfigError, brief
 from asyncrl.messages import Row, Trajectory
 
 # A minus sign counts unless it joins two things, as in "10-3". A comma counts only before three digits.
@@ -23,22 +25,24 @@ def score(completion: str, answer: str | float, *, strict: bool = False) -> floa
 
 
 def reward(completion: str, row: Row, trajectory: Trajectory | None = None) -> float:
-    """`score` against the row's `answer`. Whether the answer was marked is logged apart, as `formatted`."""
+    """`score` against the row's answer. Whether the answer was marked is logged apart, as `formatted`."""
     if trajectory is not None:
         trajectory.info["formatted"] = _extract(completion, strict=True) is not None
-    return score(completion, row["answer"])
+    return score(completion, columns.answer(row)[1])
 
 
 def _check(row: Row) -> None:
-    if "answer" not in row:
-        raise ConfigError("no 'answer' column, which the default reward needs; add one or give a reward")
-    _gold(row["answer"])
+    column, answer = columns.answer(row)
+    try:
+        _gold(answer)
+    except ConfigError as error:
+        raise ConfigError(f"{error}, in {column!r}; for other answers, see --reward") from None
 
 
 reward.check = _check  # type: ignore[attr-defined]
 
 
-def load(split: Literal["train", "test"] = "train") -> list[dict[str, Any]]:
+def load(split: str = "train") -> list[dict[str, Any]]:
     """The rows of openai/gsm8k, from the Hugging Face hub or its cache."""
     from huggingface_hub import hf_hub_download
     from pyarrow import parquet
@@ -48,7 +52,7 @@ def load(split: Literal["train", "test"] = "train") -> list[dict[str, Any]]:
     except Exception as error:  # its network errors have no common base
         flag = "--data" if split == "train" else "--eval-data"
         raise ConfigError(
-            f"cannot get GSM8K from the Hugging Face hub ({type(error).__name__}); "
+            f"cannot get GSM8K from the Hugging Face hub ({brief(error)}); "
             f"pass {flag} FILE.jsonl, with a 'question' and an 'answer' on each line"
         ) from error
     rows: list[dict[str, Any]] = parquet.read_table(path).to_pylist()
@@ -64,7 +68,7 @@ def _extract(text: str, strict: bool) -> Decimal | None:
 
 
 def _gold(answer: str | float) -> Decimal:
-    if isinstance(answer, float):
+    if isinstance(answer, float) and math.isfinite(answer):
         return Decimal(repr(answer))
     number = _ANY.fullmatch(str(answer).rpartition("####")[2].strip().removesuffix("."))
     if number is None:

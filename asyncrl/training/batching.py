@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from numbers import Real
 
 import numpy as np
-from msgspec import structs
+from msgspec import Struct, structs
 
 from asyncrl.advantages import Advantage
 from asyncrl.losses import Loss
-from asyncrl.messages import Array, Group, TokenSequence, is_valid
+from asyncrl.messages import Array, Group, TokenSequence, Trajectory, is_valid
 from asyncrl.training.packing import Datum
 
 
@@ -24,9 +24,23 @@ def check_lag(groups: Sequence[Group], step: int, max_staleness: int) -> None:
                     )
 
 
-def prepare(groups: Sequence[Group], advantage: Advantage, loss: Loss) -> list[Datum]:
+class Truncation(Struct, frozen=True):
+    """How trajectories that a limit has ended are trained."""
+
+    mask: bool = False  # they carry no loss, though their rewards still count toward the others' advantages
+    penalty: float = 0.0
+
+
+def prepare(
+    groups: Sequence[Group], advantage: Advantage, loss: Loss, truncation: Truncation = Truncation()
+) -> list[Datum]:
     """The sequences that need computing. Their weights count the whole batch, skipped groups included."""
-    by_group = [list(_data(group, advantage, loss)) for group in groups]
+    by_group = [list(_data(group, advantage, loss, truncation)) for group in groups]
+    if truncation.mask and not any(by_group):  # one group is still scored, with no weight
+        data = prepare(groups[:1], advantage, loss)
+        for datum in data:
+            datum.columns["weights"][:] = 0
+        return data
     lengths = [len(datum.columns["advantages"]) for data in by_group for datum in data]
     if not lengths:
         raise RuntimeError("the sampler gave no finite logprob in a whole batch; the policy has collapsed")
@@ -57,22 +71,29 @@ def _divisor(loss: Loss, length: int, sequences: int, tokens: int) -> float:
     return sequences * loss.reduction
 
 
-def _data(group: Group, advantage: Advantage, loss: Loss) -> Iterator[Datum]:
+def _data(group: Group, advantage: Advantage, loss: Loss, truncation: Truncation) -> Iterator[Datum]:
     values: Sequence[float | Sequence[Array]] = [0.0] * len(group.trajectories)
     if "rewards" in loss.needs:
-        group = structs.replace(
-            group, trajectories=tuple(t for t in group.trajectories if is_valid(t.reward))
-        )
+        scored = (_penalised(t, truncation.penalty) for t in group.trajectories if is_valid(t.reward))
+        group = structs.replace(group, trajectories=tuple(scored))
         values = advantage.function(group)
         if len(values) != len(group.trajectories):
             raise ValueError(f"got {len(values)} advantages for {len(group.trajectories)} trajectories")
     for trajectory, value in zip(group.trajectories, values, strict=True):
+        if truncation.mask and trajectory.truncated:
+            continue
         each = [value] * len(trajectory.sequences) if isinstance(value, Real | float | int) else value
         for sequence, advantages in zip(trajectory.sequences, each, strict=True):
             if datum := _datum(
                 sequence, np.asarray(advantages, np.float32), group.lease.sampling.temperature
             ):
                 yield datum
+
+
+def _penalised(trajectory: Trajectory, penalty: float) -> Trajectory:
+    if penalty and trajectory.truncated:
+        return structs.replace(trajectory, reward=(trajectory.reward or 0) - penalty)
+    return trajectory
 
 
 def _datum(sequence: TokenSequence, advantages: Array, temperature: float) -> Datum | None:

@@ -1,0 +1,65 @@
+"""The usual names of columns, found in any letter case."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from asyncrl.errors import ConfigError
+from asyncrl.messages import Row
+
+PROMPTS = ("prompt", "question", "problem", "query", "messages", "instruction", "input")
+# verl and SkyRL keep theirs inside another column.
+ANSWERS = (
+    "answer",
+    "ground_truth",
+    "reward_model.ground_truth",
+    "reward_spec.ground_truth",
+    "solution",
+    "target",
+    "label",
+)
+
+
+class AnyCase(dict[str, Any]):
+    """A row in which `row["answer"]` also finds a column named "Answer"."""
+
+    def __missing__(self, name: str) -> Any:
+        for key, value in self.items():
+            if str(key).casefold() == str(name).casefold():
+                return value
+        raise KeyError(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
+def find(row: Row, names: Sequence[str]) -> tuple[str, Any] | None:
+    """The first of these columns that has a value, and the value. A dot reaches inside a column."""
+    if (value := row.get(names[0])) is not None:
+        return names[0], value
+    folded = {str(key).casefold(): key for key in row}
+    for name in names:
+        key = name if name in row else folded.get(name.casefold())
+        if key is not None and row[key] is not None:
+            return key, row[key]
+        outer, dot, inner = name.partition(".")
+        inside = dot and outer.casefold() in folded and row[folded[outer.casefold()]]
+        if isinstance(inside, Mapping) and (found := find(inside, [inner])):
+            return name, found[1]
+    return None
+
+
+def require_column(row: Row, names: Sequence[str], advice: str) -> tuple[str, Any]:
+    if found := find(row, names):
+        return found
+    if empty := next((key for key in row if str(key).casefold() in map(str.casefold, names)), None):
+        raise ConfigError(f"{empty!r} has no value")
+    wanted = " or ".join(map(repr, names[: 2 if names is PROMPTS else 1]))
+    raise ConfigError(f"no {wanted} column; it has {', '.join(map(repr, row)) or 'none'}; {advice}")
+
+
+def answer(row: Row) -> tuple[str, Any]:
+    """For the rewards that asyncrl ships."""
+    return require_column(row, ANSWERS, "name it with --answer-column, or give a --reward")

@@ -1,0 +1,131 @@
+"""Reading rows from a file, a folder or the hub."""
+
+import gzip
+import io
+import itertools
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from asyncrl.data import text
+from asyncrl.data.rows import Rows
+from asyncrl.data.tables import table
+from asyncrl.errors import ConfigError, brief, require
+
+MAX_ROWS = 20_000_000
+MAX_FILE = 16 << 30  # bytes
+
+_JSON, _TABLES = {".json", ".jsonl", ".ndjson"}, {".csv", ".tsv"}
+_SPREADSHEETS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def load_rows(
+    name: str | Path, *, config: str | None = None, split: str | None = None, encoding: str | None = None
+) -> Rows:
+    """Read JSONL, JSON, CSV, TSV or Parquet; a data set's folder; or a data set of the Hugging Face hub.
+
+    `config` and `split` choose within the last two. It gives a read-only list that lives in a temporary file.
+    """
+    path = Path(name).expanduser()
+    try:
+        if is_data_set(path):
+            return _keep(f"{name}, item", _data_set(str(path), config, split), name)
+        require(not config and not split, f"{name} is a file, which has no configs or splits")
+        require(path.stat().st_size <= MAX_FILE, f"{name} is larger than the limit of {MAX_FILE >> 30} GiB")
+        with ExitStack() as files:
+            file: Any = files.enter_context(path.open("rb"))
+            if file.peek(2)[:2] == b"\x1f\x8b":
+                file = files.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))
+            unit, numbered = _file(file, path, str(name), encoding)
+            return _keep(f"{name}, {unit}", numbered, name)
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def is_data_set(path: Path) -> bool:
+    """A folder, or what looks more like a name on the hub than like a file that is missing."""
+    like_a_file = {*path.suffixes} & {*_JSON, *_TABLES, ".parquet", ".txt", ".gz"}
+    return path.is_dir() or bool(not path.exists() and not like_a_file and _HUB_NAME.fullmatch(str(path)))
+
+
+def _keep(place: str, numbered: text.Numbered, name: object) -> Rows:
+    rows = Rows(place)
+    rows._extend(itertools.islice(numbered, MAX_ROWS + 1))
+    require(len(rows), f"{name} has no rows")
+    _check_size(len(rows), name)
+    return rows
+
+
+def _check_size(rows: int, name: object) -> None:
+    require(rows <= MAX_ROWS, f"{name} has more than the limit of {MAX_ROWS:,} rows; pass an iterator")
+
+
+def _file(file: io.BufferedReader, path: Path, name: str, encoding: str | None) -> tuple[str, text.Numbered]:
+    """By what it holds, since ".json" is often JSONL. Gives what its rows are counted in, and the rows."""
+    magic, suffixes = file.peek(4)[:4], {suffix.lower() for suffix in path.suffixes}
+    if magic == b"PAR1" or path.suffix == ".parquet":
+        return "item", _numbered(_parquet(file, name))
+    require(magic not in _SPREADSHEETS, f"{name} is a spreadsheet or an archive; save it as CSV")
+
+    is_array = file.peek(64)[:64].translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip().startswith(b"[")
+    whole = not suffixes & _TABLES and (is_array or ".json" in suffixes)
+    too_large = f"{name} is a JSON document above the limit of 1 GiB; save it as JSONL or Parquet"
+    fits = path.stat().st_size <= text.MAX_DOCUMENT
+    require(fits or not (whole and is_array), too_large)
+    rest = text.lines(text.open_text(file, encoding), name, text.MAX_DOCUMENT if whole else text.MAX_LINE)
+    head = _until_two_are_filled(rest)
+    filled = [line for line in head if line.strip()]
+    lines = itertools.chain(head, rest)
+    if suffixes & _TABLES or not (whole or suffixes & _JSON or "".join(filled).lstrip().startswith("{")):
+        return "line", table(lines, name)
+    if whole and filled and not (len(filled) == 2 and text.is_object(filled[0])):
+        require(fits, too_large)
+        return "item", text.json_document(lines, name)
+    return "line", text.json_lines(lines, name)
+
+
+def _until_two_are_filled(lines: Iterator[str]) -> list[str]:
+    head, filled = [], 0
+    for line in lines:
+        head.append(line)
+        if (filled := filled + bool(line.strip())) == 2:
+            break
+    return head
+
+
+def _parquet(file: io.BufferedReader, name: str) -> Iterator[Any]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        reader = parquet.ParquetFile(file, pre_buffer=False)
+        _check_size(reader.metadata.num_rows, name)
+        yield from reader.iter_batches(1024, use_threads=False)
+    except ArrowException as error:
+        raise ConfigError(f"cannot read {name} as Parquet: {brief(error)}") from None
+
+
+def _data_set(name: str, config: str | None, split: str | None) -> text.Numbered:
+    import datasets
+
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
+    saved = any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
+    try:
+        data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config, split=split)
+    except Exception as error:  # its errors have no common base
+        what = "read the folder" if Path(name).is_dir() else "find a file, or get a hub data set, named"
+        raise ConfigError(f"cannot {what} {name}: {brief(error.__cause__ or error)}") from error
+    if isinstance(data, datasets.DatasetDict):
+        split = split or (next(iter(data)) if len(data) == 1 else "train")
+        require(split in data, f"{name} has no split {split!r}; it has {', '.join(map(str, data))}")
+        data = data[split]
+    _check_size(len(data), name)
+    return _numbered(data.with_format("arrow").iter(1024))
+
+
+def _numbered(batches: Iterable[Any]) -> text.Numbered:
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)

@@ -1,0 +1,69 @@
+"""Rows on disk, so that memory does not grow with a data set."""
+
+import itertools
+import pickle
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, overload
+
+from asyncrl.sharedfile import SharedFile
+
+_ENTRY = struct.Struct("qqq")  # where a row starts, its size, and its line in the file that it came from
+_BLOCK = 256  # rows
+
+
+class Rows(Sequence[dict[str, Any]]):
+    """A read-only list. A copy in another process of this node sees the rows that are added later."""
+
+    def __init__(self, place: str = "") -> None:
+        """`place` is how a row's line is announced: "train.csv, line"."""
+        self._place = place
+        self._data, self._index = SharedFile(), SharedFile()
+
+    def __len__(self) -> int:
+        return self._index.size // _ENTRY.size
+
+    @overload
+    def __getitem__(self, which: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, which: slice) -> list[dict[str, Any]]: ...
+    def __getitem__(self, which: int | slice) -> Any:
+        chosen = range(len(self))[which]
+        return (
+            [self[number] for number in chosen] if isinstance(chosen, range) else next(self._read(chosen, 1))
+        )
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for first in range(0, len(self), _BLOCK):
+            yield from self._read(first, _BLOCK)
+
+    def __add__(self, other: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [*self, *other]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | Rows) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} rows>"
+
+    def where(self, number: int) -> str:
+        return f"{self._place} {self._entries(number, 1)[0][2]}"
+
+    def _extend(self, numbered: Iterable[tuple[int, dict[str, Any]]]) -> None:
+        rows = iter(numbered)
+        while block := [(line, pickle.dumps(row)) for line, row in itertools.islice(rows, _BLOCK)]:
+            starts = itertools.accumulate((len(data) for _, data in block), initial=self._data.size)
+            entries = [
+                _ENTRY.pack(at, len(data), line) for at, (line, data) in zip(starts, block, strict=False)
+            ]
+            self._data.append(b"".join(data for _, data in block))
+            self._index.append(b"".join(entries))  # second, so that a reader never sees half a row
+
+    def _entries(self, first: int, count: int) -> list[tuple[int, ...]]:
+        return list(_ENTRY.iter_unpack(self._index.read(first * _ENTRY.size, count * _ENTRY.size)))
+
+    def _read(self, first: int, count: int) -> Iterator[dict[str, Any]]:
+        entries = self._entries(first, count)
+        base = entries[0][0]
+        data = self._data.read(base, entries[-1][0] + entries[-1][1] - base)
+        return (pickle.loads(data[start - base : start - base + size]) for start, size, _ in entries)

@@ -1,0 +1,101 @@
+"""What a buffer draws its rows from."""
+
+import json
+import threading
+import time
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from asyncrl.data.rows import Rows
+from asyncrl.errors import ConfigError, require, require_positive
+from asyncrl.messages import Row
+
+
+class Stream:
+    """An iterator, which stays in the driver. What it has given is kept in `rows`, for the buffer to read."""
+
+    def __init__(self, source: Iterable[Row], name: str) -> None:
+        self.rows = Rows()
+        self.ended = False
+        self._name = name
+        self._iterator = iter(source)
+        self._drawing = threading.Lock()
+
+    def draw(self, total: int, seconds: float = float("inf")) -> None:
+        """Until there are `total` rows, the iterator ends, or this long has passed."""
+        until = time.monotonic() + seconds
+        with self._drawing:
+            while not self.ended and (number := len(self.rows)) < total and time.monotonic() < until:
+                try:
+                    row = next(self._iterator)
+                except StopIteration:
+                    self.ended = True
+                else:
+                    check_row(row, self._name, number)
+                    self.rows._extend([(number, dict(row))])
+
+
+class Source(Struct, frozen=True, eq=False):
+    """Named rows: a list, or an iterator that need not end. In a mix, `weight` is its share of the leases."""
+
+    rows: Any
+    name: str = "train"
+    weight: float | None = None
+    env: Any = None  # in place of the generator's
+
+    def __post_init__(self) -> None:
+        require(self.name and isinstance(self.name, str), f"a source's name must be text, not {self.name!r}")
+        require_positive(weight=self.weight)
+        structs.force_setattr(self, "rows", adopt(self.rows, f"the data {self.name!r}"))
+
+    @property
+    def stream(self) -> Stream | None:
+        return self.rows if isinstance(self.rows, Stream) else None
+
+
+def adopt(rows: Any, name: str) -> Any:
+    """Something with a length and an index, or else a stream."""
+    if hasattr(rows, "iloc"):  # pandas
+        rows = rows.to_dict("records")
+    valid = not isinstance(rows, str | bytes | Path | Mapping)
+    sized = hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
+    valid &= sized or isinstance(rows, Iterable | Stream)
+    require(valid, f"{name} must be a list of dicts, not a {type(rows).__name__}; load_rows reads a file")
+    if sized:
+        require(len(rows), f"{name} has no rows")
+        for number, row in enumerate(rows if isinstance(rows, list | tuple) else [rows[0]]):
+            check_row(row, name, number)
+        return rows
+    stream = rows if isinstance(rows, Stream) else Stream(rows, name)
+    stream.draw(1)
+    require(len(stream.rows), f"{name} has no rows")
+    return stream
+
+
+def check_row(row: object, name: str, number: int) -> None:
+    if not hasattr(row, "keys"):
+        raise ConfigError(f"{name}, row {number} is a {type(row).__name__}, not a dict")
+
+
+def fingerprint(rows: Sequence[Row] | Stream) -> str:
+    """Differs if the rows do. A value that JSON cannot hold counts by its type alone."""
+    if isinstance(rows, Stream):
+        return "an iterator"
+    encoder = msgspec.json.Encoder(enc_hook=_type_name, order="deterministic")
+    checksum = 0
+    for row in rows:
+        try:
+            encoded = encoder.encode(dict(row))
+        except (TypeError, ValueError):  # keys that are not text, or half a character
+            encoded = json.dumps(dict(row), skipkeys=True, default=_type_name).encode()
+        checksum = zlib.crc32(encoded, checksum)
+    return f"{len(rows)} rows with checksum {checksum:08x}"
+
+
+def _type_name(value: object) -> str:
+    return type(value).__name__

@@ -1,0 +1,196 @@
+"""An OpenAI-compatible chat endpoint for each episode that asks for one. A generator has one server."""
+
+import asyncio
+import json
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Struct
+
+from asyncrl.errors import brief
+from asyncrl.policy import LimitReached, Policy, Reply
+from asyncrl.toolcalls import parse_calls
+
+if TYPE_CHECKING:
+    from aiohttp import web
+
+MAX_REQUEST_BYTES = 32 << 20
+
+
+class _Request(Struct):
+    """Temperature and its kin are left out: the learner must know how every token was drawn."""
+
+    messages: list[dict[str, Any]]
+    model: str = "policy"
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Any = None
+    response_format: dict[str, Any] | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stop: str | list[str] | None = None
+    n: int | None = None
+    logprobs: bool | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise ValueError("messages is empty")
+        if self.tool_choice not in (None, "auto", "none"):
+            raise ValueError(
+                "tool_choice must be 'auto' or 'none': a forced call would not be the model's own"
+            )
+        if self.response_format and self.response_format.get("type") != "text":
+            raise ValueError("response_format must be text: forced tokens would not be the model's own")
+        if self.n is not None and not 1 <= self.n <= 128:
+            raise ValueError("n must be from 1 to 128")
+
+
+class Endpoints:
+    """It listens on loopback, and only once an episode has asked. Each has a secret path of its own."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._secrets: dict[Policy, str] = {}
+        self._policies: dict[str, Policy] = {}
+        self._calls: dict[Policy, set[asyncio.Task[Any]]] = {}  # of each episode that has not ended
+        self._listener: socket.socket | None = None
+        self._asked = asyncio.Event()
+        self._lock = threading.Lock()  # an agent may ask from a thread
+
+    async def run(self) -> None:
+        await self._asked.wait()
+        from aiohttp import web
+
+        app = web.Application(client_max_size=MAX_REQUEST_BYTES)
+        app.router.add_route("*", "/{secret}/v1/{route:.*}", self._handle)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            assert self._listener
+            await web.SockSite(runner, self._listener, backlog=4096).start()
+            await asyncio.Future()
+        finally:
+            await runner.cleanup()
+
+    def begin(self, policy: Policy) -> None:
+        self._calls[policy] = set()
+
+    def url(self, policy: Policy) -> str:
+        with self._lock:
+            if policy not in self._calls:
+                raise RuntimeError("the episode has ended")
+            if self._listener is None:
+                self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+                self._loop.call_soon_threadsafe(self._asked.set)
+            secret = self._secrets.setdefault(policy, secrets.token_urlsafe(24))
+            self._policies[secret] = policy
+            return f"http://127.0.0.1:{self._listener.getsockname()[1]}/{secret}/v1"
+
+    def end(self, policy: Policy) -> None:
+        with self._lock:
+            self._policies.pop(self._secrets.pop(policy, ""), None)
+            for call in self._calls.pop(policy):
+                call.cancel()
+
+    async def _handle(self, http: "web.Request") -> "web.Response":
+        from aiohttp import web
+
+        try:
+            body = await http.read()
+            policy = self._policies.get(http.match_info["secret"])
+            if policy is None:
+                return _error(404, "no episode has this address; it may have ended")
+            if http.match_info["route"] == "models":
+                model = {"id": "policy", "object": "model", "created": 0, "owned_by": "asyncrl"}
+                return web.json_response({"object": "list", "data": [model]})
+            if (http.method, http.match_info["route"]) != ("POST", "chat/completions"):
+                return _error(404, "this endpoint serves chat/completions and models")
+            request = msgspec.json.decode(body, type=_Request)
+            completion = await self._complete(policy, request)
+        except LimitReached as error:
+            return _error(400, str(error), "context_length_exceeded")
+        except Exception as error:  # not 5xx, which a client would only try again
+            return _error(400, brief(error))
+        if not request.stream:
+            return web.json_response(completion)
+        chunks = _chunks(completion, usage=bool((request.stream_options or {}).get("include_usage")))
+        events = "".join(f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]"))
+        return web.Response(text=events, content_type="text/event-stream")
+
+    async def _complete(self, policy: Policy, request: _Request) -> dict[str, Any]:
+        wanted, most = request.max_completion_tokens or request.max_tokens, policy._sampling.max_new_tokens
+        options: dict[str, Any] = {
+            "tools": () if request.tool_choice == "none" else request.tools or (),
+            "max_new_tokens": min(wanted or most, most),
+            "stop": request.stop or None,
+        }
+        calls = self._calls[policy]
+        turns = [asyncio.create_task(policy.chat(request.messages, **options)) for _ in range(request.n or 1)]
+        calls.update(turns)
+        try:
+            replies = await asyncio.gather(*turns, return_exceptions=True)
+        finally:
+            calls.difference_update(turns)
+        done: list[Reply] = []
+        for reply in replies:
+            if isinstance(reply, BaseException):
+                raise reply if isinstance(reply, Exception) else RuntimeError("the episode has ended")
+            done.append(reply)
+        asked, said = done[0].prompt_length, sum(len(reply.tokens) for reply in done)
+        return {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": request.model,
+            "choices": [_choice(n, reply, policy, bool(request.logprobs)) for n, reply in enumerate(done)],
+            "usage": {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said},
+        }
+
+
+def _choice(index: int, reply: Reply, policy: Policy, logprobs: bool) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": reply.text.removesuffix(reply.stop or "")}
+    if reply.tool_calls:
+        message["content"] = parse_calls(message["content"])[0] or None
+        message["tool_calls"] = [
+            {
+                "id": secrets.token_hex(5)[:9],  # some templates insist on nine characters
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+            }
+            for call in reply.tool_calls
+        ]
+    choice = {"index": index, "message": message, "logprobs": None}
+    if logprobs:
+        texts = (policy._engine.chat.decode([token], special=True) for token in reply.tokens)
+        pairs = zip(texts, reply.logprobs, strict=True)
+        each = [{"token": t, "logprob": p, "bytes": list(t.encode()), "top_logprobs": []} for t, p in pairs]
+        choice["logprobs"] = {"content": each}
+    return choice | {"finish_reason": "tool_calls" if reply.tool_calls else reply.finish}
+
+
+def _chunks(completion: dict[str, Any], *, usage: bool) -> Iterator[dict[str, Any]]:
+    """A whole turn comes at once: only then is it known which of its text is a tool call."""
+    head = {key: completion[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+    for choice in completion["choices"]:
+        delta = dict(choice["message"])
+        if "tool_calls" in delta:
+            delta["tool_calls"] = [call | {"index": n} for n, call in enumerate(delta["tool_calls"])]
+        base = {"index": choice["index"], "finish_reason": None}
+        yield head | {"choices": [base | {"delta": {"role": delta.pop("role")}}]}
+        yield head | {"choices": [base | {"delta": delta, "logprobs": choice["logprobs"]}]}
+        yield head | {"choices": [base | {"delta": {}, "finish_reason": choice["finish_reason"]}]}
+    if usage:
+        yield head | {"choices": [], "usage": completion["usage"]}
+
+
+def _error(status: int, message: str, code: str | None = None) -> "web.Response":
+    from aiohttp import web
+
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return web.json_response({"error": error}, status=status)

@@ -1,0 +1,68 @@
+"""Whether a run is getting anywhere: what to warn of, and when to give up."""
+
+from collections import deque
+from typing import Any
+
+from asyncrl.wire import Parcel, Summary
+
+FLAT_GROUPS_WARNING = 32  # this many trained groups, none with rewards that differ
+
+
+class Health:
+    def __init__(self, patience: int, max_error_rate: float, window: int) -> None:
+        """The rewards' error rate is over the last `window` rows."""
+        self.warnings: list[str] = []
+        self.stuck: str | None = None  # why the run cannot go on
+        self._patience, self._max_error_rate = patience, max_error_rate
+        self._error_rates: deque[float] = deque(maxlen=window)
+        self._first_error = ""
+        self._untrained = 0  # groups in a row
+        self._warned: set[str] = set()
+        self._varied = False
+
+    def warn(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            self.warnings.append(text)
+
+    def arrived(self, parcel: Parcel, *, retried: bool, hopeless: bool) -> None:
+        """`hopeless` is whether the data has run out with nothing trained."""
+        row = f"{parcel.lease.source} row {parcel.lease.index}"
+        if parcel.reason and parcel.verdict != "filtered":
+            self.warn("error", f"{row} met an error (later ones are only counted): {parcel.reason}")
+        if not retried:  # or a few bad rows would count several times
+            self._count_errors(parcel)
+
+        self._untrained = 0 if parcel.verdict == "finished" else self._untrained + 1
+        if self._untrained == self._patience or hopeless:
+            why = f"{self._untrained} groups in a row were not trained"
+            why = "the data ran out before one group was trained" if hopeless else why
+            sample = "".join(
+                f". {_show(each)}" for each in parcel.summaries()[:1] if parcel.verdict == "filtered"
+            )
+            self.stuck = (
+                self.stuck or f"{why}. The last, {row}, was {parcel.verdict}: {parcel.reason}{sample}"
+            )
+
+    def stepped(self, line: dict[str, Any], sample: Summary) -> None:
+        """Only for a loss that compares rewards."""
+        self._varied |= line["groups_varied"] > 0
+        if not self._varied and line["groups_trained"] >= FLAT_GROUPS_WARNING:
+            so_far = f"in all {line['groups_trained']} groups so far the rewards were equal"
+            self.warn("flat", f"{so_far}, so nothing is being learned. {_show(sample)}")
+
+    def _count_errors(self, parcel: Parcel) -> None:
+        errors, rates = parcel.reward_errors + parcel.rewards_invalid, self._error_rates
+        rates.append(errors / parcel.lease.group_size)
+        if not errors:
+            return
+        self._first_error = self._first_error or parcel.reason
+        if len(rates) == rates.maxlen and (rate := sum(rates) / len(rates)) > self._max_error_rate:
+            self.stuck = self.stuck or (
+                f"the reward failed in {rate:.0%} of the episodes of the last {len(rates)} rows "
+                f"(max_error_rate is {self._max_error_rate:g}). The first failure: {self._first_error}"
+            )
+
+
+def _show(sample: Summary) -> str:
+    return f"This sample scored {sample.reward}: {sample.text[:200]!r}"

@@ -1,0 +1,59 @@
+"""Which prompts are too long. A token holds at least a byte, so most need not be tokenised to tell."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from asyncrl.chat import Chat, Messages, Tools, load_tokenizer
+from asyncrl.errors import ConfigError
+from asyncrl.messages import Row
+from asyncrl.toolcalls import normalise
+from asyncrl.workers import WorkerError, Workers
+
+TEMPLATE_ALLOWANCE = 1024  # tokens: more than a template adds to a conversation ...
+MESSAGE_ALLOWANCE = 16  # ... or to a message
+_SECONDS = 3600
+
+
+def size_in_bytes(prompt: str | Messages) -> int:
+    if isinstance(prompt, str):
+        return len(prompt.encode()) + MESSAGE_ALLOWANCE
+    return sum(
+        len(f"{each.get('content')}{each.get('tool_calls') or ''}".encode()) + MESSAGE_ALLOWANCE
+        for each in prompt
+    )
+
+
+async def find_too_long(
+    rows: Sequence[Row],
+    prompt: Callable[[Row], str | Messages],
+    tools: Tools,
+    limit: int,
+    model: str,
+    options: Mapping[str, Any],
+    template_options: Mapping[str, Any],
+) -> list[int]:
+    """In another process, since a tokenizer brings torch with it."""
+
+    def find() -> list[int]:
+        return _find(rows, prompt, tools, limit, Chat(load_tokenizer(model, options), template_options))
+
+    worker = Workers(find, 1)
+    try:
+        numbers: list[int] = await worker.call(seconds=_SECONDS)
+    except WorkerError as error:
+        raise ConfigError(f"the prompts cannot be tokenised for {model}: {error.last_line}") from error
+    finally:
+        await worker.close()
+    return numbers
+
+
+def _find(
+    rows: Sequence[Row], prompt: Callable[[Row], str | Messages], tools: Tools, limit: int, chat: Chat
+) -> list[int]:
+    def tokens(asked: str | Messages) -> int:
+        messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+        return len(chat.start(chat.render([*map(normalise, messages)], tools)))
+
+    room = limit - tokens("?")  # for what the row itself brings
+    prompts = enumerate(map(prompt, rows))
+    return [number for number, asked in prompts if size_in_bytes(asked) > room and tokens(asked) > limit]

@@ -1,0 +1,119 @@
+"""An environment's rewards: their weighted sum, and what counts as a failure."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncrl.chat import Messages
+from asyncrl.errors import ConfigError, brief
+from asyncrl.messages import Row, TokenSequence, Trajectory, as_reward
+from asyncrl.rewards.reward import Reward
+from asyncrl.usercode import explain
+from asyncrl.workers import WorkerError
+
+_One = Reward | Callable[..., Any] | str
+RewardSpec = _One | Sequence[_One] | None
+Parts = dict[str, float]
+
+TRIAL_TEXT = "The answer is \\boxed{1}.\n#### 1"
+_WHOLE = ""  # the name of a lone reward's only part
+
+
+class RewardError(Exception):
+    """A reward raised, overran or died; or it gave something that is no finite number, which is `invalid`."""
+
+    def __init__(self, summary: str, detail: str = "", *, invalid: bool = False) -> None:
+        super().__init__(f"{summary}\n{detail}".strip())
+        self.summary, self.invalid = summary, invalid
+
+
+class Rewards:
+    def __init__(self, spec: RewardSpec) -> None:
+        listed = [] if spec is None else spec if isinstance(spec, list | tuple) else [spec]
+        self.all = [each if isinstance(each, Reward) else Reward(each) for each in listed]  # type: ignore[arg-type]
+        self.need_group = any(reward.style != "completion" for reward in self.all)
+        names = [reward.name for reward in self.all]
+        self._names = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
+
+    async def score(
+        self, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages
+    ) -> list[float | Parts | RewardError]:
+        """For each trajectory. With several rewards, each is a part, times its weight."""
+        if len(self.all) == 1:
+            results = [await self._apply(self.all[0], trajectories, row, prompt)]
+        else:
+            results = await asyncio.gather(*(self._apply(r, trajectories, row, prompt) for r in self.all))
+        return [self._combine(each) for each in zip(*results, strict=True)]
+
+    async def trial(self, rows: Sequence[tuple[Row, str | Messages]]) -> None:
+        """Call each once on a made-up completion. Further rows are tried in case the first is a bad one."""
+        try:
+            for reward in (reward for reward in self.all if reward.trial):
+                errors = []
+                for row, prompt in rows:
+                    made_up = [_made_up() for _ in range(1 if reward.style == "completion" else 2)]
+                    result = (await self._apply(reward, made_up, row, prompt))[0]
+                    if not isinstance(result, RewardError):
+                        break
+                    errors.append(result)
+                else:
+                    raise ConfigError(f"in a trial on {TRIAL_TEXT!r}, {errors[0].summary}") from errors[0]
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        for reward in self.all:
+            await reward.close()
+
+    async def _apply(
+        self, reward: Reward, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages
+    ) -> list[Parts | RewardError]:
+        count = len(trajectories)
+        if reward.style == "completion" and count > 1:
+            singly = await asyncio.gather(*(self._apply(reward, [t], row, prompt) for t in trajectories))
+            return [result for [result] in singly]
+        failed = f"the reward {reward.name}"
+        try:
+            values = await reward(trajectories, row, prompt)
+        except WorkerError as error:
+            return [
+                RewardError(f"{failed} failed: {error.last_line}", str(error) * ("\n" in str(error)))
+            ] * count
+        except (Exception, SystemExit) as error:
+            return [RewardError(f"{failed} failed: {brief(error)}", explain(error))] * count
+        if reward.style == "completion":
+            values = [values]
+        elif not isinstance(values, list | tuple | np.ndarray) or len(values) != count:
+            return [
+                RewardError(f"{failed} must give a list of {count}, not {values!r:.60}", invalid=True)
+            ] * count
+        return [_parts(reward, value) for value in values]
+
+    def _combine(self, results: Sequence[Parts | RewardError]) -> float | Parts | RewardError:
+        total: Parts = {}
+        for name, result in zip(self._names, results, strict=True):
+            if isinstance(result, RewardError):
+                return result
+            if len(results) > 1:
+                result = {f"{name}/{part}".removesuffix("/"): value for part, value in result.items()}
+            total |= result
+        return total.get(_WHOLE, total or RewardError("no reward gave a number", invalid=True))
+
+
+def _parts(reward: Reward, value: Any) -> Parts | RewardError:
+    if value is None and reward.style == "trl":  # there it means "this reward is not for this row"
+        return {}
+    try:
+        named = value.items() if isinstance(value, Mapping) else [(_WHOLE, value)]
+        return {str(name): as_reward(reward.weight * as_reward(part)) for name, part in named}
+    except ValueError:
+        return RewardError(f"the reward {reward.name} gave {value!r:.60}, not a finite number", invalid=True)
+
+
+def _made_up() -> Trajectory:
+    tokens = np.array([0, 1], np.int32)
+    return Trajectory(
+        (TokenSequence(tokens, tokens > 0, np.zeros(2, np.float32), ((0, 1),), "stop"),), TRIAL_TEXT
+    )

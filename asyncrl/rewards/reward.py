@@ -1,0 +1,142 @@
+"""One reward function, in whichever of the three styles it is written."""
+
+import asyncio
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+from asyncrl.chat import Messages
+from asyncrl.data.columns import AnyCase
+from asyncrl.errors import ConfigError, require, require_count, require_positive
+from asyncrl.messages import Row, Trajectory
+from asyncrl.rewards.files import FileFunction
+from asyncrl.usercode import guarded, is_async
+from asyncrl.workers import Workers
+
+Style = Literal["completion", "group", "trl"]
+
+SHIPPED = {"gsm8k": "asyncrl.envs.gsm8k", "math": "asyncrl.envs.maths"}
+WORKER_SECONDS = 30.0
+
+
+class Reward:
+    """A function, "FILE.py:NAME", "gsm8k" or "math". Its parameters say how it is called:
+
+    - `(completion, row)` gives a number, or a dict of named parts. It may also name `trajectory`.
+    - `(completions, row)` gives a list of those for a whole group. It may also name `trajectories`.
+    - `(completions, **columns)` is TRL's style, which may name `prompts` and `completion_ids` too.
+
+    Unless it is async, it runs in up to `workers` processes, and is killed after `timeout` seconds.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any] | str,
+        *,
+        weight: float = 1.0,
+        name: str | None = None,
+        timeout: float | None = None,
+        workers: int = 8,
+        trial: bool = True,
+    ) -> None:
+        require_positive(timeout=timeout)
+        require_count(1, workers=workers)
+        finite = isinstance(weight, int | float) and abs(weight) < float("inf")
+        require(finite, f"a reward's weight must be a finite number, not {weight!r}")
+        if isinstance(function, str) and function in SHIPPED:
+            function, name = importlib.import_module(SHIPPED[function]).reward, name or function
+        self._function: Any = FileFunction(function) if isinstance(function, str) else function
+        plain = self._function.function if isinstance(self._function, FileFunction) else self._function
+        require(callable(plain), f"a reward must be a function, not {plain!r}")
+
+        self.name: str = name or getattr(getattr(plain, "func", plain), "__name__", type(plain).__name__)
+        self.weight, self.trial = weight, trial
+        self.style, self._extra = _style(plain)
+        self._timeout = timeout
+        self._workers = (
+            None if is_async(plain) else Workers(partial(_call_in_worker, self._function), workers)
+        )
+        self._settings_ = {
+            "function": str(self._function) if isinstance(function, str) else function,
+            "weight": weight,
+            "timeout": timeout,
+        }
+
+    def check(self, row: Row) -> None:
+        """A function with a `check(row)` attribute is asked about every row before the run."""
+        if check := getattr(getattr(self._function, "function", self._function), "check", None):
+            check(row)
+
+    async def __call__(self, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages) -> Any:
+        """Whatever the function returns. The first style is given a single trajectory."""
+        arguments, named = self._arguments(trajectories, AnyCase(row), prompt)
+        if self._workers is None:
+            call = self._function(*arguments, **named)
+            return await (guarded(call, self._timeout) if self._timeout else call)
+        shown = trajectories if self._extra & {"trajectory", "trajectories"} and self.style != "trl" else ()
+        seconds = self._timeout or WORKER_SECONDS
+        result, infos = await self._workers.call(arguments, named, shown, seconds=seconds)
+        for trajectory, info in zip(shown, infos, strict=True):
+            trajectory.info.update(info)
+        return result
+
+    async def close(self) -> None:
+        if self._workers:
+            await self._workers.close()
+
+    def _arguments(
+        self, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.style == "completion":
+            return (trajectories[0].text, row), {"trajectory": trajectories[0]} if self._extra else {}
+        texts = [trajectory.text for trajectory in trajectories]
+        if self.style == "group":
+            return (texts, row), {"trajectories": list(trajectories)} if self._extra else {}
+        columns = {str(key): value for key, value in row.items() if key != "prompt"}
+        columns |= {name: row[name] for name in self._extra if row.get(name) is not None}
+        named: dict[str, Any] = {name: [value] * len(texts) for name, value in columns.items()}
+        as_messages = [[{"role": "assistant", "content": text}] for text in texts]
+        named |= {
+            "prompts": [prompt] * len(texts),
+            "completions": texts if isinstance(prompt, str) else as_messages,
+            "completion_ids": [[int(n) for s in t.sequences for n in s.tokens[s.mask]] for t in trajectories],
+            "trainer_state": None,
+            "log_metric": _ignore,
+            "log_extra": _ignore,
+        }
+        return (), {name: value for name, value in named.items() if {name, "**"} & self._extra}
+
+
+def _style(function: Callable[..., Any]) -> tuple[Style, set[str]]:
+    """And what it takes by name; "**" is anything."""
+    signature = inspect.signature(function)
+    names = {"**" if p.kind is p.VAR_KEYWORD else p.name for p in signature.parameters.values()}
+    if "row" not in names and names & {"completions", "prompts", "completion_ids"}:
+        return "trl", names
+    extra = names & {"trajectories" if "completions" in names else "trajectory"}
+    try:
+        signature.bind("", {}, **dict.fromkeys(extra))
+    except TypeError:
+        raise ConfigError(f"a reward takes (completion, row), but this one takes {signature}") from None
+    return "group" if "completions" in names else "completion", extra
+
+
+def _call_in_worker(
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    named: dict[str, Any],
+    shown: Sequence[Trajectory],
+) -> tuple[Any, list[dict[str, Any]]]:
+    """What it wrote into the trajectories' `info` goes back with its result."""
+    result = function(*arguments, **named)
+    if inspect.iscoroutine(result):  # an async function behind a plain wrapper
+        result = asyncio.run(result)
+    if hasattr(result, "tolist"):  # a tensor would make the generator's event loop import its library
+        result = result.tolist()
+    return result, [trajectory.info for trajectory in shown]
+
+
+def _ignore(*_arguments: Any, **_named: Any) -> None:
+    pass

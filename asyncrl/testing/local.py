@@ -1,0 +1,41 @@
+"""Actors in this process."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from asyncrl.actors.base import Actor, PeerLost
+
+
+class Local:
+    """Stands in for Ray's proxy, and can be killed as an actor can: its calls end, and raise PeerLost."""
+
+    def __init__(self, actor: Actor) -> None:
+        self.actor, self.dead = actor, False
+        self._calls: set[asyncio.Task[Any]] = set()
+
+    def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]] | Any:
+        if name.startswith("_"):
+            return getattr(self.actor, name)
+
+        async def call(*arguments: Any) -> Any:
+            await asyncio.sleep(0)
+            if not self.dead:
+                self._calls.add(task := asyncio.create_task(getattr(self.actor, name)(*arguments)))
+                task.add_done_callback(self._forget)
+                await asyncio.wait([task])  # a caller that gives up does not cancel the call
+            if self.dead:
+                raise PeerLost("it was killed")
+            return task.result()
+
+        return call
+
+    def die(self) -> None:
+        self.dead = True
+        for task in self._calls:
+            task.cancel()
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._calls.discard(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio would log it, if its caller has given up

@@ -1,0 +1,121 @@
+"""A user's graph, run in one process on a policy that says what it is told to."""
+
+import asyncio
+import gc
+import random
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from msgspec import Struct, structs
+
+from asyncrl.actors import Generator, Learner
+from asyncrl.audit import check_run
+from asyncrl.chat import Chat
+from asyncrl.engines import EngineSettings, Request, Sample
+from asyncrl.errors import require, require_count
+from asyncrl.pipelines import Pipeline, preflight
+from asyncrl.pipelines.cast import Job, Plan, Role
+from asyncrl.pipelines.loops import run_to_end
+from asyncrl.pipelines.placement import CPU_TOKEN_BUDGET, Placement
+from asyncrl.pipelines.progress import Progress
+from asyncrl.pipelines.supervisor import Supervisor
+from asyncrl.runfolder import RunFolder
+from asyncrl.scripted import Bytes, ScriptedEngine, ScriptedTrainer
+from asyncrl.testing.local import Local
+
+Replies = Sequence[str] | Callable[[list[dict[str, str]]], str]
+
+
+class History(Struct, frozen=True):
+    """The lines of a run's logs."""
+
+    metrics: list[dict[str, Any]]
+    groups: list[dict[str, Any]]
+    evals: list[dict[str, Any]]
+
+
+def run_scripted(
+    pipeline: Pipeline,
+    replies: Replies | None = None,
+    *,
+    steps: int | None = None,
+    epochs: int | None = None,
+    seed: int = 0,
+    stall_timeout: float = 60,
+) -> History:
+    """Run its environments, stages, buffer and advantage, and check the contract. No model is loaded.
+
+    `replies` is texts to choose from at random, or a function from the messages to a text; by default the
+    policy says digits. A token is a byte.
+    """
+    require_count(1, steps=steps, epochs=epochs)
+    valid = replies is None or callable(replies) or (replies and not isinstance(replies, str))
+    require(valid, "replies must be a list of texts, or a function of the messages")
+    graph, progress = pipeline._graph, Progress(steps, quiet=True)
+    preflight.check_wiring(graph)
+    preflight.check_rows(graph, None, progress)
+    job = Job(steps, epochs or (None if steps else 1), seed, stall_timeout=stall_timeout)
+    generators = graph.the(Generator).replicas or 1
+    placement = Placement(engine="auto", generators=generators, token_budget=CPU_TOKEN_BUDGET)
+    threshold = gc.get_threshold()
+    with tempfile.TemporaryDirectory() as out, (folder := RunFolder(out)).locked():
+        try:
+            plan = Plan(graph, job, placement, folder)
+            run_to_end(Supervisor(plan, _Host(replies), {"identity": {}}, progress).run())
+        finally:  # actors tune the collector for a process of their own
+            gc.unfreeze()
+            gc.set_threshold(*threshold)
+        check_run(out)
+        return History(folder.read("metrics"), folder.read("groups"), folder.read("evals"))
+
+
+class _Host:
+    def __init__(self, replies: Replies | None) -> None:
+        self._engine = ScriptedEngine if replies is None else partial(_ReplyingEngine, replies=replies)
+
+    def spawn(self, role: Role) -> Local:
+        return Local(role.kind(*map(self._without_model, role.arguments)))
+
+    def kill(self, actor: Local) -> None:
+        actor.die()
+
+    def _without_model(self, argument: Any) -> Any:
+        if isinstance(argument, Generator):
+            return structs.replace(argument, engine=self._engine)
+        return (
+            structs.replace(argument, trainer=ScriptedTrainer) if isinstance(argument, Learner) else argument
+        )
+
+
+class _Transcript(Bytes):
+    """Its template can be read back into messages."""
+
+    chat_template = "transcript"
+
+    def apply_chat_template(self, messages: list[dict[str, Any]], **_: Any) -> str:
+        return "".join(f"\1{each['role']}\2{each['content']}\3" for each in messages) + "\1assistant\2"
+
+
+class _ReplyingEngine(ScriptedEngine):
+    def __init__(self, settings: EngineSettings, replies: Replies) -> None:
+        super().__init__(settings)
+        self.chat = Chat(_Transcript())
+        self._replies = replies
+
+    async def sample(self, request: Request) -> Sample:
+        version, prompt = self.version, self.chat.decode(request.prompt, special=True)
+        turns = re.findall("\1(.*?)\2(.*?)\3", prompt, re.DOTALL) or [("user", prompt)]
+        if callable(self._replies):
+            text = self._replies([{"role": role, "content": content} for role, content in turns])
+        else:
+            text = random.Random(request.seed).choice(self._replies)
+        text = text[: min((text.index(s) + len(s) for s in request.sampling.stop if s in text), default=None)]
+        whole = list(text.encode()) or [_Transcript.END]
+        tokens = whole[: request.sampling.max_new_tokens]
+        await asyncio.sleep(0)
+        request.progress = len(tokens)
+        finish: Any = "stop" if tokens == whole else "length"
+        return Sample(tokens, [-1.0] * len(tokens), ((version, len(tokens)),), finish)

@@ -1,0 +1,99 @@
+"""Tool calls as text: reading them from a reply, and writing them for a template that knows no tools."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+Message = dict[str, Any]
+
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_INSTRUCTIONS = (
+    "You may call these tools:\n{tools}\n"
+    'To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>'
+)
+
+
+class ToolCall(Struct, frozen=True):
+    name: str
+    arguments: dict[str, Any]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"name": self.name, "arguments": self.arguments}
+
+
+def parse_calls(text: str) -> tuple[str, tuple[ToolCall, ...]]:
+    """The words, and the calls: JSON in <tool_call> tags (Qwen, Hermes), or all of the reply (Llama 3)."""
+    thoughts, end, said = text.rpartition("</think>")
+    calls: list[ToolCall] = []
+
+    def take(tagged: re.Match[str]) -> str:
+        calls.extend(found := _calls(tagged[1]))
+        return "" if found else tagged[0]
+
+    words = _TAGGED.sub(take, said)
+    if not calls and (bare := _calls(said)):
+        words, calls = "", bare
+    return ((thoughts + end + words).strip(), tuple(calls)) if calls else (text, ())
+
+
+def normalise(message: Mapping[str, Any]) -> Message:
+    """From OpenAI's form, or a table's, to the form that chat templates read."""
+    plain = {key: value for key, value in dict(message).items() if value is not None}
+    content = plain.get("content", "")
+    if not isinstance(content, str):
+        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError("a message's content must be text")
+        content = "".join(part["text"] for part in content)
+    if not isinstance(role := plain.get("role"), str):
+        raise ValueError("a message must have a role")
+    if calls := plain.pop("tool_calls", None):
+        plain["tool_calls"] = [_normal_call(dict(call)) for call in calls]
+    return plain | {"role": "system" if role == "developer" else role, "content": content}
+
+
+def calls_of(message: Message) -> tuple[ToolCall, ...]:
+    functions = (call["function"] for call in message.get("tool_calls", ()))
+    return tuple(ToolCall(function["name"], function["arguments"]) for function in functions)
+
+
+def spell_out(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
+    """The same conversation, in plain turns of system, user and assistant."""
+    turns: list[Message] = []
+    for before, message in zip([{"role": ""}, *messages], messages, strict=False):
+        if message["role"] != "tool":
+            calls = [f"<tool_call>{_json(call.as_dict())}</tool_call>" for call in calls_of(message)]
+            turns.append(message | {"content": "\n".join(filter(None, [message["content"], *calls]))})
+            continue
+        if before["role"] != "tool":
+            turns.append({"role": "user", "content": ""})
+        turns[-1]["content"] += f"<tool_response>{message['content']}</tool_response>"
+    if not tools:
+        return turns
+    instructions = _INSTRUCTIONS.format(tools="\n".join(_json(tool.get("function", tool)) for tool in tools))
+    if turns[0]["role"] != "system":
+        return [{"role": "system", "content": instructions}, *turns]
+    return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instructions}"}, *turns[1:]]
+
+
+def _calls(text: str) -> list[ToolCall]:
+    try:
+        found = json.loads(text)
+        listed = found if isinstance(found, list) else [found]
+        calls = [ToolCall(each["name"], each.get("arguments", each.get("parameters", {}))) for each in listed]
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return []
+    return calls if all(isinstance(c.name, str) and isinstance(c.arguments, dict) for c in calls) else []
+
+
+def _normal_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = dict(call["function"])
+    arguments = function.get("arguments") or {}
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    return call | {"function": {"name": function["name"], "arguments": arguments}}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,45 @@
+"""An iterator cannot leave the driver, so the driver draws its rows, a little ahead of the leases."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from asyncrl.actors.base import PeerLost
+from asyncrl.actors.buffer import BufferActor
+from asyncrl.checkpoints import Checkpoint
+from asyncrl.data import Source
+from asyncrl.data.sources import Stream
+from asyncrl.errors import RunError, require
+from asyncrl.records import SavedDesk
+from asyncrl.usercode import explain, in_thread
+
+_ROUND_SECONDS = 0.05  # a slow iterator's rows are handed over as they come
+
+
+async def catch_up(sources: Sequence[Source], checkpoint: Checkpoint | None) -> None:
+    """Draw again what the checkpoint's run had drawn, which the iterator is taken to repeat."""
+    streams = {source.name: source.stream for source in sources if source.stream}
+    if not streams or not checkpoint:
+        return
+    for name, count in SavedDesk.decode(checkpoint.desk.read_bytes()).drawn.items():
+        await _draw(name, streams[name], count + 1)
+        given = len(streams[name].rows)
+        require(given >= count, f"the iterator of {name} ended after {given} rows, and the run had {count}")
+
+
+async def feed(name: str, stream: Stream, buffer: BufferActor) -> NoReturn:
+    with suppress(PeerLost):  # the driver hears of that itself
+        while not stream.ended:
+            await _draw(name, stream, await buffer.rows_wanted(name), _ROUND_SECONDS)
+            await buffer.rows_added(name, False)
+        await buffer.rows_added(name, True)
+    await asyncio.Future()
+    raise AssertionError
+
+
+async def _draw(name: str, stream: Stream, total: int, seconds: float = float("inf")) -> None:
+    try:
+        await in_thread(stream.draw, total, seconds)
+    except Exception as error:
+        raise RunError(f"the iterator of {name} failed: {explain(error)}") from None

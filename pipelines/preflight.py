@@ -1,0 +1,143 @@
+"""Everything that can be found wrong before Ray starts or a model loads."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from asyncrl.actors import Buffer, Generator, Learner
+from asyncrl.data.rows import Rows
+from asyncrl.envs import SingleTurn
+from asyncrl.envs.base import check_env
+from asyncrl.errors import ConfigError, require
+from asyncrl.lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes
+from asyncrl.messages import Row, Sampling
+from asyncrl.pipelines.cast import rewards_needed
+from asyncrl.pipelines.graph import Graph
+from asyncrl.pipelines.hub import ModelShape, read_shape
+from asyncrl.pipelines.loops import run_to_end
+from asyncrl.pipelines.placement import require_vllm
+from asyncrl.pipelines.progress import Progress
+
+TRIAL_ROWS = 4
+
+LeftOut = dict[str, frozenset[int]]  # rows, by the name of their source or evaluation
+
+
+def check_wiring(graph: Graph) -> None:
+    graph.check()
+    generator, buffer, learner = graph.the(Generator), graph.the(Buffer), graph.the(Learner)
+    require(
+        generator.model == learner.model,
+        f"the generator samples {generator.model}, but the learner trains {learner.model}",
+    )
+    require(
+        buffer.group_size >= rewards_needed(learner),
+        "a group of one cannot train: the advantage compares samples, so group_size must be 2 or more",
+    )
+    for name, _, env, _ in _tasks(graph):
+        require(env is not None, f"{name} has no environment; give one to it or to the Generator")
+        check_env(env)
+
+
+def check_model(graph: Graph) -> ModelShape | None:
+    """Gives its shape, unless it is scripted."""
+    generator, learner = graph.the(Generator), graph.the(Learner)
+    if generator.engine == "vllm":
+        require_vllm()
+    if callable(generator.engine) and learner.trainer:
+        return None
+    return read_shape(learner.model, learner.options)
+
+
+def check_rows(graph: Graph, shape: ModelShape | None, progress: Progress) -> LeftOut:
+    """Shows each row to its environment, and finds the prompts that leave too little room for a reply."""
+    generator, buffer = graph.the(Generator), graph.the(Buffer)
+    streams = {source.name for source in buffer.sources if source.stream}
+    left_out: LeftOut = {}
+    for name, rows, env, sampling in _tasks(graph):
+        longest = inspect_rows(name, rows, env)
+        if shape and longest and name not in streams:
+            limit = prompt_limit(generator, shape, sampling, buffer.max_prompt_tokens)
+            if numbers := too_long(name, rows, env, generator, limit, longest, buffer.on_too_long, progress):
+                left_out[name] = numbers
+    return left_out
+
+
+def try_rewards(graph: Graph) -> None:
+    for _, rows, env, _ in _tasks(graph):
+        try_reward(rows, env)
+
+
+def try_reward(rows: Sequence[Row], env: Any) -> None:
+    if isinstance(env, SingleTurn):
+        spread = sorted({len(rows) * number // TRIAL_ROWS for number in range(TRIAL_ROWS)})
+        run_to_end(env._trial([rows[number] for number in spread]))
+
+
+def inspect_rows(name: str, rows: Sequence[Row], env: Any) -> int:
+    """Gives the size of the longest prompt in bytes, or 0 if the environment does not show its prompts."""
+    check, prompt = (
+        method if callable(method := getattr(env, n, None)) else None for n in ("check", "prompt")
+    )
+    longest = 0
+    for number, row in enumerate(rows if check or prompt else ()):
+        try:
+            if prompt:
+                longest = max(longest, size_in_bytes(prompt(row)))
+            if check:
+                check(row)
+        except ValueError as error:
+            where = rows.where(number) if isinstance(rows, Rows) and rows._place else name
+            raise ConfigError(f"{where}, row {number}: {error}") from None
+    return longest
+
+
+def prompt_limit(generator: Generator, shape: ModelShape, sampling: Sampling, most: int | None) -> int | None:
+    chosen = generator.options.get("max_model_len")
+    context = chosen if isinstance(chosen, int) and chosen > 0 else shape.context
+    if context is None:
+        return most
+    room = context - sampling.max_new_tokens
+    require(room > 0, f"max_new_tokens is {sampling.max_new_tokens}, and the model's context only {context}")
+    return min(room, most or room)
+
+
+def too_long(
+    name: str,
+    rows: Sequence[Row],
+    env: Any,
+    generator: Generator,
+    limit: int | None,
+    longest: int,
+    policy: str,
+    progress: Progress,
+) -> frozenset[int]:
+    tools = getattr(env, "tools", ()) if isinstance(env, SingleTurn) else ()
+    if limit is None or longest + len(str(tools)) + TEMPLATE_ALLOWANCE <= limit:
+        return frozenset()
+    numbers = run_to_end(
+        find_too_long(
+            rows, env.prompt, tools, limit, generator.model, generator.options, generator.template_options
+        )
+    )
+    shown = ", ".join(map(str, itertools.islice(numbers, 10))) + ", ..." * (len(numbers) > 10)
+    found = f"{len(numbers)} of {len(rows)} prompts in {name} have more than {limit} tokens (rows {shown})"
+    advice = "the limit is the model's context less max_new_tokens, or max_prompt_tokens"
+    require(not numbers or (policy == "skip" and len(numbers) < len(rows)), f"{found}; {advice}")
+    if numbers:
+        progress.warn(f"{found}, and are left out")
+    return frozenset(numbers)
+
+
+def _tasks(graph: Graph) -> Iterator[tuple[str, Sequence[Row], Any, Sampling]]:
+    """Each source and evaluation: its name, rows, environment and sampling."""
+    default, buffer = graph.the(Generator).env, graph.the(Buffer)
+    for source in buffer.sources:
+        yield (
+            source.name,
+            source.stream.rows if source.stream else source.rows,
+            source.env or default,
+            buffer.sampling,
+        )
+    for each in buffer.evaluations:
+        yield each.name, each.rows, each.env or default, each.resolve_sampling(buffer.sampling)
