@@ -15,7 +15,7 @@ import pytest
 import ray
 from openai import AsyncOpenAI
 
-from asyncrl import ConfigError, RunError, Sampling, SingleTurn
+from asyncrl import ConfigError, Reward, RunError, Sampling, SingleTurn
 from asyncrl.actors import Map, remote
 from asyncrl.actors.stage import StageActor
 from asyncrl.pipelines import cluster
@@ -216,7 +216,7 @@ def test_a_reward_that_blocks_does_not_stop_the_others(tmp_path):
             time.sleep(0.01)
         return float(completion[0])
 
-    graph = pipeline(8, env=SingleTurn(reward), group_size=2, max_staleness=2, generator={"timeout": 60})
+    graph = pipeline(8, env=SingleTurn(Reward(reward, trial=False)), group_size=2, max_staleness=2, generator={"timeout": 60})
     graph.run(out=tmp_path, quiet=True)
     first = next(line for line in read(tmp_path, "groups") if line["row"] == 0)
     assert (first["outcome"], first["attempts"], first["step"] > 1) == ("trained", 1, True)

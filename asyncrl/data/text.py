@@ -39,8 +39,9 @@ def lines(text: io.TextIOWrapper, name: str, limit: int = MAX_LINE) -> Iterator[
             raise ConfigError(f"{name}, line {number} is longer than the limit of {limit >> 20} MiB")
         if (not line.isascii() or "\0" in line) and (bad := _UNDECODED.search(line)):
             before = line[max(0, bad.start() - 20) : bad.start()]
+            fault = "has a NUL character" if bad[0] == "\0" else f"is not {text.encoding.upper()} text"
             raise ConfigError(
-                f"{name}, line {number} is not {text.encoding.upper()} text after {before!r}; "
+                f"{name}, line {number} {fault} after {before!r}; "
                 "save it as UTF-8, or name its encoding, as in --encoding cp1252"
             )
         yield line.removeprefix("\ufeff")

@@ -12,6 +12,7 @@ from asyncrl.messages import Row, Trajectory
 # A minus sign counts unless it joins two things, as in "10-3". A comma counts only before three digits.
 _NUMBER = r"(?:(?<![\w)])-)?(?:\\?\$)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _ANY = re.compile(_NUMBER)
+_SCIENTIFIC = re.compile(r"-?\d+(\.\d+)?[eE][+-]?\d{1,3}")
 _MARKED = re.compile(rf"####[ \t*]*({_NUMBER})|\\boxed\{{[^\d{{}}-]*(?:\\\w+\{{)?[^\d{{}}-]*?({_NUMBER})")
 
 
@@ -70,7 +71,10 @@ def _extract(text: str, strict: bool) -> Decimal | None:
 def _gold(answer: str | float) -> Decimal:
     if isinstance(answer, float) and math.isfinite(answer):
         return Decimal(repr(answer))
-    number = _ANY.fullmatch(str(answer).rpartition("####")[2].strip().removesuffix("."))
+    text = str(answer).rpartition("####")[2].strip().removesuffix(".")
+    if _SCIENTIFIC.fullmatch(text):  # as a spreadsheet writes large numbers
+        return Decimal(text)
+    number = _ANY.fullmatch(text)
     if number is None:
         raise ConfigError(f"the answer must be a number or end in '#### NUMBER', not {answer!r:.60}")
     return _value(number[0])
