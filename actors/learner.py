@@ -3,9 +3,9 @@
 import asyncio
 import math
 import socket
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from msgspec import structs
@@ -15,13 +15,16 @@ from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.errors import require, require_choice, require_count, require_positive
 from asyncrl.evaluation import Pins
+from asyncrl.lora import Lora
 from asyncrl.losses import Loss, ppo
 from asyncrl.messages import Array
 from asyncrl.runfolder import RunFolder
+from asyncrl.schedules import SCHEDULES, Schedule, rate_at
 from asyncrl.seeds import derive_seed
-from asyncrl.training import Rendezvous, Totals, TrainerFactory, TrainerSettings, build_trainer
-from asyncrl.training.batching import Truncation, check_lag, prepare
+from asyncrl.training import Rendezvous, TrainerFactory, TrainerSettings, build_trainer
+from asyncrl.training.batching import Truncation, check_lag, prepare, sampled_entropy
 from asyncrl.training.packing import Pack, pack_for_ranks
+from asyncrl.training.totals import Totals, summarise
 from asyncrl.weights import Collective, Device, Ipc
 from asyncrl.wire import Batch
 
@@ -30,19 +33,23 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+LR, LORA_LR_FACTOR = 3e-6, 10
 MAX_SKIPPED_STEPS = 5  # in a row
 MAX_SENDERS = 1024  # threads, made as needed: each blocks for as long as its reader takes
 
 
 class Learner(Node, frozen=True, eq=False):
-    """Trains `model` on each batch, with one AdamW update."""
+    """Trains `model` on each batch, with AdamW."""
 
     takes: ClassVar[Cargo] = "batches"
     gives: ClassVar[Cargo] = "weights"
 
     model: str
     ranks: int = 1
-    lr: float = 3e-6
+    lora: Lora | None = None
+    lr: float | None = None
+    schedule: str | Schedule = "constant"
+    updates_per_batch: int = 1
     warmup_steps: int = 3
     max_grad_norm: float | None = 1.0
     betas: tuple[float, float] = (0.9, 0.99)
@@ -54,12 +61,21 @@ class Learner(Node, frozen=True, eq=False):
     token_budget: int | None = None
     dtype: str = "auto"
     compile: bool | None = None
+    activation_checkpointing: bool | None = None
+    offload_optimizer: bool = False
+    export_every: int | None = None
     checkpoint_every: int = 25
     keep_checkpoints: int = 2
     options: dict[str, Any] = {}
     trainer: TrainerFactory | None = None
 
     def __post_init__(self) -> None:
+        require(self.lora is None or isinstance(self.lora, Lora), f"lora must be a Lora, not {self.lora!r}")
+        if self.lr is None:
+            structs.force_setattr(self, "lr", LR * (LORA_LR_FACTOR if self.lora else 1))
+        if not callable(self.schedule):
+            require_choice(SCHEDULES, schedule=self.schedule)
+        require_count(1, updates_per_batch=self.updates_per_batch, export_every=self.export_every)
         require_count(
             1, ranks=self.ranks, token_budget=self.token_budget, keep_checkpoints=self.keep_checkpoints
         )
@@ -90,8 +106,15 @@ def objective(spec: Learner) -> tuple[Advantage, Loss]:
 
 class LearnerActor(Actor):
     def __init__(
-        self, spec: Learner, settings: TrainerSettings, folder: RunFolder, checkpoint: Checkpoint | None
+        self,
+        spec: Learner,
+        settings: TrainerSettings,
+        folder: RunFolder,
+        checkpoint: Checkpoint | None,
+        steps: int | None,
     ) -> None:
+        """`steps` is the length of the run, for the schedule."""
+        self._steps = steps
         self._spec = spec
         self._settings = settings
         self._folder = folder
@@ -138,10 +161,12 @@ class LearnerActor(Actor):
             # And is saved before the new weights go out, which makes a synchronous run resume exactly.
             saved = await buffer.save() if every and batch.step % every == 0 else None
             await self._publish(pins)
+            if self._spec.export_every and batch.step % self._spec.export_every == 0:
+                await self._export(self._folder.exports / f"step-{batch.step:06}")
             if saved:
                 await self._commit(*saved)
         if batch == "trained":  # first: if the disk has room for only one of them, let it be the model
-            await together(*(rank.export() for rank in self._ranks))
+            await self._export(self._folder.model)
         if self._version > self._saved and (every or batch == "stopped"):
             await self._commit(*await buffer.save())
 
@@ -162,38 +187,31 @@ class LearnerActor(Actor):
             if batch.step != self._version + 1:
                 raise RuntimeError(f"was given step {batch.step} at version {self._version}")
             spec = self._spec
-            lr = spec.lr * min(1, batch.step / (spec.warmup_steps + 1))
-            shares = await self._compute(self._share_out, batch)
-            results = await together(
-                *(rank.train(packs, lr) for rank, packs in zip(self._ranks, shares, strict=True))
-            )
+            lr = (spec.lr or 0) * rate_at(batch.step, self._steps, spec.warmup_steps, spec.schedule)
+            updates, entropy = await self._compute(self._share_out, batch)
+            shares = zip(self._ranks, zip(*updates, strict=True), strict=True)
+            results = await together(*(rank.train(share, lr) for rank, share in shares))
 
-            grad_norm = results[0][1]
+            grad_norm = sum(results[0][1]) / len(updates)
             self._skipped = 0 if math.isfinite(grad_norm) else self._skipped + 1
             if self._skipped == MAX_SKIPPED_STEPS:
                 raise RuntimeError(f"the gradient was not finite in {self._skipped} steps in a row")
-            metrics = _combine(
-                [totals for totals, _ in results], [pack for packs in shares for pack in packs]
-            )
-            metrics["learner_peak_bytes"] = self._trainer.peak_memory()
+            metrics = summarise([part for parts, _ in results for part in parts], len(updates))
+            metrics |= {"entropy": entropy, "learner_peak_bytes": self._trainer.peak_memory()}
             return metrics | {"lr": lr, "grad_norm": grad_norm, "skipped": self._skipped > 0}
 
-    async def train(self, packs: list[Pack], lr: float) -> tuple[Totals, float]:
-        """This rank's part of a step."""
-        await self._compute(
-            self._trainer.seed, derive_seed(self._settings.seed, self._version, self._settings.rank)
-        )
-        totals = await self._compute(self._trainer.forward_backward, packs, self._loss)
-        grad_norm = await self._compute(self._trainer.optim_step, lr, self._spec.max_grad_norm)
+    async def train(self, updates: Sequence[list[Pack]], lr: float) -> tuple[list[Totals], list[float]]:
+        """This rank's part of a step: its packs for each update. Gives their totals and gradient norms."""
+        result = await self._compute(self._train, updates, lr)
         self._version += 1
         await self._take_snapshot()
-        return totals, grad_norm
+        return result
 
     async def save(self, folder: str) -> None:
         await self._compute(self._trainer.save, folder)
 
-    async def export(self) -> None:
-        await self._compute(self._trainer.export, str(self._folder.model))
+    async def export(self, folder: str) -> None:
+        await self._compute(self._trainer.export, folder)
 
     async def rendezvous(self) -> Rendezvous:
         return structs.replace(self._rendezvous, socket=None)
@@ -226,6 +244,9 @@ class LearnerActor(Actor):
     async def _publish(self, pins: Pins) -> None:
         await self._peers.broadcaster.publish(self._version, self._snapshots[self._version].layout, pins)
 
+    async def _export(self, folder: Path) -> None:
+        await together(*(rank.export(str(folder)) for rank in self._ranks))
+
     async def _commit(self, desk: bytes, logs: dict[str, int]) -> None:
         """The generators go on meanwhile, as far as the staleness bound lets them."""
         checkpoints = self._folder.checkpoints
@@ -235,12 +256,32 @@ class LearnerActor(Actor):
             await self._compute(checkpoints.commit, draft, desk, self._spec.keep_checkpoints)
             self._saved = self._version
 
-    def _share_out(self, batch: Batch) -> list[list[Pack]]:
-        groups = [parcel.open() for parcel in batch.parcels]
+    def _share_out(self, batch: Batch) -> tuple[list[list[list[Pack]]], float]:
+        """Each update's packs for each rank; and the batch's entropy."""
+        spec, groups = self._spec, [parcel.open() for parcel in batch.parcels]
         check_lag(groups, batch.step, batch.max_staleness)
-        truncation = Truncation(self._spec.mask_truncated, self._spec.truncation_penalty)
-        data = prepare(groups, self._advantage, self._loss, truncation)
-        return pack_for_ranks(data, self._settings.token_budget, self._settings.ranks)
+        truncation = Truncation(spec.mask_truncated, spec.truncation_penalty)
+        count = min(spec.updates_per_batch, len(groups))
+        data = (
+            prepare(groups[n::count], self._advantage, self._loss, truncation, self._version)
+            for n in range(count)
+        )
+        updates = [pack_for_ranks(each, self._settings.token_budget, self._settings.ranks) for each in data]
+        return updates, sampled_entropy(groups)
+
+    def _train(self, updates: Sequence[list[Pack]], lr: float) -> tuple[list[Totals], list[float]]:
+        trainer, (first, *later) = self._trainer, updates
+        trainer.seed(derive_seed(self._settings.seed, self._version, self._settings.rank))
+        if "start_logprobs" in self._loss.needs:  # the first update computes its own
+            for packs in later:
+                for pack, logprobs in zip(packs, trainer.forward(packs), strict=True):
+                    pack.columns["start_logprobs"] = logprobs
+        totals = [trainer.forward_backward(first, self._loss)]
+        norms = [trainer.optim_step(lr, self._spec.max_grad_norm)]
+        for packs in later:
+            totals.append(trainer.forward_backward(packs, self._loss, moved=True))
+            norms.append(trainer.optim_step(lr, self._spec.max_grad_norm))
+        return totals, norms
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
         self._computing += 1
@@ -248,17 +289,3 @@ class LearnerActor(Actor):
             return await asyncio.wrap_future(self._thread.submit(function, *arguments))
         finally:
             self._computing -= 1
-
-
-def _combine(ranks: list[Totals], packs: list[Pack]) -> dict[str, Any]:
-    scored = sum(len(pack.targets) for pack in packs if not pack.filler)
-    sums: Counter[str] = Counter()
-    for totals in ranks:
-        sums.update(totals.sums)
-    return {
-        "loss": sum(totals.loss for totals in ranks),
-        "scored_tokens": scored,
-        "logprob_gap_mean": sums.pop("logprob_gap") / scored,
-        "logprob_gap_max": max(totals.gap_max for totals in ranks),
-        **{f"loss/{name}": total / scored for name, total in sums.items()},
-    }

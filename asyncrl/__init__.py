@@ -8,6 +8,7 @@ from asyncrl.data import Source, load_rows
 from asyncrl.envs import Env, Prompt, SingleTurn, Stepwise, ToolUse
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.evaluation import Evaluation
+from asyncrl.lora import Lora
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.messages import Group, Lease, Sampling, TokenSequence, Trajectory
 from asyncrl.policy import LimitReached, Limits, Policy, Reply
@@ -22,6 +23,7 @@ __all__ = [
     "Lease",
     "LimitReached",
     "Limits",
+    "Lora",
     "Loss",
     "MicroBatch",
     "Policy",

@@ -27,3 +27,16 @@ def group_relative(group: Group) -> list[float]:
     # `statistics` is exact, so equal rewards give exactly 0 and no rounding residue becomes the divisor.
     mean, spread = statistics.mean(rewards), statistics.stdev(rewards)
     return [(reward - mean) / (spread + 1e-6) for reward in rewards]
+
+
+def centred(group: Group) -> list[float]:
+    """Dr. GRPO's: the reward less the group's mean."""
+    rewards = [reward for reward in group.rewards if reward is not None]
+    mean = statistics.mean(rewards)
+    return [reward - mean for reward in rewards]
+
+
+def leave_one_out(group: Group) -> list[float]:
+    """RLOO's: the reward less the mean of the others."""
+    advantages = centred(group)
+    return [advantage * len(advantages) / (len(advantages) - 1) for advantage in advantages]

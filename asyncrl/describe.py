@@ -30,7 +30,8 @@ def describe(value: Any, name: str = "") -> Any:
         return [describe(item) for item in value]
     if isinstance(value, partial):  # its other arguments could be secrets under any name
         numbers = {key: item for key, item in value.keywords.items() if isinstance(item, int | float)}
-        return {"function": describe(value.func), **describe(numbers)}
+        inner = {key: item for key, item in value.keywords.items() if isinstance(item, partial)}
+        return {"function": describe(value.func), **describe(numbers | inner)}
     if hasattr(value, "_settings_"):
         return {"class": describe(type(value)), **describe(value._settings_)}
     named = value if hasattr(value, "__qualname__") else type(value)

@@ -249,19 +249,7 @@ class Desk:
             return None
         for tally in self.evaluator.tallies:
             if tally.version == holder.version and (number := tally.next_row()) is not None:
-                evaluation = tally.evaluation
-                lease = Lease(
-                    id=next(self._evaluation_ids),
-                    source=evaluation.name,
-                    epoch=0,
-                    index=number,
-                    row=evaluation.rows[number],
-                    group_size=evaluation.group_size,
-                    sampling=evaluation.resolve_sampling(work.sampling),
-                    seed=derive_seed(work.seed, evaluation.name, number),
-                    evaluation=evaluation.name,
-                    version=tally.version,
-                )
+                lease = tally.lease(next(self._evaluation_ids), number, work.seed, work.sampling)
                 return Leased(lease, generator, now, tally)
         return None
 

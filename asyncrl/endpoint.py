@@ -28,6 +28,7 @@ class _Request(Struct):
     messages: list[dict[str, Any]]
     model: str = "policy"
     tools: list[dict[str, Any]] | None = None
+    functions: Any = None
     tool_choice: Any = None
     response_format: dict[str, Any] | None = None
     max_tokens: int | None = None
@@ -41,6 +42,8 @@ class _Request(Struct):
     def __post_init__(self) -> None:
         if not self.messages:
             raise ValueError("messages is empty")
+        if self.functions:
+            raise ValueError("functions is not supported; pass tools")
         if self.tool_choice not in (None, "auto", "none"):
             raise ValueError(
                 "tool_choice must be 'auto' or 'none': a forced call would not be the model's own"

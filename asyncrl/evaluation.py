@@ -10,8 +10,9 @@ from msgspec import Struct, structs
 
 from asyncrl.data.sources import Stream, adopt
 from asyncrl.errors import require, require_count
-from asyncrl.messages import Row, Sampling, is_valid
+from asyncrl.messages import Lease, Row, Sampling, is_valid
 from asyncrl.metrics import Means
+from asyncrl.seeds import derive_seed
 from asyncrl.wire import Summary
 
 
@@ -62,6 +63,21 @@ class Tally:
 
     def next_row(self) -> int | None:
         return self._waiting.popleft() if self._waiting else None
+
+    def lease(self, lease_id: int, row: int, seed: int, training: Sampling = Sampling()) -> Lease:
+        evaluation = self.evaluation
+        return Lease(
+            id=lease_id,
+            source=evaluation.name,
+            epoch=0,
+            index=row,
+            row=evaluation.rows[row],
+            group_size=evaluation.group_size,
+            sampling=evaluation.resolve_sampling(training),
+            seed=derive_seed(seed, evaluation.name, row),
+            evaluation=evaluation.name,
+            version=self.version,
+        )
 
     def put_back(self, row: int) -> None:
         self._waiting.append(row)

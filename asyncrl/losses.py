@@ -56,6 +56,10 @@ class Loss(Struct, frozen=True):
             require_positive(reduction=self.reduction)
 
 
+Result = tuple["Tensor", dict[str, "Tensor"]]
+_FROM_START: tuple[Need, ...] = ("rewards", "start_logprobs")
+
+
 def ppo(low: float = 0.8, high: float = 1.28, cap: float = 5.0) -> Loss:
     """The clipped policy gradient, on each token's ratio of the learner's probability to the sampler's.
 
@@ -65,10 +69,101 @@ def ppo(low: float = 0.8, high: float = 1.28, cap: float = 5.0) -> Loss:
     return Loss(partial(_ppo, low=low, high=high, cap=cap))
 
 
-def _ppo(
-    logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, cap: float
-) -> tuple[Tensor, dict[str, Tensor]]:
+def decoupled_ppo(low: float = 0.8, high: float = 1.28, cap: float = 5.0) -> Loss:
+    """PPO against the step's start, times the weight of that against the sampler; 0 if it is above `cap`."""
+    return masked_is(low, high, floor=0, cap=cap)
+
+
+def masked_is(low: float = 0.8, high: float = 1.28, floor: float = 0.5, cap: float = 5.0) -> Loss:
+    """As `decoupled_ppo`, and a weight below `floor` is 0 too (IcePop)."""
+    _check_bounds((low, high), (floor, cap))
+    return Loss(partial(_masked_is, low=low, high=high, floor=floor, cap=cap), _FROM_START)
+
+
+def truncated_is(low: float = 0.8, high: float = 1.28, cap: float = 2.0) -> Loss:
+    """As `decoupled_ppo`, but a weight above `cap` counts as `cap`."""
+    _check_bounds((low, high), (0, cap))
+    return Loss(partial(_truncated_is, low=low, high=high, cap=cap), _FROM_START)
+
+
+def cispo(low: float = 0.0, high: float = 5.0) -> Loss:
+    """The policy gradient, weighted by the clipped ratio to the sampler. No token loses its gradient."""
+    _check_bounds((low, high))
+    return Loss(partial(_cispo, low=low, high=high))
+
+
+def gspo(low: float = 1 - 3e-4, high: float = 1 + 4e-4) -> Loss:
+    """PPO on the geometric mean of a sequence's ratios to the step's start."""
+    _check_bounds((low, high))
+    return Loss(partial(_gspo, low=low, high=high), _FROM_START, "sequence_mean")
+
+
+def with_kl(loss: Loss, weight: float) -> Loss:
+    """Adds a penalty on the KL divergence from the starting model, by the k3 estimator."""
+    require_positive(weight=weight)
+    needs: tuple[Need, ...] = (*loss.needs, "reference_logprobs", "every_group")
+    return Loss(partial(_with_kl, inner=loss.function, weight=weight), needs, loss.reduction)
+
+
+def with_reduction(loss: Loss, reduction: Reduction | float) -> Loss:
+    return Loss(loss.function, loss.needs, reduction)
+
+
+def _ppo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, cap: float) -> Result:
+    return _clipped(_ratio(logprobs, batch.sampler_logprobs), batch.advantages, low, high, cap)
+
+
+def _masked_is(
+    logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, floor: float, cap: float
+) -> Result:
+    losses, metrics = _clipped(_ratio(logprobs, batch.start_logprobs), batch.advantages, low, high)
+    weights = _ratio(batch.start_logprobs, batch.sampler_logprobs)
+    outside = (weights < floor) | (weights > cap)
+    return losses * weights.masked_fill(outside, 0), {"clipped": metrics["clipped"] | outside}
+
+
+def _truncated_is(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, cap: float) -> Result:
+    losses, metrics = _clipped(_ratio(logprobs, batch.start_logprobs), batch.advantages, low, high)
+    weights = _ratio(batch.start_logprobs, batch.sampler_logprobs)
+    return losses * weights.clamp(max=cap), {"clipped": metrics["clipped"] | (weights > cap)}
+
+
+def _cispo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> Result:
+    ratio = _ratio(logprobs.detach(), batch.sampler_logprobs)
+    weights = ratio.clamp(low, high)
+    return -weights * batch.advantages * logprobs, {"clipped": weights != ratio}
+
+
+def _gspo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> Result:
+    assert batch.start_logprobs is not None
+    lengths = batch.boundaries.diff()
+    owners = (lengths.new_ones(len(lengths)).cumsum(0) - 1).repeat_interleave(lengths)
+    sums = logprobs.new_zeros(len(lengths)).index_add(0, owners, logprobs.detach() - batch.start_logprobs)
+    # Its value is the sequence's and its gradient the token's own, so advantages may differ by token.
+    ratio = _ratio((sums / lengths)[owners] + logprobs, logprobs.detach())
+    return _clipped(ratio, batch.advantages, low, high)
+
+
+def _with_kl(logprobs: Tensor, batch: MicroBatch, *, inner: LossFunction, weight: float) -> Result:
+    assert batch.reference_logprobs is not None
+    result = inner(logprobs, batch)
+    losses, metrics = result if isinstance(result, tuple) else (result, {})
+    difference = (batch.reference_logprobs - logprobs).clamp(max=20)
+    kl = difference.expm1() - difference
+    return losses + weight * kl, metrics | {"kl": kl}
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float, cap: float | None = None) -> Result:
+    clipped = ratio.clamp(max=high).where(advantages >= 0, ratio.clamp(low, cap))
+    return -advantages * clipped, {"clipped": clipped != ratio}
+
+
+def _ratio(logprobs: Tensor | None, against: Tensor | None) -> Tensor:
+    assert logprobs is not None and against is not None
     # Clamped before exp, which would overflow and turn a zero advantage into NaN.
-    ratio = (logprobs - batch.sampler_logprobs).clamp(max=20).exp()
-    clipped = ratio.clamp(max=high).where(batch.advantages >= 0, ratio.clamp(low, cap))
-    return -batch.advantages * clipped, {"clipped": clipped != ratio}
+    return (logprobs - against).clamp(max=20).exp()
+
+
+def _check_bounds(*pairs: tuple[float, float]) -> None:
+    for low, high in pairs:
+        require(0 <= low <= 1 <= high, f"a loss's bounds must lie either side of 1, not at {low} and {high}")

@@ -76,17 +76,22 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def shapes(tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
 def parameter_shapes(model: nn.Module) -> dict[str, Shape]:
     """A tied head is not listed: it is the embedding."""
-    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    return shapes(dict(model.named_parameters()))
 
 
-def expected_shapes(name: str, options: Mapping[str, Any]) -> dict[str, Shape]:
-    """`parameter_shapes` without loading any weights."""
-    config = AutoConfig.from_pretrained(name, **hub_options(options))
-    with torch.device("meta"):
+def skeleton(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
+    """The model with no weights. `config` may be its name."""
+    if isinstance(config, str):
+        config = AutoConfig.from_pretrained(config, **hub_options(options))
+    with _LOADING, torch.device("meta"):
         trust = options.get("trust_remote_code", False)
-        return parameter_shapes(AutoModelForCausalLM.from_config(config, trust_remote_code=trust))
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust).eval()
 
 
 def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:

@@ -1,5 +1,6 @@
 """The model, as an environment sees it during one episode."""
 
+import asyncio
 import math
 import time
 from array import array
@@ -94,13 +95,14 @@ class Policy:
         serve: Callable[["Policy"], str] | None = None,
     ) -> None:
         self.info: dict[str, Any] = {}  # becomes the trajectory's info
-        self.limit_reached = False
+        self._refusal: str | None = None  # why a turn was beyond the limits
         self._engine, self._sampling, self._seed = engine, sampling, seed
         self._limits, self._serve = limits, serve
         self._began = time.monotonic()
         self._turns: list[_Turn] = []
         self._requests: list[Request] = []
         self._promised = 0  # tokens that were sampled, or that a turn under way may sample
+        self._under_way: set[asyncio.Future[None]] = set()
         self._built: Trajectory | None = None  # a reward and the runtime both ask for it
 
     async def chat(
@@ -163,7 +165,7 @@ class Policy:
             else:
                 runs.append([turn])
         sequences = [_sequence(run) for run in runs]
-        if self.limit_reached and sequences:
+        if self._refusal and sequences:
             sequences[-1] = structs.replace(sequences[-1], finish="length")
         text = "\n".join(turn.reply.text for turn in self._turns)
         self._built = Trajectory(tuple(sequences), text, info=self.info)
@@ -173,6 +175,15 @@ class Policy:
     def tokens_sampled(self) -> int:
         """So far, counting turns that have not ended."""
         return sum(request.progress for request in self._requests)
+
+    def _is_limit(self, error: BaseException | None) -> bool:
+        """Whether this is LimitReached after some turns, however an agent's client has wrapped it."""
+        if error is None or not self._refusal or not self._turns:
+            return False
+        inside = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
+        return (
+            isinstance(error, LimitReached) or self._refusal in str(error) or any(map(self._is_limit, inside))
+        )
 
     def _carried_on(self, asked: _Asked) -> tuple[int, ...] | None:
         """The tokens of the turn that this conversation goes on from, and then those of the rest."""
@@ -203,8 +214,20 @@ class Policy:
             reason = f"the episode has had its {limits.seconds:g} seconds"
         else:
             return int(min(context - len(prompt), tokens_left))
-        self.limit_reached, self._built = True, None
+        self._refusal, self._built = reason, None
         raise LimitReached(reason)
+
+    async def _sample_within_limit(self, request: Request) -> Sample:
+        self._under_way.add(ended := asyncio.Future[None]())
+        self._promised += request.sampling.max_new_tokens
+        try:
+            sample = await self._engine.sample(request)
+            self._promised += len(sample.tokens)
+            return sample
+        finally:
+            self._promised -= request.sampling.max_new_tokens
+            self._under_way.remove(ended)
+            ended.set_result(None)
 
     async def _take_turn(
         self, prompt: tuple[int, ...], asked: _Asked | None, limit: int | None, stop: Sequence[str] | None
@@ -214,18 +237,17 @@ class Policy:
             raise ValueError("the prompt has 0 tokens")
         if min(prompt) < 0 or max(prompt) >= engine.vocab_size:
             raise ValueError(f"the prompt has a token outside the model's vocabulary of {engine.vocab_size}")
-        limit = min(self._room(prompt), sampling.max_new_tokens if limit is None else limit)
+        limit = sampling.max_new_tokens if limit is None else limit
+        # Turns under way may not use all that they were promised.
+        while self._under_way and self._limits.tokens and self._promised + limit > self._limits.tokens:
+            await asyncio.wait(self._under_way, return_when=asyncio.FIRST_COMPLETED)
+        limit = min(self._room(prompt), limit)
         stop = sampling.stop if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
         sampling = structs.replace(sampling, max_new_tokens=limit, stop=stop)
 
         request = Request(prompt, sampling, derive_seed(self._seed, len(self._requests)))
         self._requests.append(request)
-        self._promised += limit
-        try:
-            sample = await engine.sample(request)
-        finally:
-            self._promised -= limit
-        self._promised += len(sample.tokens)
+        sample = await (self._sample_within_limit(request) if self._limits.tokens else engine.sample(request))
 
         text, stopped_by = engine.chat.decode(sample.tokens), None
         if ends := [(text.index(string) + len(string), string) for string in stop if string in text]:

@@ -78,7 +78,7 @@ class GroupRollout:
             score = await guarded(self._play(policy), self._setting.timeout)
         except Exception as error:
             # Losing such episodes would leave the model free to run into its limits.
-            if isinstance(error, RewardError) or not (policy.limit_reached and policy.trajectory().sequences):
+            if not policy._is_limit(error):
                 raise
             score = self._setting.limits.reward
         finally:

@@ -13,8 +13,9 @@ from asyncrl.chat import Chat
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.losses import Loss
 from asyncrl.messages import Array, merge_spans
-from asyncrl.training import Totals, TrainerSettings
+from asyncrl.training import TrainerSettings
 from asyncrl.training.packing import Pack
+from asyncrl.training.totals import Totals
 from asyncrl.weights import Device, Layout, Weights
 
 _LOGPROB = -1.0
@@ -49,6 +50,7 @@ class ScriptedEngine:
         self.context_length = 1 << 20
         self.vocab_size = 256
         self.version = 0
+        self.supports_lora = True
         self._seconds, self._chunks, self._load_seconds = seconds, chunks, load_seconds
         self._digits = bytes(ord("0") + byte % 10 for byte in range(256))
 
@@ -93,9 +95,10 @@ class ScriptedTrainer:
     def forward(self, packs: Sequence[Pack]) -> list[Array]:
         return [np.full(len(pack.targets), _LOGPROB, np.float32) for pack in packs]
 
-    def forward_backward(self, packs: Sequence[Pack], loss: Loss) -> Totals:
+    def forward_backward(self, packs: Sequence[Pack], loss: Loss, *, moved: bool = False) -> Totals:
         time.sleep(self._seconds)
-        return Totals(0.0, 0.0, {"logprob_gap": 0.0})
+        tokens = sum(len(pack.targets) for pack in packs if not pack.filler)
+        return Totals(tokens=tokens, gaps={0: (0.0, tokens)} if tokens else {})
 
     def optim_step(self, lr: float, max_grad_norm: float | None) -> float:
         return 0.0

@@ -34,7 +34,7 @@ def parse_calls(text: str) -> tuple[str, tuple[ToolCall, ...]]:
         return "" if found else tagged[0]
 
     words = _TAGGED.sub(take, said)
-    if not calls and (bare := _calls(said)):
+    if not calls and (bare := _calls(said, bare=True)):
         words, calls = "", bare
     return ((thoughts + end + words).strip(), tuple(calls)) if calls else (text, ())
 
@@ -78,11 +78,18 @@ def spell_out(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message
     return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instructions}"}, *turns[1:]]
 
 
-def _calls(text: str) -> list[ToolCall]:
+def has_broken_call(text: str) -> bool:
+    return "<tool_call>" in parse_calls(text)[0].rpartition("</think>")[2]
+
+
+def _calls(text: str, *, bare: bool = False) -> list[ToolCall]:
+    """Without tags, an answer in JSON that has a name is no call unless it has arguments too."""
     try:
         found = json.loads(text)
-        listed = found if isinstance(found, list) else [found]
-        calls = [ToolCall(each["name"], each.get("arguments", each.get("parameters", {}))) for each in listed]
+        calls = []
+        for each in found if isinstance(found, list) else [found]:
+            name, given = each["name"], each.get("arguments", each.get("parameters", None if bare else {}))
+            calls.append(ToolCall(name, json.loads(given) if isinstance(given, str) else given))
     except (ValueError, TypeError, LookupError, RecursionError):
         return []
     return calls if all(isinstance(c.name, str) and isinstance(c.arguments, dict) for c in calls) else []

@@ -6,6 +6,9 @@ import threading
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import closing
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -32,21 +35,36 @@ async def guarded(call: Awaitable[T], seconds: float) -> T:
         raise RuntimeError("it awaited something that was cancelled") from error
 
 
+class OwnThread:
+    """Runs calls in turn. If one never returns, it holds up neither other threads nor the process's exit."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        result: Future[T] = Future()
+        self._calls.put((result, partial(function, *arguments)))
+        return asyncio.wrap_future(result)
+
+    def close(self) -> None:
+        """Once the calls before have ended."""
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        for result, call in iter(self._calls.get, None):
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(call())
+                except StopIteration as error:  # a future cannot carry it
+                    result.set_exception(RuntimeError(explain(error)))
+                except BaseException as error:
+                    result.set_exception(error)
+
+
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
-    """On a thread of its own. If it never returns, it holds up neither other calls nor the process's exit."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(function(*arguments))
-            except StopIteration as error:  # a future cannot carry it
-                result.set_exception(RuntimeError(explain(error)))
-            except BaseException as error:
-                result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
+    with closing(OwnThread()) as thread:
+        return await thread.call(function, *arguments)
 
 
 def explain(error: BaseException) -> str:

@@ -32,6 +32,10 @@ class WorkerError(Exception):
         return str(self).strip().splitlines()[-1]
 
 
+class StartError(WorkerError):
+    """The function could not be sent to a worker."""
+
+
 class Workers:
     """Calls `function` on the main thread of one of up to `limit` processes, which start as needed."""
 
@@ -52,6 +56,10 @@ class Workers:
         worker = await self._take()
         # A caller that gives up leaves the worker to finish: starting another would cost more.
         return await asyncio.shield(self._begin(self._ask(worker, request, seconds)))
+
+    async def start(self) -> None:
+        """See that a worker is ready."""
+        self._idle.put_nowait(await self._take())
 
     async def close(self) -> None:
         """It can be used again afterwards, on any event loop."""
@@ -89,7 +97,7 @@ class Workers:
         except Exception as error:
             if worker:
                 await self._discard(worker)
-            self._idle.put_nowait(WorkerError(f"its worker process could not start: {error}"))
+            self._idle.put_nowait(StartError(f"its worker process could not start: {error}"))
         finally:
             self._starting = False
 

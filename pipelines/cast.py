@@ -1,6 +1,8 @@
 """From a graph and a placement to the actors that play it."""
 
 import itertools
+import math
+import sys
 from typing import Any, Protocol
 
 from msgspec import Struct, structs
@@ -14,7 +16,7 @@ from asyncrl.actors.learner import LearnerActor, objective
 from asyncrl.actors.stage import StageActor
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.data import Source
-from asyncrl.data.mix import Shelf
+from asyncrl.data.mix import Shelf, count_rows
 from asyncrl.desk import Work
 from asyncrl.engines import EngineSettings
 from asyncrl.ledger import Rules
@@ -114,12 +116,14 @@ class Cast:
     def _roles(self) -> dict[str, Role]:
         graph, placement = self._plan.graph, self._plan.placement
         buffer, broadcaster = graph.the(Buffer), graph.the(Broadcaster)
+        # An adapter is small, and vLLM reads it from the host.
+        sending = Broadcaster("object_store") if graph.the(Learner).lora else broadcaster
         replicas = [
             *([Role(stage, StageActor, (stage,), stage.gpus)] * stage.replicas for stage in graph.all(Map)),
             [self._rank(rank) for rank in range(graph.the(Learner).ranks)],
             [self._generator() for _ in range(placement.generators)],
             [Role(buffer, BufferActor, (self._work(), self._plan.folder, self._checkpoint))],
-            [Role(broadcaster, BroadcasterActor, (broadcaster,))],
+            [Role(broadcaster, BroadcasterActor, (sending,))],
         ]
         return {
             graph.names[role.node] + (f"[{index}]" if len(roles) > 1 else ""): role
@@ -161,6 +165,7 @@ class Cast:
             gpu=placement.generator_gpus > 0,
             threads=placement.threads,
             cache_bytes=placement.cache_bytes,
+            lora=self._plan.graph.the(Learner).lora,
             options=generator.options,
             template_options=generator.template_options,
         )
@@ -190,15 +195,34 @@ class Cast:
             betas=learner.betas,
             weight_decay=learner.weight_decay,
             reference="reference_logprobs" in objective(learner)[1].needs,
+            lora=learner.lora,
+            recompute=placement.recompute,
+            offload=learner.offload_optimizer,
             options=learner.options,
         )
-        arguments = (learner, settings, self._plan.folder, self._checkpoint)
+        arguments = (
+            learner,
+            settings,
+            self._plan.folder,
+            self._checkpoint,
+            planned_steps(self._plan.graph.the(Buffer), self._plan.job),
+        )
         return Role(learner, LearnerActor, arguments, placement.learner_gpus)
 
 
 def rewards_needed(learner: Learner) -> int:
     advantage, loss = objective(learner)
     return 0 if "rewards" not in loss.needs else 2 if advantage.needs_group else 1
+
+
+def planned_steps(buffer: Buffer, job: Job) -> int | None:
+    """If no group is lost. None if only an iterator's end would tell."""
+    shelves = [
+        Shelf(source.name, source.rows, source.weight) for source in buffer.sources if not source.stream
+    ]
+    if job.epochs is None or len(shelves) < len(buffer.sources):
+        return job.steps
+    return min(math.ceil(count_rows(shelves, job.epochs) / buffer.groups_per_step), job.steps or sys.maxsize)
 
 
 def resolve_rules(buffer: Buffer, steps: int | None) -> Rules:

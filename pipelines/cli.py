@@ -7,12 +7,14 @@ from asyncrl import Sampling
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.audit import Violation, check_run
 from asyncrl.errors import require
-from asyncrl.pipelines import Flags, Pipeline, parse_flags
+from asyncrl.pipelines import Flags, Pipeline, parse_flags, scoring
+from asyncrl.pipelines.flags import resolve
 from asyncrl.pipelines.parsing import Parser, report_plainly
 
 USAGE = """usage: asyncrl COMMAND [flags]
 
   train    train a model on prompts and a reward
+  eval     score a model or an adapter
   audit    check a run's staleness bound, and that each row was settled once
 
 Each has its own --help."""
@@ -20,13 +22,19 @@ Each has its own --help."""
 
 def main(argv: Sequence[str] | None = None) -> None:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    commands = {"train": train, "audit": audit}
+    commands = {"train": train, "eval": evaluate, "audit": audit}
     report_plainly()
     if command in ("-h", "--help"):
         print(USAGE)
     else:
         require(command in commands, f"unknown command {command!r}; see asyncrl --help")
         commands[command](flags)
+
+
+def evaluate(argv: Sequence[str]) -> None:
+    parser = Parser("asyncrl eval", "--model MODEL --eval-data DATA [flags]")
+    parser.add_fields(Flags, only=scoring.FLAGS)
+    scoring.score(resolve(vars(parser.parse_args(argv))))
 
 
 def audit(argv: Sequence[str]) -> None:

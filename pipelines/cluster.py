@@ -20,18 +20,15 @@ from asyncrl.actors import Broadcaster, Buffer, Learner, remote
 from asyncrl.errors import ConfigError, require
 from asyncrl.pipelines import reaper
 from asyncrl.pipelines.cast import Role
+from asyncrl.pipelines.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.placement import Hardware
-
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 # For every process of an embedded Ray.
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes 127.0.0.1 the node's address
     "RAY_USAGE_STATS_ENABLED": "0",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "SPT_NOENV": "1",  # or setting a process's title would wipe the reaper's mark
-    "VLLM_HOST_IP": "127.0.0.1",
+    **LOOPBACK_ONLY,
 }
 
 

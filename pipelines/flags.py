@@ -7,18 +7,25 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
+from asyncrl import losses
 from asyncrl.actors import Buffer, Generator, Learner
+from asyncrl.actors.learner import LORA_LR_FACTOR
+from asyncrl.advantages import centred, group_relative, leave_one_out
 from asyncrl.data import Source, load_rows
 from asyncrl.data.files import is_data_set
 from asyncrl.envs import Prompt, SingleTurn, arithmetic, gsm8k
+from asyncrl.errors import require, require_positive
 from asyncrl.evaluation import Evaluation
 from asyncrl.ledger import OnStale
+from asyncrl.lora import Lora
 from asyncrl.messages import Row
 from asyncrl.pipelines.parsing import Parser, report_plainly
 from asyncrl.rewards import Reward
 
 GSM8K, WORD_PROBLEMS = "gsm8k", "word-problems"
 
+LossName = Literal["ppo", "decoupled_ppo", "truncated_is", "masked_is", "cispo", "gspo"]
+_ADVANTAGES = {"grpo": group_relative, "dr_grpo": centred, "leave_one_out": leave_one_out}
 Names = tuple[str, ...]  # a flag that may be given several times
 
 
@@ -48,9 +55,21 @@ class Flags(Struct, frozen=True, kw_only=True):
     group_size: Annotated[int, "training", "samples of each prompt"] = 8
     max_new_tokens: Annotated[int, "training", "the longest completion"] = 512
     temperature: Annotated[float, "training", "for sampling"] = 1.0
-    lr: Annotated[float, "training", "the learning rate"] = 3e-6
+    lr: Annotated[float | None, "training", "the learning rate (default: 3e-6; with LoRA, 3e-5)"] = None
+    lr_schedule: Annotated[Literal["constant", "linear", "cosine"], "training", "after warm-up"] = "constant"
     seed: Annotated[int, "training", "for the order of rows, and for sampling"] = 0
 
+    lora_rank: Annotated[int, "LoRA", "train an adapter of this rank, and not the whole model"] = 0
+    lora_alpha: Annotated[float, "LoRA", "the adapter is scaled by alpha / rank"] = 32
+    lora_targets: Annotated[str | None, "LoRA", "as q_proj,v_proj (default: all linear layers)"] = None
+    lora_merge: Annotated[bool, "LoRA", "export the merged model, and not the adapter"] = False
+
+    loss: Annotated[LossName, "algorithm", "see docs/algorithms.md"] = "ppo"
+    advantage: Annotated[Literal["grpo", "dr_grpo", "leave_one_out"], "algorithm", "likewise"] = "grpo"
+    reduction: Annotated[Literal["token_mean", "sequence_mean", "constant"] | None, "algorithm",
+        "constant divides by --max-new-tokens (default: the loss's own)"] = None
+    kl: Annotated[float, "algorithm", "the weight of a KL penalty to the starting model"] = 0
+    updates_per_batch: Annotated[int, "algorithm", "optimizer updates, each on its share of the groups"] = 1
     filter_flat: Annotated[bool, "algorithm", "replace the groups whose rewards are all equal"] = False
     mask_truncated: Annotated[bool, "algorithm", "do not train on completions that hit the limit"] = False
     truncation_penalty: Annotated[float, "algorithm", "taken off the reward of those completions"] = 0.0
@@ -66,9 +85,14 @@ class Flags(Struct, frozen=True, kw_only=True):
     engine: Annotated[Literal["auto", "vllm", "transformers"], "running", "auto is vllm on a GPU"] = "auto"
     generators: Annotated[int | None, "running", "engines (default: as many as suit the hardware)"] = None
     learners: Annotated[int, "running", "FSDP ranks"] = 1
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], "running", "to compute in"] = "auto"
+    tensor_parallel: Annotated[int, "running", "GPUs for each vLLM engine"] = 1
+    activation_checkpointing: Annotated[bool, "running", "recompute activations even if they fit"] = False
+    offload_optimizer: Annotated[bool, "running", "keep Adam's moments on the host"] = False
     address: Annotated[str | None, "running", "of a Ray cluster (default: start a private one)"] = None
     out: Annotated[str | None, "running", "the folder to start or resume in (default: in runs/)"] = None
     checkpoint_every: Annotated[int, "running", "steps between checkpoints; 0 keeps none"] = 25
+    export_every: Annotated[int | None, "running", "also write the model to exports/ every N steps"] = None
     dry_run: Annotated[bool, "running", "check everything, print the settings, and start nothing"] = False
     # fmt: on
 
@@ -78,7 +102,11 @@ class Flags(Struct, frozen=True, kw_only=True):
         rewards = [
             Reward(name, weight=1 if w is None else w, timeout=self.reward_timeout) for name, w in weighted
         ]
-        prompt = Prompt(column=self.prompt_column, system=self.system_prompt, template=self.prompt_template)
+        prompt = Prompt(
+            column=self.prompt_column,
+            system=_unescaped(self.system_prompt),
+            template=_unescaped(self.prompt_template),
+        )
         return SingleTurn(rewards, prompt=prompt, answer_column=self.answer_column)
 
     def sources(self) -> list[Source]:
@@ -89,6 +117,7 @@ class Flags(Struct, frozen=True, kw_only=True):
 
     def evaluations(self) -> list[Evaluation]:
         """What --eval-data names."""
+        require(self.eval_data or not self.eval_every, "--eval-every needs --eval-data")
         names = _names(self.eval_data, "eval", prefix="eval-")
         return [
             Evaluation(
@@ -100,10 +129,43 @@ class Flags(Struct, frozen=True, kw_only=True):
     def more_for(self, node: type[Generator | Buffer | Learner]) -> dict[str, Any]:
         """The settings of this node that the rarer flags give."""
         if node is Generator:
-            return {}
+            return {
+                "options": {"tensor_parallel_size": self.tensor_parallel} if self.tensor_parallel != 1 else {}
+            }
         if node is Buffer:
             return {"filter_flat": self.filter_flat, "max_prompt_tokens": self.max_prompt_tokens}
-        return {"mask_truncated": self.mask_truncated, "truncation_penalty": self.truncation_penalty}
+        same = (
+            "mask_truncated",
+            "truncation_penalty",
+            "updates_per_batch",
+            "offload_optimizer",
+            "export_every",
+        )
+        return {name: getattr(self, name) for name in same} | {
+            "lora": self._lora(),
+            "dtype": self.dtype,
+            "loss": self._loss(),
+            "advantage": _ADVANTAGES[self.advantage],
+            "schedule": self.lr_schedule,
+            "activation_checkpointing": self.activation_checkpointing or None,
+        }
+
+    def _lora(self) -> Lora | None:
+        if not self.lora_rank:
+            untouched = (self.lora_alpha, self.lora_targets, self.lora_merge) == (32, None, False)
+            require(untouched, "the flags for LoRA need --lora-rank")
+            return None
+        targets = tuple(map(str.strip, self.lora_targets.split(","))) if self.lora_targets else None
+        return Lora(self.lora_rank, self.lora_alpha, targets, self.lora_merge)
+
+    def _loss(self) -> losses.Loss:
+        loss: losses.Loss = getattr(losses, self.loss)()
+        if self.reduction:
+            loss = losses.with_reduction(
+                loss, self.max_new_tokens if self.reduction == "constant" else self.reduction
+            )
+        require_positive(or_zero=True, kl=self.kl)
+        return losses.with_kl(loss, self.kl) if self.kl else loss
 
     def _load(self, name: str, split: str | None, usual: Literal["train", "test"]) -> Sequence[Row]:
         if name == GSM8K:
@@ -114,7 +176,9 @@ class Flags(Struct, frozen=True, kw_only=True):
             )
         if not is_data_set(Path(name).expanduser()):
             return load_rows(name, encoding=self.encoding)
-        return load_rows(name, config=self.data_config, split=split or (usual if usual == "test" else None))
+        if usual == "test" and not Path(name, "state.json").expanduser().exists():  # which has no splits
+            split = split or usual
+        return load_rows(name, config=self.data_config, split=split)
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -145,12 +209,19 @@ def resolve(given: dict[str, Any]) -> Flags:
     preset = dict(PRESETS.get(given.pop("preset", ""), {}))
     if "epochs" in given:  # giving only one limit lifts the other
         preset.pop("steps", None)
+    if given.get("lora_rank") and "lr" in preset:
+        preset["lr"] *= LORA_LR_FACTOR
     preset |= {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
     return Flags(**preset)
 
 
+def _unescaped(text: str | None) -> str | None:
+    """A shell passes a line break on as two characters. LaTeX has words that start with them too."""
+    return text and re.sub(r"\\n(?![a-z])", "\n", text)
+
+
 def _weighted(text: str) -> tuple[str, float | None]:
-    found = re.fullmatch(r"(.+)@(-?\d*\.?\d+)", text)
+    found = re.fullmatch(r"(.+)@(-?\d*\.?\d+(?:e-?\d+)?)", text)
     return (found[1], float(found[2])) if found and not Path(text).exists() else (text, None)
 
 

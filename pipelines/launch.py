@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
-from asyncrl.actors import Broadcaster, Generator, Learner, Map
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
 from asyncrl.describe import describe
 from asyncrl.errors import require
 from asyncrl.pipelines import cluster
@@ -21,6 +21,8 @@ from asyncrl.pipelines.placement import Placement, TooFewGpus, place
 from asyncrl.pipelines.progress import Progress
 from asyncrl.pipelines.supervisor import Supervisor
 from asyncrl.runfolder import RunFolder
+
+USUAL_PROMPT = 512  # tokens
 
 
 def launch(
@@ -54,13 +56,17 @@ def _await_room(graph: Graph, shape: ModelShape | None, seconds: float, progress
     """Ray has no event for a node that joins, so it is asked."""
     stage_gpus = sum(stage.gpus * stage.replicas for stage in graph.all(Map))
     generator, learner = graph.the(Generator), graph.the(Learner)
+    buffer = graph.the(Buffer)
+    longest = (buffer.max_prompt_tokens or USUAL_PROMPT) + (
+        generator.limits.tokens or buffer.sampling.max_new_tokens
+    )
     deadline, said = time.monotonic() + seconds, ""
     while True:
         try:
             hardware = cluster.survey()
             if seconds and generator.engine == "vllm" and not hardware.gpus:
                 raise TooFewGpus({"vLLM and the learner": 1}, 0)
-            placement = place(generator, learner, stage_gpus, shape, hardware)
+            placement = place(generator, learner, stage_gpus, shape, hardware, longest)
             used = placement.generators * placement.generator_gpus + learner.ranks * placement.learner_gpus
             if idle := hardware.gpus - stage_gpus - math.ceil(used):
                 progress.warn(

@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Collection
-from typing import Any, NoReturn, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from msgspec import Struct, structs
 
@@ -53,7 +53,7 @@ def _parsing(hint: Any) -> dict[str, Any]:
     if hint is bool:
         return {"action": "store_true"}
     first = (get_args(hint) or [hint])[0]
-    if isinstance(first, str):
-        return {"choices": get_args(hint)}
+    if isinstance(first, str) or get_origin(first) is Literal:
+        return {"choices": get_args(first) or get_args(hint)}
     repeats = {"action": "append"} if get_origin(hint) is tuple else {}
     return {"type": first, "metavar": {int: "N", float: "X", str: "TEXT"}[first], **repeats}

@@ -83,6 +83,7 @@ class Pipeline:
         folder = RunFolder(out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
         progress = Progress(steps, quiet=quiet)
         preflight.check_wiring(self._graph)
+        preflight.check_job(self._graph, job)
         shape = preflight.check_model(self._graph)
         left_out = preflight.check_rows(self._graph, shape, progress)
         record = {"identity": _identity(self._graph, job, left_out), "settings": _settings(self._graph, job)}
@@ -112,6 +113,10 @@ def _settings(graph: Graph, job: Job) -> dict[str, Any]:
 def _identity(graph: Graph, job: Job, left_out: preflight.LeftOut) -> dict[str, Any]:
     """What a resume may not change: the model, and what fixes the order of the rows."""
     buffer, learner = graph.the(Buffer), graph.the(Learner)
+    lora, adapted = learner.lora, ""
+    if lora:
+        targets = ", ".join(sorted(lora.targets or ["all layers"]))
+        adapted = f" with LoRA of rank {lora.rank} and alpha {lora.alpha:g} on {targets}"
     sources = (
         f"{source.name}: {fingerprint(source.rows)}"
         + (f" at weight {source.weight:g}" if source.weight and len(buffer.sources) > 1 else "")
@@ -119,7 +124,7 @@ def _identity(graph: Graph, job: Job, left_out: preflight.LeftOut) -> dict[str, 
         for source in buffer.sources
     )
     return {
-        "model": fingerprint_model(learner.model, learner.options),
+        "model": fingerprint_model(learner.model, learner.options) + adapted,
         "data": "; ".join(sources),
         "order": f"shuffled by seed {job.seed}" if buffer.shuffle else "not shuffled",
     }

@@ -1,10 +1,12 @@
 """Dividing the hardware between the learner, the engines and the stages."""
 
+from contextlib import suppress
 from importlib.util import find_spec
 
 from msgspec import Struct
 
 from asyncrl.actors import Generator, Learner
+from asyncrl.actors.learner import objective
 from asyncrl.errors import ConfigError, require
 from asyncrl.pipelines.hub import ModelShape
 
@@ -30,6 +32,10 @@ class TooFewGpus(ConfigError):
         super().__init__(self.summary + "".join(f"\n  {name:<20}{count:>4}" for name, count in rows.items()))
 
 
+class _TooLarge(ConfigError):
+    pass
+
+
 class Hardware(Struct, frozen=True):
     cores: int  # of one node
     gpus: int = 0
@@ -43,13 +49,40 @@ class Placement(Struct, frozen=True, kw_only=True):
     generator_gpus: float = 0
     learner_gpus: float = 0
     threads: int | None = None  # torch's, for each engine and each rank on a CPU
+    recompute: bool = False  # activation checkpointing
     cache_bytes: int | None = None  # each engine's KV cache, on a shared GPU
 
 
 def place(
-    generator: Generator, learner: Learner, stage_gpus: int, shape: ModelShape | None, hardware: Hardware
+    generator: Generator,
+    learner: Learner,
+    stage_gpus: int,
+    shape: ModelShape | None,
+    hardware: Hardware,
+    longest: int = 0,
 ) -> Placement:
-    """`shape` is None where the engine and the trainer are scripted."""
+    """`shape` is None where the engine and the trainer are scripted. `longest` is a sequence's, in tokens.
+
+    Unless the learner says, activations are recomputed only if such a sequence would not fit otherwise.
+    """
+    arguments = generator, learner, stage_gpus, shape, hardware
+    if learner.activation_checkpointing is None and hardware.gpus:
+        with suppress(_TooLarge):
+            return _place(*arguments, longest, recompute=False)
+        return _place(*arguments, 0, recompute=True)
+    return _place(*arguments, 0, recompute=bool(learner.activation_checkpointing))
+
+
+def _place(
+    generator: Generator,
+    learner: Learner,
+    stage_gpus: int,
+    shape: ModelShape | None,
+    hardware: Hardware,
+    longest: int,
+    *,
+    recompute: bool,
+) -> Placement:
     gpus = hardware.gpus - stage_gpus
     if gpus < 0:
         raise TooFewGpus({"stages": stage_gpus}, hardware.gpus)
@@ -59,12 +92,13 @@ def place(
             engine=_engine(generator, "transformers"),
             generators=generators,
             token_budget=learner.token_budget or CPU_TOKEN_BUDGET,
+            recompute=recompute,
             threads=max(1, hardware.cores // (generators + learner.ranks)),
         )
 
     engine = _engine(generator, "vllm")
     width = generator.options.get("tensor_parallel_size", 1)
-    memory = _Memory(shape, learner)
+    memory = _Memory(shape, learner, longest, recompute)
     if gpus == 1 and learner.ranks == 1 and width == 1:
         return _share_one_gpu(engine, generator, learner, memory, hardware)
 
@@ -76,23 +110,42 @@ def place(
     spare = memory.spare(hardware, engines=0)
     budget = learner.token_budget or memory.token_budget(spare)
     return Placement(
-        engine=engine, generators=generators, token_budget=budget, generator_gpus=width, learner_gpus=1
+        engine=engine,
+        generators=generators,
+        token_budget=budget,
+        generator_gpus=width,
+        learner_gpus=1,
+        recompute=recompute,
     )
 
 
 class _Memory:
     """Estimates, in bytes."""
 
-    def __init__(self, shape: ModelShape, learner: Learner) -> None:
+    def __init__(self, shape: ModelShape, learner: Learner, longest: int, recompute: bool) -> None:
+        self.recompute = recompute
         width = 4 if learner.dtype == "float32" else 2
         weights = shape.parameters * width
-        # Masters, gradients and Adam's two moments, in fp32; the weights as computed, and two snapshots;
-        # CUDA itself, and a chunk of logits.
-        self.learner = (16 * shape.parameters + weights) // learner.ranks + 2 * weights + 3 * GIB
-        self.activations = shape.layers * width * (14 * shape.hidden + 4 * shape.inner)  # for each token
+        trained = 4 * shape.parameters  # in fp32
+        if learner.lora:
+            trained = 4 * learner.lora.rank * shape.layers * (11 * shape.hidden + 3 * shape.inner)
+        # Masters, gradients, and Adam's two moments unless they are on the host.
+        state = trained * (2 if learner.offload_optimizer else 4)
+        gathered = 0 if recompute or learner.ranks > 1 else weights  # as they are computed
+        if learner.lora:
+            held = state + weights // learner.ranks
+        else:
+            reference = trained * ("reference_logprobs" in objective(learner)[1].needs)
+            snapshots = 2 * weights * (learner.ranks == 1)
+            held = (state + reference) // learner.ranks + snapshots
+        self.learner = held + gathered + 3 * GIB  # CUDA itself, and a chunk of logits
+        layer = width * (14 * shape.hidden + 4 * shape.inner) * (2 if learner.lora else 1)  # for each token
+        self.activations = (
+            2 * layer + shape.layers * width * shape.hidden if recompute else shape.layers * layer
+        )
         self.engine = weights + 3 * GIB // 2 + 512 * shape.vocabulary * 16  # CUDA, its graphs, and logits
         self.cache = 2 * shape.layers * shape.kv_width * width  # for each token
-        self.least_budget = learner.token_budget or MIN_TOKEN_BUDGET
+        self.least_budget = max(learner.token_budget or MIN_TOKEN_BUDGET, longest)
 
     def spare(self, hardware: Hardware, engines: int) -> int:
         """What is left for activations and caches. Raises, with the sums, if that is too little."""
@@ -101,11 +154,11 @@ class _Memory:
         sums = f"the learner needs about {learner / GIB:.1f} GiB"
         if engines:
             sums += f" and {engines} engine{'s' * (engines > 1)} {engines * engine / GIB:.1f} GiB"
-        require(
-            learner + engines * engine <= hardware.gpu_bytes,
-            f"the model does not fit: {sums}, and the GPU has {hardware.gpu_bytes / GIB:.1f} GiB free; "
-            "use a smaller model or more GPUs",
-        )
+        if learner + engines * engine > hardware.gpu_bytes:
+            raise _TooLarge(
+                f"the model does not fit: {sums}, and the GPU has {hardware.gpu_bytes / GIB:.1f} GiB free; "
+                "try --lora-rank, --offload-optimizer, a smaller model or more GPUs"
+            )
         return hardware.gpu_bytes - self.learner - engines * self.engine
 
     def token_budget(self, spare: float) -> int:
@@ -120,7 +173,7 @@ def _share_one_gpu(
     engines = generator.replicas
     if engines is None:
         budget = learner.token_budget or memory.token_budget((hardware.gpu_bytes - memory.learner) / 3)
-        left = hardware.gpu_bytes - memory.learner - budget * memory.activations
+        left = hardware.gpu_bytes - memory.learner - max(budget, memory.least_budget) * memory.activations
         fitting = left // (memory.engine + ROOMY_CACHE_TOKENS * memory.cache)
         engines = max(1, min(fitting, int(hardware.cores / CORES_PER_ENGINE), MAX_ENGINES_PER_GPU))
     spare = memory.spare(hardware, engines)
@@ -133,7 +186,8 @@ def _share_one_gpu(
         token_budget=budget,
         generator_gpus=share,
         learner_gpus=share,
-        cache_bytes=int(0.9 * (spare - budget * memory.activations) / engines),
+        recompute=memory.recompute,
+        cache_bytes=int(0.9 * (spare - max(budget, memory.least_budget) * memory.activations) / engines),
     )
 
 
@@ -143,6 +197,8 @@ def _engine(generator: Generator, default: str) -> str:
     engine = default if generator.engine == "auto" else generator.engine
     if engine == "vllm":
         require_vllm()
+    parallel = "tensor_parallel_size" in generator.options
+    require(engine == "vllm" or not parallel, "only vLLM runs tensor-parallel; pass --engine vllm")
     return engine
 
 

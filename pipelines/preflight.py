@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from asyncrl.actors import Buffer, Generator, Learner
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.data.rows import Rows
 from asyncrl.envs import SingleTurn
 from asyncrl.envs.base import check_env
 from asyncrl.errors import ConfigError, require
 from asyncrl.lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes
 from asyncrl.messages import Row, Sampling
-from asyncrl.pipelines.cast import rewards_needed
+from asyncrl.pipelines.cast import Job, planned_steps, rewards_needed
 from asyncrl.pipelines.graph import Graph
 from asyncrl.pipelines.hub import ModelShape, read_shape
 from asyncrl.pipelines.loops import run_to_end
@@ -39,6 +39,19 @@ def check_wiring(graph: Graph) -> None:
         check_env(env)
 
 
+def check_job(graph: Graph, job: Job) -> None:
+    buffer, learner = graph.the(Buffer), graph.the(Learner)
+    known = learner.schedule == "constant" or planned_steps(buffer, job)
+    require(known, "the learning rate's schedule needs the run's length; give steps")
+    require(
+        learner.updates_per_batch <= buffer.groups_per_step,
+        f"a batch of {buffer.groups_per_step} groups cannot make {learner.updates_per_batch} updates",
+    )
+    transport = graph.the(Broadcaster).transport
+    valid = not learner.lora or transport in ("auto", "object_store")
+    require(valid, f"an adapter travels through the object store, not by {transport!r}")
+
+
 def check_model(graph: Graph) -> ModelShape | None:
     """Gives its shape, unless it is scripted."""
     generator, learner = graph.the(Generator), graph.the(Learner)
@@ -53,6 +66,9 @@ def check_rows(graph: Graph, shape: ModelShape | None, progress: Progress) -> Le
     """Shows each row to its environment, and finds the prompts that leave too little room for a reply."""
     generator, buffer = graph.the(Generator), graph.the(Buffer)
     streams = {source.name for source in buffer.sources if source.stream}
+    require(
+        not (streams and buffer.max_prompt_tokens), "max_prompt_tokens cannot be held for an iterator's rows"
+    )
     left_out: LeftOut = {}
     for name, rows, env, sampling in _tasks(graph):
         longest = inspect_rows(name, rows, env)

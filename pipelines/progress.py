@@ -45,7 +45,7 @@ class Progress:
 
 
 def evaluation_line(line: dict[str, Any]) -> str:
-    head = f"{line['name']} at version {line['version']}"
+    head = line["name"] + (f" at version {line['version']}" if "version" in line else "")
     if line.get("missed"):
         return f"{head}: missed, since the run was stopped before it ended"
     error = f" ± {line['reward_stderr']:.3f}" if "reward_stderr" in line else ""

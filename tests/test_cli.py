@@ -117,6 +117,7 @@ def test_giving_one_limit_lifts_the_presets_other(monkeypatch):
 def test_the_example_and_the_command_build_the_same_pipeline(tiny, tmp_path):
     flags = [*make_project(tmp_path), "--model", tiny(), "--dry-run"]
     flags += "--eval-data data.jsonl --steps 3 --epochs 2 --group-size 3 --temperature 0.5".split()
+    flags += "--lora-rank 4 --loss cispo --kl 0.1 --reduction constant --filter-flat --eval-every 2".split()
     flags += "--lr 0.1 --seed 4 --checkpoint-every 7".split()
     flags += "--max-staleness 1 --on-stale drop --engine transformers --generators 2 --learners 2".split()
     example = call([sys.executable, EXAMPLES / "gsm8k_fully_async.py", *flags], tmp_path)
@@ -172,6 +173,15 @@ def test_a_short_example_runs(tiny, tmp_path, name, metric):
     assert (metric in last, last["episodes_lost"]) == (True, 0)
 
 
+@pytest.mark.slow
+def test_the_distillation_example_moves_the_student_towards_its_teacher(tiny, tmp_path):
+    teacher = tiny(initializer_range=0.02)
+    done = call([sys.executable, EXAMPLES / "distillation.py", tiny(), teacher, "100"], tmp_path)
+    assert done.returncode == 0, done.stderr
+    kl = [line["loss/kl"] for line in read(next((tmp_path / "runs").iterdir()), "metrics")]
+    assert sum(kl[-20:]) < sum(kl[:20])
+
+
 def test_flags_mix_files_add_rewards_and_name_columns(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     monkeypatch.chdir(tmp_path)
@@ -179,12 +189,18 @@ def test_flags_mix_files_add_rewards_and_name_columns(monkeypatch, tmp_path):
         Path(f"{name}.csv").write_text("Sum;Result\n2+2;4\n")
     flags = "--data a.csv@3 --data b.csv --eval-data a.csv --eval-data b.csv --reward math@0.5 --reward gsm8k"
     flags = parse_flags(
-        [*flags.split(), "--prompt-column=sum", "--answer-column=result", "--system-prompt=Hi"]
+        [
+            *flags.split(),
+            "--prompt-column=sum",
+            "--answer-column=result",
+            "--system-prompt=Hi",
+            r"--prompt-template=Add:\n{prompt}",
+        ]
     )
     sources, env = flags.sources(), flags.env()
     assert [(source.name, source.weight) for source in sources] == [("a", 3), ("b", None)]
     assert [evaluation.name for evaluation in flags.evaluations()] == ["eval-a", "eval-b"]
-    assert [message["content"] for message in env.prompt(sources[0].rows[0])] == ["Hi", "2+2"]
+    assert [message["content"] for message in env.prompt(sources[0].rows[0])] == ["Hi", "Add:\n2+2"]
 
     async def score():
         scores = await env._score([Trajectory((), "It is 4")], sources[0].rows[0])

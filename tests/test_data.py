@@ -105,8 +105,25 @@ def test_parquet_folders_and_hub_names_give_the_same_rows(tmp_path, monkeypatch)
     assert load_rows("splits") == ROWS[:1]
     with pytest.raises(ConfigError, match="no split 'dev'; it has train, test"):
         load_rows("splits", split="dev")
+    with pytest.raises(ConfigError, match="single data set, and no split 'test'"):
+        load_rows("saved", split="test")
     with pytest.raises(ConfigError, match="hub data set, named nobody/nothing"):
         load_rows("nobody/nothing")
+
+
+@pytest.mark.parametrize("title", ["", "Exported,2024-01-01\n"])
+def test_a_header_need_not_have_the_usual_names(tmp_path, title):
+    (tmp_path / "a.csv").write_text(f"{title}text,category,kind\nhi,greeting,word\nwhat?,question,query\n")
+    assert [row["text"] for row in load_rows(tmp_path / "a.csv")] == ["hi", "what?"]
+    with pytest.raises(ConfigError, match=r"holds tables.*a.csv"):
+        load_rows(tmp_path)
+
+
+def test_messages_survive_pandas(tmp_path):
+    messages = [{"role": "system", "content": "Be\nbrief."}, {"role": "user", "content": "3 + 4?"}]
+    parquet.write_table(pyarrow.Table.from_pylist([{"prompt": messages}]), tmp_path / "a.parquet")
+    pandas.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "a.csv", index=False)
+    assert Prompt()(load_rows(tmp_path / "a.csv")[0]) == messages
 
 
 def test_values_keep_their_types(tmp_path):
@@ -148,6 +165,9 @@ def test_any_cells_come_back_from_a_table(tmp_path, cells, separator):
         ("a.csv", "prompt,answer\n", "a.csv has no rows"),
         ("a.csv", "Sums\nprompt,answer\na,1\n,2\n", "a.csv, line 4, row 1: 'prompt' must be text"),
         ("a.csv", "Prompt,Answer\na,one\n", "a.csv, line 2, row 0: .*not 'one', in 'Answer'"),
+        ("a.tsv", 'prompt\tanswer\n"a\t1\nb\t2\nc 5"\t3\n', "line 2 opens a quote"),
+        ("a.jsonl", '{"prompt": "a", "answer": null, "label": 0}', "'answer' has no value"),
+        ("a.csv", "prompt,answer\n[{'role': ,1\n", "looks like a list of messages"),
         ("a.xlsx", "PK\3\4", "save it as CSV"),
         ("a.parquet", "prompt", "cannot read .*a.parquet as Parquet"),
     ],

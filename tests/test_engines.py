@@ -11,7 +11,7 @@ import pytest_asyncio
 import torch
 from msgspec.structs import replace
 
-from asyncrl import Sampling, models
+from asyncrl import Lora, Sampling, adapters, models
 from asyncrl.engines import EngineSettings, Request, build_engine
 from asyncrl.weights import Layout, Spool, Weights
 from asyncrl.weights.snapshot import Snapshot, plan_layout
@@ -26,29 +26,40 @@ VLLM, SLOW = pytest.mark.vllm, pytest.mark.slow
 class Bench:
     """An engine, and the plain model whose weights it holds."""
 
-    def __init__(self, kind, folder, spools):
+    def __init__(self, kind, folder, spools, variant=""):
         self.kind, gpu = kind, GPU and kind == "vllm"
         self.dtype, self.tolerance = (torch.bfloat16, 0.15) if gpu else (torch.float32, 1e-4)
         options = {"enforce_eager": True} if gpu else {}
+        options |= {"tensor_parallel_size": 2} if variant == "parallel" else {}
+        self.lora = Lora(4, alpha=2) if variant == "lora" else None
         dtype = str(self.dtype).removeprefix("torch.")
-        settings = EngineSettings(model=folder, dtype=dtype, gpu=gpu, cache_bytes=1 << 28, options=options)
+        settings = EngineSettings(
+            model=folder, dtype=dtype, gpu=gpu, cache_bytes=1 << 28, options=options, lora=self.lora
+        )
         self.engine = build_engine(kind, settings)
         self.start = load(folder).requires_grad_(False)
-        self.model = copy.deepcopy(self.start)
+        if self.lora:
+            adapters.attach(self.start, self.lora, torch.float32)
+        self.model = copy.deepcopy(self.start.requires_grad_(False))
         self.spools = spools
         self.versions = itertools.count(1)
 
+    def changing(self, model=None):
+        return adapters.tensors(model or self.model) or dict((model or self.model).named_parameters())
+
     def shake(self, only=""):
         """A large update: new noise on the starting weights."""
-        for (name, weight), start in zip(self.model.named_parameters(), self.start.parameters(), strict=True):
+        for (name, weight), start in zip(
+            self.changing().items(), self.changing(self.start).values(), strict=True
+        ):
             if only in ("", name):
                 weight.copy_(start + torch.randn_like(start) * (0.5 if weight.ndim == 1 else 0.1))
                 weight.copy_(weight.to(self.dtype))  # as the engine will hold it
 
     def weights(self):
         """In buckets so small that q, k and v travel apart."""
-        layout = plan_layout(models.parameter_shapes(self.model), self.dtype, bucket_bytes=10_000)
-        snapshot = Snapshot(layout, self.model.get_parameter, torch.device("cpu"))
+        layout = plan_layout(models.shapes(self.changing()), self.dtype, bucket_bytes=10_000)
+        snapshot = Snapshot(layout, self.changing().get, torch.device("cpu"))
         path = self.spools / str(version := next(self.versions))
         path.write_bytes(b"".join(snapshot.bucket(n).tobytes() for n in range(len(layout.buckets))))
         return Weights(version, layout, Spool(str(path)))
@@ -62,7 +73,7 @@ class Bench:
 
     def gaps(self, sample, prompt=PROMPT, temperature=1.0, model=None):
         expected = plain_logprobs(model or self.model, [*prompt, *sample.tokens], temperature)
-        return np.abs(expected[len(prompt) - 1 :].numpy() - sample.logprobs)
+        return np.abs(expected[len(prompt) - 1 :].detach().numpy() - sample.logprobs)
 
     async def under_way(self, prompt=PROMPT):
         """Long requests, of which at least one has begun and has far to go."""
@@ -74,8 +85,8 @@ class Bench:
 
 
 @asynccontextmanager
-async def running(kind, folder, spools):
-    bench = Bench(kind, folder, spools)
+async def running(kind, folder, spools, variant=""):
+    bench = Bench(kind, folder, spools, variant)
     bench.loop = asyncio.create_task(bench.engine.run())
     try:
         yield bench
@@ -88,16 +99,24 @@ async def running(kind, folder, spools):
     scope="module",
     loop_scope="module",
     params=[
-        *(("transformers", name) for name in ("llama", "qwen2", "qwen3")),
+        *(("transformers", name) for name in ("llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text")),
+        ("transformers", "llama", "lora"),
         pytest.param(("vllm", "llama"), marks=VLLM),
-        *(pytest.param(("vllm", name), marks=[VLLM, SLOW]) for name in ("qwen2", "qwen3")),
+        pytest.param(("vllm", "qwen2", "lora"), marks=VLLM),
+        *(
+            pytest.param(("vllm", name), marks=[VLLM, SLOW])
+            for name in ("qwen2", "qwen3", "qwen3_moe", "gemma3_text")
+        ),
+        pytest.param(
+            ("vllm", "llama", "parallel"), marks=[VLLM, SLOW, pytest.mark.skipif(GPU, reason="one GPU")]
+        ),
     ],
     ids="-".join,
 )
 async def bench(request, tiny, tmp_path_factory):
-    kind, architecture = request.param
+    kind, architecture, *variant = request.param
     torch.manual_seed(0)
-    async with running(kind, tiny(architecture), tmp_path_factory.mktemp("spools")) as bench:
+    async with running(kind, tiny(architecture), tmp_path_factory.mktemp("spools"), *variant) as bench:
         yield bench
 
 
@@ -112,6 +131,17 @@ async def test_logprobs_are_those_of_the_tempered_model_after_large_updates(benc
     for prompt, sample in zip(prompts, samples, strict=True):
         assert bench.gaps(sample, prompt, temperature).max() < bench.tolerance / min(temperature, 1)
         assert sample.versions == ((bench.engine.version, len(sample.tokens)),)
+
+
+@pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=[VLLM, SLOW])])
+async def test_an_adapter_starts_as_the_base_and_old_ones_are_freed(tiny, tmp_path, kind):
+    async with running(kind, tiny(), tmp_path, "lora") as bench:
+        assert bench.gaps(await bench.sample(), model=load(tiny())).max() < bench.tolerance
+        for _ in range(5):
+            await bench.update()
+        assert bench.gaps(await bench.sample(), model=load(tiny())).max() > 2 * bench.tolerance
+        if kind == "vllm":
+            assert await bench.engine._llm.list_loras() == {1}
 
 
 async def test_tokens_are_drawn_from_the_distribution_that_is_reported(bench):
@@ -154,7 +184,8 @@ async def test_a_stop_string_ends_a_sample_with_its_token(bench):
 
 async def test_every_tensor_reaches_the_engine(bench):
     tokens = list(range(10, 40))
-    for name, _ in bench.model.named_parameters():
+    await bench.update()
+    for name in bench.changing():
         before = await bench.engine.score(tokens)
         await bench.update(only=name)
         after = await bench.engine.score(tokens)
@@ -166,7 +197,7 @@ async def test_every_tensor_reaches_the_engine(bench):
 
 async def test_weights_that_do_not_fit_change_nothing(bench):
     version, weights = bench.engine.version, bench.weights()
-    name = "model.layers.0.self_attn.k_proj.weight"
+    name = next(name for name in bench.changing() if "k_proj" in name)
     omitted = [
         {key: shape for key, shape in bucket.items() if key != name} for bucket in weights.layout.buckets
     ]
@@ -180,9 +211,9 @@ async def test_weights_that_do_not_fit_change_nothing(bench):
 
 
 async def test_an_update_in_flight_keeps_requests_and_never_overstates_a_version(bench):
-    """Only the final norm changes, so the KV cache stays right and a logprob shows its true version."""
+    """The KV cache stays right, as only the model's end changes, so a logprob shows its true version."""
     old_model, old = copy.deepcopy(bench.model), bench.engine.version
-    bench.shake("model.norm.weight")
+    bench.shake(list(bench.changing())[-1] if bench.lora else "model.norm.weight")
     weights = bench.weights()
     _, tasks = await bench.under_way()
     await bench.engine.load_weights(weights)

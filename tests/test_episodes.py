@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import sqlite3
+import threading
 import time
+from dataclasses import dataclass
 
 import openai
 import pytest
 from openai import AsyncOpenAI, OpenAI
 
-from asyncrl import Limits, Sampling, Stepwise, ToolUse
+from asyncrl import ConfigError, Limits, RunError, Sampling, Stepwise, ToolUse
 from asyncrl.actors import Map
 from asyncrl.testing import run_scripted
 from asyncrl.toolcalls import ToolCall, parse_calls
@@ -28,7 +31,7 @@ def play(env, replies, **generator):
     """The trajectories of one group of two."""
     seen = []
     stage = Map(lambda group: seen.extend(group.trajectories) or group)
-    settings = {"group_size": 2, "retries": 0, "sampling": Sampling(max_new_tokens=400)}
+    settings = {"group_size": 2, "retries": 0, "sampling": Sampling(max_new_tokens=600)}
     run_scripted(pipeline([ROW], stage, env=env, generator=generator, **settings), replies)
     assert len(seen) == 2
     return seen
@@ -68,8 +71,8 @@ def test_a_tool_that_fails_is_the_models_to_read():
     for cause in (
         "timed out",
         "ZeroDivisionError",
-        "a: Expected `int`",
-        "missing 1 required",
+        "a: Input should be a valid integer",
+        "a: Missing required",
         "no tool 'subtract'",
     ):
         assert cause in trajectory.text
@@ -84,10 +87,77 @@ def test_a_tool_that_fails_is_the_models_to_read():
         ('<tool_call>{"name": "f"', '<tool_call>{"name": "f"', []),
         (f"<think>{call('f')}</think>No.", f"<think>{call('f')}</think>No.", []),
         ("[1, 2]", "[1, 2]", []),
+        ('{"name": "Alice", "age": 7}', '{"name": "Alice", "age": 7}', []),
+        ('<tool_call>{"name": "f", "arguments": "{}"}</tool_call>', "", [("f", {})]),
     ],
 )
 def test_tool_calls_are_read(text, words, calls):
     assert parse_calls(text) == (words, tuple(ToolCall(*each) for each in calls))
+
+
+@pytest.mark.parametrize("said", [call("add", a=5), '<tool_call>{"name": "add", "a": 5</tool_call>'])
+def test_a_call_is_never_taken_for_the_answer(said):
+    trajectory, _ = play(ToolUse([add], "gsm8k"), [said], limits=Limits(turns=2))
+    assert (trajectory.reward, trajectory.info["tool_calls"], trajectory.truncated) == (0, 2, True)
+
+
+def test_a_tool_may_take_a_dataclass_and_one_that_cannot_travel_is_refused():
+    @dataclass
+    class Point:
+        x: int
+
+    def double(point: Point):
+        return 2 * point.x
+
+    def replies(messages):
+        return call("double", point={"x": 4}) if len(messages) == 2 else messages[-1]["content"]
+
+    env = ToolUse([double], lambda completion, row: float("8" in completion))
+    assert "Point" in env.tools[0]["function"]["parameters"]["$defs"]
+    assert play(env, replies)[0].reward == 1
+
+    lock = threading.Lock()
+
+    def locked():
+        return lock.locked()
+
+    with pytest.raises(ConfigError, match=r"the tool locked cannot be sent to a worker.*lock"):
+        play(ToolUse([locked]), ["a"])
+
+
+def test_a_bug_after_a_limit_is_not_a_reward():
+    async def rollout(row, policy):
+        with policy.until_limit():
+            while True:
+                await policy.chat("hi")
+        return row["anwser"]
+
+    with pytest.raises(RunError, match="anwser"):
+        play(rollout, ["a"], limits=Limits(turns=2))
+
+
+def test_turns_side_by_side_share_the_token_limit():
+    async def rollout(row, policy):
+        await asyncio.gather(*(policy.chat(str(n)) for n in range(3)))
+        return 1
+
+    assert [(t.reward, t.truncated) for t in play(rollout, ["a"], limits=Limits(tokens=500))] == [
+        (1, False)
+    ] * 2
+
+
+def test_an_episode_of_steps_keeps_to_one_thread():
+    class Database:
+        def __init__(self, row):
+            self.connection = sqlite3.connect(":memory:")
+
+        def reset(self):
+            return "Ask.", {}
+
+        def step(self, text):
+            return None, self.connection.execute(text).fetchone()[0], False, True, {}
+
+    assert play(Stepwise(Database), ["select 3"])[0].reward == 3
 
 
 class Endless:

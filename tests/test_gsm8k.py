@@ -31,6 +31,8 @@ from asyncrl.envs.arithmetic import word_problems
         (r"\boxed{\$1{,}200} in 2 weeks", "1200", 1),
         (r"\boxed{\text{-8 degrees}} at 6", "-8", 1),
         ("72 clips, altogether.", "She sold 48/2 = <<48/2=24>>24 in May.\n#### 72", 1),
+        (r"\boxed{\frac{1}{2}}", 1, 0),
+        (r"\boxed{2^{10}}", 2, 0),
         ("They are 1,2,3", "3", 1),
         ("#### Step 1\nThe total is 9.", "9", 1),
         ("#### 5\nQuestion: and now?\n#### 9", "5", 1),

@@ -1,6 +1,6 @@
 import pytest
 
-from asyncrl import ConfigError, SingleTurn
+from asyncrl import ConfigError, Lora, SingleTurn
 from asyncrl.actors import Generator, Learner
 from asyncrl.pipelines.hub import ModelShape, read_shape
 from asyncrl.pipelines.placement import GIB, Hardware, place
@@ -29,6 +29,20 @@ def test_one_gpu_is_shared_without_being_overdrawn(gib):
 def test_with_more_gpus_each_part_has_its_own():
     placement = placed(LARGE, 8, ranks=4, stage_gpus=1)
     assert (placement.generators, placement.generator_gpus, placement.learner_gpus) == (3, 1, 1)
+
+
+def test_a_large_model_fits_one_gpu_with_lora_and_recomputes_only_if_it_must():
+    def recomputes(shape, longest):
+        generator = Generator("m", SingleTurn(), engine="transformers")
+        return place(
+            generator, Learner("m", lora=Lora()), 0, shape, Hardware(16, 1, 79 * GIB), longest
+        ).recompute
+
+    assert [recomputes(SMALL, 1024), recomputes(LARGE, 1024), recomputes(LARGE, 16384)] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_what_cannot_fit_is_refused_with_the_sums():

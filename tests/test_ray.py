@@ -15,7 +15,7 @@ import pytest
 import ray
 from openai import AsyncOpenAI
 
-from asyncrl import ConfigError, Reward, RunError, Sampling, SingleTurn
+from asyncrl import ConfigError, Lora, Reward, RunError, Sampling, SingleTurn
 from asyncrl.actors import Map, remote
 from asyncrl.actors.stage import StageActor
 from asyncrl.pipelines import cluster
@@ -89,6 +89,7 @@ def assert_parity(result):
     [
         ("llama", "collective"),
         pytest.param("qwen2", "object_store", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "collective", marks=pytest.mark.slow),
         pytest.param("qwen3", "collective", marks=pytest.mark.slow),
     ],
 )
@@ -120,6 +121,21 @@ def test_vllm_agrees_with_the_learner_after_updates(tiny, tmp_path, transport):
     graph = real(tiny, env=several_turns(), max_staleness=0, generator=generator, transport=transport)
     assert_parity(graph.run(steps=4, out=tmp_path))
     assert_turns_were_joined(tmp_path)
+    assert_no_actor_is_left()
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["lora", "parallel"])
+def test_vllm_agrees_under_lora_and_with_two_workers(tiny, tmp_path, variant):
+    if GPU and variant == "parallel":
+        pytest.skip("two workers need two GPUs")
+    settings = {"learner": {"lora": Lora(4)}} if variant == "lora" else {"transport": "collective"}
+    options = {"tensor_parallel_size": 2} if variant == "parallel" else {}
+    graph = real(
+        tiny, max_staleness=0, generator={"engine": "vllm", "replicas": 1, "options": options}, **settings
+    )
+    assert_parity(graph.run(steps=4, out=tmp_path))
     assert_no_actor_is_left()
 
 
@@ -216,7 +232,13 @@ def test_a_reward_that_blocks_does_not_stop_the_others(tmp_path):
             time.sleep(0.01)
         return float(completion[0])
 
-    graph = pipeline(8, env=SingleTurn(Reward(reward, trial=False)), group_size=2, max_staleness=2, generator={"timeout": 60})
+    graph = pipeline(
+        8,
+        env=SingleTurn(Reward(reward, trial=False)),
+        group_size=2,
+        max_staleness=2,
+        generator={"timeout": 60},
+    )
     graph.run(out=tmp_path, quiet=True)
     first = next(line for line in read(tmp_path, "groups") if line["row"] == 0)
     assert (first["outcome"], first["attempts"], first["step"] > 1) == ("trained", 1, True)
@@ -318,7 +340,7 @@ def slowly(self, *arguments):
     return ScriptedTrainer.{moment}(self, *arguments)
 
 learner = dict(trainer=type("Slow", (ScriptedTrainer,), dict({moment}=slowly)), checkpoint_every=1)
-env = SingleTurn(lambda completion, row: float(completion[0]))
+env = SingleTurn(lambda completion, row: sum(completion.encode()))
 pipeline(99, env=env, learner=learner).run(out={str(tmp_path / "run")!r})
 """
     with subprocess.Popen([sys.executable, "-c", code]) as run:

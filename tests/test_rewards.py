@@ -12,7 +12,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from asyncrl import Advantage, ConfigError, Reward, RunError, SingleTurn
+from asyncrl import Advantage, ConfigError, Prompt, Reward, RunError, SingleTurn
 from asyncrl.envs import maths
 from asyncrl.losses import ppo
 from asyncrl.training.batching import Truncation, prepare
@@ -115,6 +115,37 @@ async def test_rewards_of_every_style_add_up_by_weight(tmp_path):
     }
 
 
+async def test_verls_style_works_and_a_misleading_one_is_refused(tmp_path):
+    async def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        return {"score": float(data_source == "sums" and solution_str.isdigit()) * ground_truth, "acc": True}
+
+    row = {"prompt": "hi", "data_source": "sums", "reward_model": {"ground_truth": 3}}
+    assert (await Run(pipeline([row], env=SingleTurn(compute_score)), tmp_path)).metrics[0][
+        "reward_mean"
+    ] == 3
+    for misleading in (lambda prompt, completion: 0, lambda completion, answer: 0):
+        with pytest.raises(ConfigError, match=r"takes \(completion, row\)"):
+            Reward(misleading)
+
+
+async def test_a_system_prompt_does_not_change_what_a_trl_reward_sees(tmp_path):
+    async def reward(completions, **kwargs):
+        return [float(isinstance(each, str)) for each in completions]
+
+    run = await Run(pipeline(1, env=SingleTurn(reward, prompt=Prompt(system="Hi"))), tmp_path)
+    assert run.metrics[0]["reward_mean"] == 1
+
+
+def test_two_reward_files_with_siblings_of_one_name_are_refused(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "clashing.py").write_text("")
+        (tmp_path / name / "r.py").write_text("import clashing\ndef score(completion, row): return 0")
+    Reward(f"{tmp_path}/a/r.py:score")
+    with pytest.raises(ConfigError, match="which another reward imports"):
+        Reward(f"{tmp_path}/b/r.py:score")
+
+
 async def test_a_group_reward_of_the_wrong_length_fails_its_row(tmp_path):
     async def reward(completions, row):
         return [1.0] * (3 if row["n"] == 1 else 4)
@@ -183,6 +214,7 @@ async def test_workers_are_added_for_calls_that_wait(tmp_path):
         (r"\boxed{x^2 + 2x + 1}", "(x+1)^2", 1),
         ("The answer is 72.", "She sold 24.\n#### 72", 1),
         (r"\boxed{\sqrt{2}}", r"Thus $x = \boxed{\sqrt{2}}$", 1),
+        (r"\boxed{0.00001}", 1e-5, 1),
         (r"\boxed{3}", 4, 0),
         ("", "4", 0),
     ],

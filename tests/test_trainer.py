@@ -3,14 +3,14 @@
 import math
 import multiprocessing
 import socket
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import closing
 
 import numpy as np
 import pytest
 import torch
 
-from asyncrl import Advantage, Loss
+from asyncrl import Advantage, Lora, Loss, losses, models
 from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
 from asyncrl.training import Rendezvous, TrainerSettings, scorer
@@ -21,7 +21,7 @@ from asyncrl.weights.snapshot import unpack
 from tests.batches import make_group
 from tests.tiny import load, plain_logprobs
 
-ARCHITECTURES = ["llama", "qwen2", "qwen3"]
+ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"]
 BATCHES = {
     "uneven": [
         make_group([1, 2, 30, 60], [0, 1, 0.5, 0], temperature=0.7),
@@ -46,8 +46,12 @@ def packs_for(batch, budget=1000, rank=0, ranks=1):
     return pack_for_ranks(prepare(BATCHES[batch], Advantage(group_relative), ppo()), budget, ranks)[rank]
 
 
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def take_gradient(trainer):
-    gradient = {name: master.grad.full_tensor().cpu() for name, master in trainer._masters.items()}
+    gradient = {name: whole(master.grad).cpu() for name, master in trainer._masters.items()}
     trainer._optimizer.zero_grad()
     return gradient
 
@@ -55,7 +59,7 @@ def take_gradient(trainer):
 def plain_backward(model, batch):
     """The default loss, written out again."""
     model.zero_grad()
-    losses = []
+    terms = []
     for group in BATCHES[batch]:
         rewards = torch.tensor(group.rewards)
         for trajectory, advantage in zip(group.trajectories, rewards - rewards.mean(), strict=True):
@@ -64,8 +68,8 @@ def plain_backward(model, batch):
             ratio = (logprobs - torch.tensor(sequence.logprobs[1:]))[sequence.mask[1:]].exp()
             a = advantage / (rewards.std() + 1e-6)
             objective = torch.minimum(ratio * a, ratio.clamp(0.8, 1.28) * a)
-            losses.append(-(objective if a >= 0 else objective.clamp(min=5 * a)))
-    torch.cat(losses).mean().backward()
+            terms.append(-(objective if a >= 0 else objective.clamp(min=5 * a)))
+    torch.cat(terms).mean().backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
@@ -107,6 +111,15 @@ def test_flash_attention_gives_the_plain_gradient(tiny, config):
 
 
 @pytest.mark.slow
+def test_compiling_changes_nothing_under_lora_with_recomputing(tiny):
+    results = []
+    for compiled in (False, True):
+        with trainer_for(tiny(), compile=compiled, lora=Lora(4), recompute=True) as trainer:
+            results.append(three_steps(trainer, 70))
+    assert results[0] == pytest.approx(results[1], rel=1e-3)
+
+
+@pytest.mark.slow
 def test_compiling_changes_no_gradient(tiny):
     with trainer_for(tiny(), compile=True) as trainer:
         trainer.forward_backward(packs_for("uneven", 70), ppo())
@@ -125,14 +138,54 @@ def test_a_packed_sequence_does_not_see_its_neighbour(tiny):
         np.testing.assert_allclose(last_logprobs(1), last_logprobs(2), atol=1e-6)
 
 
-def one_of_two_ranks(rank, ports, folders, out):
-    results = {}
-    for folder in folders:
+LOSSES = {
+    **{name: getattr(losses, name)() for name in ("decoupled_ppo", "truncated_is", "masked_is", "cispo")},
+    "gspo": losses.gspo(0.97, 1.03),
+    "kl": losses.with_kl(losses.with_reduction(ppo(), 60), 0.5),
+}
+
+
+def gradients_of_every_loss(trainer, budget, rank=0, ranks=1):
+    """After an update, so that the weights differ from the reference and from the step's start."""
+    shares, gradients = {}, {}
+    for name, loss in LOSSES.items():
+        data = prepare(BATCHES["uneven"], Advantage(group_relative), loss)
+        shares[name] = packs = pack_for_ranks(data, budget, ranks)[rank]
+        for pack, logprobs in zip(packs, trainer.forward(packs), strict=True):
+            pack.columns["start_logprobs"] = logprobs
+    with torch.no_grad():
+        trainer._masters["model.norm.weight"].mul_(1.1)
+    for name, loss in LOSSES.items():
+        trainer.forward_backward(shares[name], loss, moved=True)
+        gradients[name] = torch.cat([each.flatten() for each in take_gradient(trainer).values()]).numpy()
+    return gradients
+
+
+def three_steps(trainer, budget, rank=0, ranks=1):
+    """Gives the gradient norms."""
+    norms = []
+    for _ in range(3):
+        trainer.forward_backward(packs_for("uneven", budget, rank, ranks), losses.with_kl(ppo(), 0.1))
+        norms.append(trainer.optim_step(1e-3, 0.1))
+    return norms
+
+
+def meetings(rank, ports):
+    while True:
         if rank == 0:
             ports.put((place := meeting()).port)
         else:
             place = Rendezvous("127.0.0.1", ports.get())
-        with trainer_for(folder, rendezvous=place, rank=rank, ranks=2, threads=1) as trainer:
+        yield place
+
+
+def one_of_two_ranks(rank, ports, folders, out):
+    results = {}
+    places = meetings(rank, ports)
+    if rank:  # only rank 0 may read the model
+        models.load_model = None
+    for folder in folders:
+        with trainer_for(folder, rendezvous=next(places), rank=rank, ranks=2, threads=1) as trainer:
             for batch in BATCHES:
                 trainer.forward_backward(packs_for(batch, 100, rank, 2), ppo())
                 results[folder, batch] = {name: g.numpy() for name, g in take_gradient(trainer).items()}
@@ -147,6 +200,17 @@ def one_of_two_ranks(rank, ports, folders, out):
             if snapshot := trainer.snapshot():
                 results["snapshot"] = {name: t.numpy() for name, t in snapshot_tensors(snapshot).items()}
             trainer.export(out)
+    with trainer_for(
+        folders[0], rendezvous=next(places), rank=rank, ranks=2, threads=1, reference=True
+    ) as trainer:
+        results["losses"] = gradients_of_every_loss(trainer, 40, rank, 2)
+    settings = {"lora": Lora(4, merge=True), "recompute": True, "offload": True}
+    with trainer_for(
+        folders[0], rendezvous=next(places), rank=rank, ranks=2, threads=1, **settings
+    ) as trainer:
+        results["lora"] = three_steps(trainer, 40, rank, 2)
+        trainer.save(f"{out}-checkpoint")
+        trainer.export(f"{out}-merged")
     return results
 
 
@@ -156,6 +220,11 @@ def two_ranks(tiny, tmp_path_factory):
     with context.Manager() as manager, ProcessPoolExecutor(2, context) as pool:
         arguments = manager.Queue(), [tiny(name) for name in ARCHITECTURES], out
         ranks = [pool.submit(one_of_two_ranks, rank, *arguments) for rank in range(2)]
+        for rank in as_completed(ranks):
+            if error := rank.exception():  # the other would wait for it
+                for process in pool._processes.values():
+                    process.kill()
+                raise error
         return [rank.result() for rank in ranks], out
 
 
@@ -165,6 +234,38 @@ def test_the_gradient_does_not_depend_on_the_ranks(tiny, two_ranks, architecture
     gradient = two_ranks[0][0][tiny(architecture), batch]
     expected = plain_backward(load(tiny(architecture)), batch)
     assert_close({name: torch.tensor(value) for name, value in gradient.items()}, expected)
+
+
+def test_no_loss_depends_on_the_packing_or_the_ranks(tiny, two_ranks):
+    with trainer_for(tiny(), reference=True) as trainer:
+        expected = gradients_of_every_loss(trainer, 1000)
+    for name, gradient in two_ranks[0][0]["losses"].items():
+        assert np.abs(gradient).max() > 1e-3
+        np.testing.assert_allclose(gradient, expected[name], atol=1e-5, err_msg=name)
+
+
+def test_lora_does_not_depend_on_ranks_recomputing_or_offloading(tiny, two_ranks, tmp_path):
+    results, out = two_ranks
+    with trainer_for(tiny(), lora=Lora(4, merge=True)) as trainer:
+        assert results[0]["lora"] == results[1]["lora"] == pytest.approx(three_steps(trainer, 1000), rel=1e-3)
+        trainer.export(str(tmp_path / "own"))
+        trainer.load(f"{out}-checkpoint")
+        trainer.export(str(tmp_path / "loaded"))
+    own, loaded, theirs = (
+        plain_logprobs(load(folder), range(5, 40))
+        for folder in (tmp_path / "own", tmp_path / "loaded", f"{out}-merged")
+    )
+    assert_close(own, theirs, 1e-3)
+    assert_close(loaded, theirs)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_recomputing_and_offloading_change_nothing(tiny, architecture):
+    results = []
+    for frugal in (False, True):
+        with trainer_for(tiny(architecture), reference=True, recompute=frugal, offload=frugal) as trainer:
+            results.append(three_steps(trainer, 40))
+    assert results[0] == pytest.approx(results[1], rel=1e-4)
 
 
 def test_ranks_skip_a_bad_gradient_together_and_a_tied_head_stays_tied(tiny, two_ranks):
@@ -194,7 +295,9 @@ def test_small_updates_to_a_bf16_model_are_not_rounded_away(tiny):
             trainer.optim_step(1e-6, 1.0)
         norm = trainer._masters["model.norm.weight"]
         assert 5e-6 < (norm.full_tensor() - 1).abs().max() < 2e-5
-        assert {norm.dtype, trainer._optimizer.state[norm]["exp_avg_sq"].dtype} == {torch.float32}
+        assert {norm.dtype, trainer._optimizer.state["model.norm.weight"]["exp_avg_sq"].dtype} == {
+            torch.float32
+        }
         assert trainer.snapshot().layout.dtype == "bfloat16"
 
 
@@ -230,7 +333,7 @@ def test_a_loss_is_given_what_it_needs(tiny):
     assert_close(batch.reference_logprobs, first)
     assert_close(batch.start_logprobs, second)
     assert (second - first).min() > 0
-    assert (batch.boundaries.tolist(), totals.sums["one"]) == ([0, 3, 7], 7)
+    assert (batch.boundaries.tolist(), totals.metrics["one"]) == ([0, 3, 7], 7)
     prompt = torch.tensor(BATCHES["one pack"][0].trajectories[0].sequences[0].tokens[None, :5]).long()
     entropy = torch.distributions.Categorical(logits=load(tiny())(prompt).logits[0, -1]).entropy()
     assert_close(start.entropy[0], entropy)
@@ -239,4 +342,4 @@ def test_a_loss_is_given_what_it_needs(tiny):
 @pytest.mark.parametrize(("architecture", "config"), [("gemma2", {}), ("granite", {"logits_scaling": 4.0})])
 def test_a_model_that_would_train_wrongly_is_refused_by_name(tiny, architecture, config):
     with pytest.raises(NotImplementedError, match=f"(?i)cannot train {architecture}"):
-        scorer.Scorer(load(tiny(architecture, **config)))
+        scorer.Scorer(load(tiny(architecture, **config))).verify()

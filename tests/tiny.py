@@ -55,6 +55,10 @@ def save_model(folder, architecture, *, dtype=torch.float32, **overrides):
     }
     if architecture == "qwen2":  # vLLM derives its head size
         config["hidden_size"] = 128
+    config |= {
+        "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        "gemma3_text": {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    }.get(architecture, {})
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **config | overrides))
     model.to(dtype).save_pretrained(folder)

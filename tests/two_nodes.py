@@ -9,8 +9,7 @@ from pathlib import Path
 
 import ray
 
-from asyncrl.pipelines import cluster
-from asyncrl.pipelines import pipeline as front
+from asyncrl.pipelines import cluster, preflight
 from asyncrl.pipelines.hub import ModelShape
 from asyncrl.pipelines.placement import Hardware
 from asyncrl.scripted import ScriptedEngine
@@ -18,7 +17,7 @@ from tests.rig import pipeline
 
 out, address, worker = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 
-front._check = lambda graph: ModelShape(2, 64, 128, 32, 320, 10**5)
+preflight.check_model = lambda graph: ModelShape(2, 64, 128, 32, 320, 10**5)
 cluster.survey = lambda: Hardware(1, int(ray.cluster_resources().get("GPU", 0)), 80 << 30)
 
 

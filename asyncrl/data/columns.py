@@ -28,6 +28,9 @@ class AnyCase(dict[str, Any]):
                 return value
         raise KeyError(name)
 
+    def __contains__(self, name: object) -> bool:
+        return any(str(key).casefold() == str(name).casefold() for key in self)
+
     def get(self, name: str, default: Any = None) -> Any:
         try:
             return self[name]
@@ -62,4 +65,9 @@ def require_column(row: Row, names: Sequence[str], advice: str) -> tuple[str, An
 
 def answer(row: Row) -> tuple[str, Any]:
     """For the rewards that asyncrl ships."""
-    return require_column(row, ANSWERS, "name it with --answer-column, or give a --reward")
+    if row.get("answer") is not None:
+        return "answer", row["answer"]
+    # An empty answer must not give way to a column further down the list.
+    columns = {str(key).casefold() for key in row}
+    last = next((n for n, name in enumerate(ANSWERS) if name in columns), len(ANSWERS))
+    return require_column(row, ANSWERS[: last + 1], "name it with --answer-column, or give a --reward")

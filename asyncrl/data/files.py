@@ -114,6 +114,10 @@ def _data_set(name: str, config: str | None, split: str | None) -> text.Numbered
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
     saved = any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
+    single = Path(name, "state.json").is_file()
+    require(not (single and split), f"{name} holds a single data set, and no split {split!r}")
+    for each in () if saved else itertools.chain(*(Path(name).rglob(f"*{suffix}") for suffix in _TABLES)):
+        raise ConfigError(f"{name} holds tables, whose cells `datasets` would turn into numbers; name {each}")
     try:
         data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config, split=split)
     except Exception as error:  # its errors have no common base

@@ -76,5 +76,13 @@ class Mix:
         assert shelf.name not in self.growing, "the order went on while it was waiting for a row"
 
 
+def count_rows(lists: Sequence[Shelf], epochs: int) -> int:
+    """About how many rows the order has."""
+    if all(shelf.weight is None for shelf in lists):
+        return epochs * sum(shelf.size for shelf in lists)
+    longest = max(shelf.size / (shelf.weight or 1) for shelf in lists)
+    return round(epochs * longest * sum(shelf.weight or 1 for shelf in lists))
+
+
 def _timed(rows: Iterable[RowId], weight: float) -> Iterator[tuple[float, RowId]]:
     return (((turn + 0.5) / weight, row) for turn, row in enumerate(rows))

@@ -37,6 +37,8 @@ def table(source: Iterator[str], name: str) -> Numbered:
                 f"{name}, line {line} has more fields than the header, after {names[named - 1]!r}; "
                 f"put quotes around text that holds {separator!r}"
             )
+        if separator == "\t" and any("\t" in cell for cell in cells) and _holds_rows(cells):
+            raise ConfigError(f"{name}, line {line} opens a quote that only a later row closes")
         if cells != header:  # files that were joined repeat it
             yield line, {column: cell for column, cell in zip(names, cells, strict=False) if column}
 
@@ -69,13 +71,26 @@ def _find_header(records: list[list[str]]) -> int:
     """A row of the usual names; or else the first that is about as full as most. A title is neither."""
     filled = [sum(map(bool, map(str.strip, cells))) for cells in records]
     for number, cells in enumerate(records[:_TITLE_ROWS]):
-        if _usual(cells) >= min(2, max(filled[number : number + 2])):
+        if _usual(cells) >= min(2, max(filled[number : number + 2])) and max([2, *filled[:number]]) < max(
+            3, filled[number]
+        ):
             return number
     most = max(Counter(filled).most_common(), key=lambda pair: pair[::-1])[0]
-    enough = max(min(most, 2), most - 1)  # an index column may have no name
-    return next(
-        n for n, cells in enumerate(records) if filled[n] >= enough or (filled[n] > 1 and _usual(cells))
-    )
+    for number, cells in enumerate(records):
+        count = filled[number] + (filled[number] > 1 and not cells[0])  # an index column may have no name
+        if count >= most or (count > 1 and _usual(cells)):
+            return number
+    return 0
+
+
+def _holds_rows(cells: list[str]) -> bool:
+    """Whether a cell has just the shape of several rows. TSV is often written with no thought of quotes."""
+    for place, cell in enumerate(cells):
+        pieces = [line.split("\t") for line in cell.splitlines()]
+        shape = [len(cells) - place, *[len(cells)] * (len(pieces) - 2), place + 1]
+        if len(cells) > 1 and [len(each) for each in pieces] == shape and all(map(all, pieces)):
+            return True
+    return False
 
 
 def _usual(cells: list[str]) -> int:

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from asyncrl.chat import Chat
+from asyncrl.errors import ConfigError
+from asyncrl.lora import Lora
 from asyncrl.messages import Array, Finish, Sampling, Spans
 from asyncrl.weights import Device, Weights
 
@@ -16,6 +18,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     gpu: bool = False
     threads: int | None = None
     cache_bytes: int | None = None  # for the KV cache, on a GPU that is shared
+    lora: Lora | None = None  # then versions are adapters, and version 0 is one that changes nothing
+    adapter: str | None = None  # the folder of an adapter to sample from, which never changes
     options: dict[str, Any] = {}
     template_options: dict[str, Any] = {}
 
@@ -40,6 +44,7 @@ class Engine(Protocol):
     context_length: int
     vocab_size: int
     version: int
+    supports_lora: bool
 
     async def run(self) -> None:
         """Runs for as long as the engine is in use, and raises if it breaks."""
@@ -73,4 +78,7 @@ def build_engine(kind: str | EngineFactory, settings: EngineSettings) -> Engine:
         from asyncrl.engines.transformers import TransformersEngine
 
         return TransformersEngine(settings)
-    return kind(settings)
+    engine = kind(settings)
+    if settings.lora and not getattr(engine, "supports_lora", False):
+        raise ConfigError(f"the engine {type(engine).__name__} does not support LoRA; train without it")
+    return engine

@@ -31,12 +31,15 @@ class _Job(Stream):
 class TransformersEngine:
     """Its options go to `from_pretrained`, but for `max_num_seqs`: the most requests to decode at once."""
 
+    supports_lora = True
+
     def __init__(self, settings: EngineSettings) -> None:
         options = dict(settings.options)
         self._capacity = options.pop("max_num_seqs", 96)
         device = models.claim_device(settings.gpu, settings.threads)
         dtype = models.compute_dtype(settings.dtype, device)
         self._model = models.load_model(settings.model, dtype, options).to(device).requires_grad_(False)
+        self._weights = _changing_weights(self._model, settings)
         tokenizer = load_tokenizer(settings.model, options)
 
         self.chat = Chat(tokenizer, settings.template_options)
@@ -71,7 +74,7 @@ class TransformersEngine:
             return (await self._compute(self._decoder.score, tokens)).numpy()
 
     async def load_weights(self, weights: Weights) -> float:
-        weights.layout.check(models.parameter_shapes(self._model))
+        weights.layout.check(models.shapes(self._weights))
         async with self._turn:
             if weights.version <= self.version:
                 raise ValueError(f"version {weights.version} is not newer than {self.version}")
@@ -125,5 +128,17 @@ class TransformersEngine:
     def _copy(self, weights: Weights) -> float:
         began = time.monotonic()
         for name, tensor in receive(weights, self._model.device):
-            self._model.get_parameter(name).copy_(tensor)
+            self._weights[name].copy_(tensor)
         return time.monotonic() - began
+
+
+def _changing_weights(model: Any, settings: EngineSettings) -> dict[str, Any]:
+    """Those that a version replaces: the model's, or the adapter's that this adds."""
+    if settings.adapter:
+        model.load_adapter(settings.adapter)
+    if not settings.lora:
+        return dict(model.named_parameters())
+    from asyncrl import adapters  # peft is slow to import
+
+    adapters.attach(model, settings.lora, model.dtype)
+    return adapters.tensors(model.requires_grad_(False))

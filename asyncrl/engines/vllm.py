@@ -2,11 +2,14 @@
 
 import asyncio
 import itertools
+import json
 import math
 import os
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 # vLLM reads these as it is imported.
@@ -19,23 +22,31 @@ import msgspec
 import numpy as np
 import torch
 from vllm import AsyncEngineArgs, SamplingParams
+from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from asyncrl import models
 from asyncrl.chat import Chat, load_tokenizer
 from asyncrl.engines import EngineSettings, Request, Sample
+from asyncrl.errors import ConfigError, require
 from asyncrl.messages import Array, Sampling, merge_spans
 from asyncrl.queues import Signal
 from asyncrl.weights import Device, Weights
 from asyncrl.weights.receive import receive
 
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_EXPERTS_BY_NAME = ("qwen2_moe", "qwen3_moe", "olmoe")  # whose experts `_as_stored` knows how to name
+
 
 class VllmEngine:
     """Its options go to `AsyncEngineArgs`."""
 
+    supports_lora = True
+
     def __init__(self, settings: EngineSettings) -> None:
         arguments = _arguments(settings)
-        self._shapes = models.expected_shapes(settings.model, settings.options)
+        self._adapter = _Adapter(settings, arguments) if settings.lora or settings.adapter else None
+        self._shapes = self._adapter.shapes if self._adapter else _full_shapes(settings)
         self.chat = Chat(load_tokenizer(settings.model, settings.options), settings.template_options)
         self._llm = AsyncLLM.from_engine_args(arguments)
         gpu = models.locate(torch.device("cuda", 0)).gpu if settings.gpu else None
@@ -48,6 +59,7 @@ class VllmEngine:
         self._update = asyncio.Lock()
         self._changed = Signal()
         self._broken: BaseException | None = None
+        self._adapting = self._adapter is not None  # until it holds version 0's adapter
 
     async def run(self) -> None:
         """Polls: vLLM has no event for its death, and never answers a weight update that it died in."""
@@ -97,13 +109,15 @@ class VllmEngine:
                 raise ValueError(f"version {weights.version} is not newer than {self.version}")
             try:
                 # vLLM runs one call between two decode steps, so there is nothing to pause and resume.
-                seconds: list[float] = await self._llm.collective_rpc(
-                    "asyncrl_load", args=(msgspec.json.encode(weights).decode(),)
-                )
+                if self._adapter:
+                    seconds = [await self._adapter.load(self._llm, weights)]
+                else:
+                    encoded = msgspec.json.encode(weights).decode()
+                    seconds = await self._llm.collective_rpc("asyncrl_load", args=(encoded,))
             except BaseException as error:
                 self._break(error)
                 raise
-            self.version = weights.version
+            self.version, self._adapting = weights.version, False
         self._changed.fire()
         return max(seconds)
 
@@ -116,6 +130,11 @@ class VllmEngine:
         Output is read with a delay, so tokens that arrive after an update may have been sampled before
         it. But it is read in order: all that follows the first token of a new request is new.
         """
+        async with self._update:
+            if self._adapter and self._adapting:
+                await self._adapter.load(self._llm, None)
+                self._adapting = False
+        self._changed.fire()
         while True:
             await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
             await self.sample(Request((0,), Sampling(max_new_tokens=1), seed=0))
@@ -123,10 +142,12 @@ class VllmEngine:
     def _generate(self, tokens: Sequence[int], parameters: SamplingParams) -> Any:
         # The salt keeps a request away from prefixes that older weights computed.
         prompt = {"type": "token", "prompt_token_ids": list(tokens), "cache_salt": f"v{self.version}"}
-        return self._llm.generate(prompt, parameters, next(self._ids))
+        return self._llm.generate(
+            prompt, parameters, next(self._ids), lora_request=self._adapter and self._adapter.request
+        )
 
     async def _admit(self) -> None:
-        await self._changed.until(lambda: bool(self._broken) or not self._update.locked())
+        await self._changed.until(lambda: bool(self._broken) or not (self._update.locked() or self._adapting))
         if self._broken:
             raise RuntimeError("vLLM has died, or a weight update failed half way") from self._broken
 
@@ -135,12 +156,75 @@ class VllmEngine:
         self._changed.fire()
 
 
+class _Adapter:
+    """The live adapter has one id, and each version takes its place, so requests in flight move on to it."""
+
+    def __init__(self, settings: EngineSettings, arguments: AsyncEngineArgs) -> None:
+        from asyncrl import adapters  # peft is slow to import
+
+        self._write, self._fixed, self.shapes = adapters.write, settings.adapter, {}
+        if settings.lora:
+            model = models.skeleton(settings.model, torch.float32, settings.options)
+            self._config = adapters.attach(model, settings.lora, torch.float32)
+            self.shapes, rank = models.shapes(adapters.tensors(model)), settings.lora.rank
+        else:
+            rank = json.loads(Path(settings.adapter or "", "adapter_config.json").read_bytes())["r"]
+        arguments.enable_lora = True
+        arguments.max_lora_rank = next(allowed for allowed in _LORA_RANKS if allowed >= rank)
+        _require_lora(arguments)
+        # Requests name no folder that exists, so vLLM could never quietly read an old version again.
+        self.request = LoRARequest("live", 1, "/asyncrl/has/loaded/this/adapter")
+
+    async def load(self, llm: AsyncLLM, weights: Weights | None) -> float:
+        """With no weights, version 0. vLLM reads adapters only from a folder, which goes once it has."""
+        with tempfile.TemporaryDirectory(prefix="asyncrl-adapter-") as folder:
+            if not self._fixed:
+                zeros = ((name, torch.zeros(shape)) for name, shape in self.shapes.items())
+                tensors = receive(weights, torch.device("cpu")) if weights else zeros
+                await asyncio.to_thread(lambda: self._write(Path(folder), self._config, dict(tensors)))
+            began = time.monotonic()
+            await llm.add_lora(LoRARequest("live", 1, self._fixed or folder, load_inplace=True))
+            return time.monotonic() - began
+
+
+def _require_lora(arguments: AsyncEngineArgs) -> None:
+    from vllm.model_executor.models import supports_lora
+
+    config = arguments.create_model_config()
+    kind, name = config.registry.resolve_model_cls(config.architectures, config)
+    if not supports_lora(kind):
+        raise ConfigError(
+            f"vLLM does not support LoRA for {name}; train without it, or pass --engine transformers"
+        )
+
+
+def _full_shapes(settings: EngineSettings) -> dict[str, tuple[int, ...]]:
+    model = models.skeleton(settings.model, torch.float32, settings.options)
+    shapes = models.parameter_shapes(model)
+    known = model.config.model_type in _EXPERTS_BY_NAME or not any(".experts." in name for name in shapes)
+    require(known, f"asyncrl cannot send the experts of {type(model).__name__} to vLLM; train it with LoRA")
+    return shapes
+
+
+def _as_stored(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    """transformers stacks a layer's experts. vLLM reads them singly, as checkpoints have them."""
+    for name, tensor in tensors:
+        layer, stacked, kind = name.partition(".experts.")
+        if not stacked or tensor.ndim != 3:
+            yield name, tensor
+            continue
+        kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+        for number, expert in enumerate(tensor):
+            for part, weight in zip(kinds, expert.chunk(len(kinds)), strict=True):
+                yield f"{layer}.experts.{number}.{part}.weight", weight
+
+
 class WorkerExtension:
     """vLLM mixes this into each of its workers."""
 
     def asyncrl_load(self: Any, encoded: str) -> float:
         began = time.monotonic()
-        _load(self, receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank))
+        _load(self, _as_stored(receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank)))
         return time.monotonic() - began
 
 

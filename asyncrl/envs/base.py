@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
+from msgspec import structs
+
 from asyncrl.data.columns import require_column
 from asyncrl.envs.prompts import Prompt
 from asyncrl.errors import ConfigError, require
@@ -42,6 +44,8 @@ class SingleTurn:
     ) -> None:
         """Rewards see the value of `answer_column` as the row's "answer" too."""
         self.prompt = prompt or Prompt()
+        # TRL's rewards get text or messages as the row has them, so a system prompt must not change that.
+        self._bare_prompt = structs.replace(self.prompt, system=None)
         self._rewards = Rewards(reward)
         self._answer_column = answer_column
         self._settings_ = {"rewards": self._rewards.all, "prompt": self.prompt, "answer": answer_column}
@@ -63,11 +67,11 @@ class SingleTurn:
         await policy.chat(self.prompt(row))
 
     async def _score(self, trajectories: Sequence[Trajectory], row: Row) -> Sequence[Score | RewardError]:
-        prompt = self.prompt(row) if self._rewards.need_group else ""
+        prompt = self._bare_prompt(row) if self._rewards.need_group else ""
         return await self._rewards.score(trajectories, self._shown(row), prompt)
 
     async def _trial(self, rows: Sequence[Row]) -> None:
-        await self._rewards.trial([(self._shown(row), self.prompt(row)) for row in rows])
+        await self._rewards.trial([(self._shown(row), self._bare_prompt(row)) for row in rows])
 
     async def _close(self) -> None:
         await self._rewards.close()

@@ -63,7 +63,10 @@ def load(split: str = "train") -> list[dict[str, Any]]:
 def _extract(text: str, strict: bool) -> Decimal | None:
     text = text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
     if marked := _MARKED.search(text):
-        return _value(marked[1] or marked[2])
+        compound = marked[2] and (
+            "frac" in marked[0] or "sqrt" in marked[0] or text[marked.end() :][:1] in ("/", "^")
+        )
+        return None if compound else _value(marked[1] or marked[2])
     numbers = [] if strict else _ANY.findall(text)
     return _value(numbers[-1]) if numbers else None
 

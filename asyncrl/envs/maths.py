@@ -1,5 +1,6 @@
 """A reward for answers in LaTeX, on math-verify: 1/2, 0.5 and \\frac{2}{4} are the same answer."""
 
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ def score(completion: str, answer: str | float) -> float:
     """
     from math_verify import parse, verify
 
-    gold = _gold(str(answer))
+    gold = _gold(f"{Decimal(repr(answer)):f}" if isinstance(answer, float) else str(answer))
     if not gold:
         raise ValueError(f"the answer {answer!r:.60} is not an expression")
     return float(verify(gold, parse(completion)))

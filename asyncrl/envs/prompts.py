@@ -14,7 +14,8 @@ from asyncrl.data.columns import PROMPTS, find, require_column
 from asyncrl.errors import ConfigError, require
 from asyncrl.messages import Row
 
-_FIELD = re.compile(r"\{([^\W\d][\w .-]*)\}")
+_BRACES = re.compile(r"(\\[a-zA-Z]{2,})?\{([^\W\d][\w .-]*)\}")  # after a LaTeX command, or a field
+_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]""")
 
 
 class Prompt(Struct, frozen=True, kw_only=True):
@@ -29,7 +30,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     template: str | None = None
 
     def __post_init__(self) -> None:
-        valid = self.template is None or _FIELD.search(self.template)
+        valid = self.template is None or any(not latex for latex, _ in _BRACES.findall(self.template))
         require(valid, f"the prompt template {self.template!r} names no column; write {{prompt}} in it")
 
     def __call__(self, row: Row) -> str | Messages:
@@ -43,8 +44,8 @@ class Prompt(Struct, frozen=True, kw_only=True):
     def _own(self, row: Row) -> str | Messages:
         names = (self.column,) if self.column else PROMPTS
         column, prompt = require_column(row, names, "name it with --prompt-column")
-        if isinstance(prompt, str) and prompt.startswith("[") and "role" in prompt:
-            prompt = _written_out(prompt)
+        if isinstance(prompt, str) and _MESSAGES.match(prompt):
+            prompt = _written_out(column, prompt)
         if isinstance(prompt, str) and prompt.strip():
             more = column.casefold() == "instruction" and find(row, ["input"])  # Alpaca's two columns
             return f"{prompt}\n\n{more[1]}" if more and more[1] else prompt
@@ -58,23 +59,24 @@ class Prompt(Struct, frozen=True, kw_only=True):
         own = self._own(row) if "{prompt}" in template else ""
 
         def value(field: re.Match[str]) -> str:
-            if re.search(r"\\[a-zA-Z]+$", template[: field.start()]):
+            latex, name = field.groups()
+            if latex:
                 return field[0]
-            if field[1] == "prompt":
+            if name == "prompt":
                 return own if isinstance(own, str) else str(own[-1]["content"])
-            return str(require_column(row, [field[1]], "the prompt template names it")[1])
+            return str(require_column(row, [name], "the prompt template names it")[1])
 
-        text = _FIELD.sub(value, template)
+        text = _BRACES.sub(value, template)
         return text if isinstance(own, str) else [*own[:-1], {**own[-1], "content": text}]
 
 
-def _written_out(cell: str) -> Any:
-    """A table's cell holds messages as JSON, or as pandas prints them."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            if all(map(_is_message, messages := parse(cell))):
-                return messages
-    return cell
+def _written_out(column: str, cell: str) -> Any:
+    """A table's cell holds messages as JSON, or as pandas prints them, which may be without commas."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+        return ast.literal_eval(re.sub(r"\}\n \{", "}, {", cell))
+    raise ConfigError(f"{column!r} looks like a list of messages, but cannot be read as one: {cell!r:.60}")
 
 
 def _is_message(message: object) -> bool:

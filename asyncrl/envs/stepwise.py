@@ -2,18 +2,20 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from typing import Any
 
-from asyncrl.chat import Messages
 from asyncrl.errors import require
 from asyncrl.messages import Row, Score
 from asyncrl.policy import Policy
-from asyncrl.usercode import is_async
+from asyncrl.usercode import OwnThread, is_async
+
+CLOSE_SECONDS = 10
 
 
 class Stepwise:
-    """`make(row)` gives an object for one episode, whose methods may be async or run in threads:
+    """`make(row)` gives an object for one episode, whose methods are async or share a thread:
 
     - `reset()` gives the first observation: text, or a list of messages;
     - `step(text)` gives `(observation, reward, done)`, and the episode's reward is the sum of these;
@@ -26,27 +28,33 @@ class Stepwise:
         self._settings_ = {"make": make}
 
     async def rollout(self, row: Row, policy: Policy) -> Score:
-        episode = await _call(self._make, row)
-        try:
-            messages, total, done = _messages(await _call(episode.reset)), 0.0, False
-            with policy.until_limit():
-                while not done:
-                    reply = await policy.chat(messages)
-                    observation, reward, done = await _call(episode.step, reply.text)
-                    messages += [reply.message, *_messages(observation)]
-                    total += reward
-            return total
-        finally:
-            if hasattr(episode, "close"):
-                await _call(episode.close)
+        with closing(OwnThread()) as thread:
+
+            async def call(function: Callable[..., Any], *arguments: Any) -> Any:
+                result = (
+                    function(*arguments) if is_async(function) else await thread.call(function, *arguments)
+                )
+                return await result if inspect.isawaitable(result) else result
+
+            episode = await call(self._make, row)
+            try:
+                messages, total, done = _messages(await call(episode.reset)), 0.0, False
+                with policy.until_limit():
+                    while not done:
+                        reply = await policy.chat(messages)
+                        observation, reward, done, *more = await call(episode.step, reply.text)
+                        messages += [reply.message, *_messages(observation)]
+                        total += reward
+                        done = done or (len(more) == 2 and more[0])  # Gymnasium's `truncated`
+                return total
+            finally:
+                if hasattr(episode, "close"):  # it waits for the thread, which a step may never give back
+                    await asyncio.wait([asyncio.ensure_future(call(episode.close))], timeout=CLOSE_SECONDS)
 
 
-def _messages(observation: str | Messages | None) -> list[Any]:
+def _messages(observation: Any) -> list[Any]:
+    if isinstance(observation, tuple) and len(observation) == 2 and not isinstance(observation[0], Mapping):
+        observation = observation[0]  # Gymnasium's `reset` gives its info too
     return (
         [{"role": "user", "content": observation}] if isinstance(observation, str) else [*(observation or ())]
     )
-
-
-async def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    result = function(*arguments) if is_async(function) else await asyncio.to_thread(function, *arguments)
-    return await result if inspect.isawaitable(result) else result

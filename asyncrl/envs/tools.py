@@ -1,25 +1,37 @@
 """Python functions as tools, and the environment in which a model may call them."""
 
 import asyncio
+import copyreg
+import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, get_type_hints
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
 
-import msgspec
+from msgspec import structs
 
 from asyncrl.envs.base import SingleTurn
 from asyncrl.envs.prompts import Prompt
 from asyncrl.errors import ConfigError, brief, require, require_count, require_positive
-from asyncrl.messages import Row
+from asyncrl.messages import Row, Score, Trajectory
 from asyncrl.policy import Policy
-from asyncrl.rewards import RewardSpec
-from asyncrl.toolcalls import ToolCall
+from asyncrl.rewards import RewardError, RewardSpec
+from asyncrl.toolcalls import ToolCall, has_broken_call
 from asyncrl.usercode import guarded, is_async
-from asyncrl.workers import WorkerError, Workers
+from asyncrl.workers import StartError, WorkerError, Workers
 
 WORKERS = 8
+_BROKEN = 'a call must be JSON of the form {"name": ..., "arguments": {...}}'
+
+
+def _missing() -> Any:
+    return dataclasses.MISSING
+
+
+# A script's dataclass travels by value. With a copy of this marker, its fields would seem to have defaults.
+copyreg.pickle(type(dataclasses.MISSING), lambda _: (_missing, ()))
 
 
 class ToolUse(SingleTurn):
@@ -56,9 +68,30 @@ class ToolUse(SingleTurn):
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         policy.info |= {"tool_calls": 0, "tool_errors": 0}
         with policy.until_limit():
-            while (reply := await policy.chat(messages, tools=self.tools)).tool_calls:
+            while True:
+                reply = await policy.chat(messages, tools=self.tools)
                 results = await asyncio.gather(*(self._result(call, policy) for call in reply.tool_calls))
+                if has_broken_call(reply.text):
+                    policy.info["tool_calls"] += 1
+                    policy.info["tool_errors"] += 1
+                    results.append({"role": "tool", "content": f"Error: {_BROKEN}"})
+                if not results:
+                    policy.info["answer"] = reply.text
+                    return
                 messages += [reply.message, *results]
+
+    async def _score(self, trajectories: Sequence[Trajectory], row: Row) -> Sequence[Score | RewardError]:
+        """The completion is the last reply, or a call's arguments could pass for an answer."""
+        answers = [structs.replace(each, text=each.info.get("answer", "")) for each in trajectories]
+        return await super()._score(answers, row)
+
+    async def _trial(self, rows: Sequence[Row]) -> None:
+        try:
+            for tool in self._tools.values():
+                await tool.check()
+            await super()._trial(rows)
+        finally:
+            await self._close()
 
     async def _result(self, call: ToolCall, policy: Policy) -> dict[str, Any]:
         policy.info["tool_calls"] += 1
@@ -66,6 +99,8 @@ class ToolUse(SingleTurn):
             if call.name not in self._tools:
                 raise LookupError(f"there is no tool {call.name!r}; there are {', '.join(self._tools)}")
             text = await self._tools[call.name](call.arguments, self._timeout)
+        except StartError:  # which is not the model's doing
+            raise
         except Exception as error:
             policy.info["tool_errors"] += 1
             text = f"Error: {error.last_line if isinstance(error, WorkerError) else brief(error)}"
@@ -84,36 +119,66 @@ class _Tool:
         self.name: str = function.__name__
         self.workers = Workers(partial(_call, function), WORKERS)
         self._function = function
-        try:
-            self._types = get_type_hints(function, include_extras=True)
-            parameters = inspect.signature(function).parameters.values()
-            kept = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-            properties = {p.name: msgspec.json.schema(self._types.get(p.name, Any)) for p in kept}
-        except (TypeError, NameError, ValueError) as error:
-            raise ConfigError(f"the tool {self.name} cannot be described in JSON: {error}") from None
-        required = [p.name for p in kept if p.default is p.empty]
+        parameters = _schema(function)
         described = {
             "name": self.name,
             "description": inspect.getdoc(function) or "",
-            "parameters": {"type": "object", "properties": properties, "required": required},
+            "parameters": parameters,
         }
         self.schema = {"type": "function", "function": described}
 
-    async def __call__(self, given: dict[str, Any], seconds: float) -> str:
-        arguments = {}
-        for name, value in given.items():
-            try:
-                arguments[name] = msgspec.convert(value, self._types.get(name, Any), strict=False)
-            except msgspec.ValidationError as error:
-                raise TypeError(f"{name}: {error}") from None
+    async def check(self) -> None:
+        try:
+            if not is_async(self._function):
+                await self.workers.start()
+        except StartError as error:
+            raise ConfigError(
+                f"the tool {self.name} cannot be sent to a worker: {error.last_line}"
+            ) from error
+
+    async def __call__(self, arguments: dict[str, Any], seconds: float) -> str:
         if is_async(self._function):
-            return _text(await guarded(self._function(**arguments), seconds))
+            with _plainly():
+                return _text(await guarded(_validated(self._function)(**arguments), seconds))
         text: str = await self.workers.call(arguments, seconds=seconds)
         return text
 
 
+def _schema(function: Any) -> dict[str, Any]:
+    import pydantic
+
+    try:
+        schema: dict[str, Any] = pydantic.TypeAdapter(function).json_schema()
+    except (pydantic.PydanticUserError, NameError) as error:
+        raise ConfigError(
+            f"the tool {function.__name__} cannot be described in JSON: {brief(error)}"
+        ) from None
+    for each in schema.get("properties", {}).values():
+        each.pop("title", None)  # it only repeats the name
+    return schema
+
+
+@lru_cache(maxsize=256)
+def _validated(function: Callable[..., Any]) -> Callable[..., Any]:
+    import pydantic
+
+    return pydantic.validate_call(function)
+
+
+@contextmanager
+def _plainly() -> Iterator[None]:
+    import pydantic
+
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        faults = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise TypeError("; ".join(faults)) from None
+
+
 def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
-    return _text(function(**arguments))
+    with _plainly():
+        return _text(_validated(function)(**arguments))
 
 
 def _text(result: Any) -> str:

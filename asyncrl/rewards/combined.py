@@ -1,6 +1,7 @@
 """An environment's rewards: their weighted sum, and what counts as a failure."""
 
 import asyncio
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,13 +28,15 @@ class RewardError(Exception):
     def __init__(self, summary: str, detail: str = "", *, invalid: bool = False) -> None:
         super().__init__(f"{summary}\n{detail}".strip())
         self.summary, self.invalid = summary, invalid
+        frames = re.findall(r'File "(.*)", line (\d+)', detail)
+        self.place = " ({}, line {})".format(*frames[-1]) if frames else ""
 
 
 class Rewards:
     def __init__(self, spec: RewardSpec) -> None:
         listed = [] if spec is None else spec if isinstance(spec, list | tuple) else [spec]
         self.all = [each if isinstance(each, Reward) else Reward(each) for each in listed]  # type: ignore[arg-type]
-        self.need_group = any(reward.style != "completion" for reward in self.all)
+        self.need_group = any(reward.per_group for reward in self.all)
         names = [reward.name for reward in self.all]
         self._names = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
 
@@ -53,13 +56,15 @@ class Rewards:
             for reward in (reward for reward in self.all if reward.trial):
                 errors = []
                 for row, prompt in rows:
-                    made_up = [_made_up() for _ in range(1 if reward.style == "completion" else 2)]
+                    made_up = [_made_up() for _ in range(2 if reward.per_group else 1)]
                     result = (await self._apply(reward, made_up, row, prompt))[0]
                     if not isinstance(result, RewardError):
                         break
                     errors.append(result)
                 else:
-                    raise ConfigError(f"in a trial on {TRIAL_TEXT!r}, {errors[0].summary}") from errors[0]
+                    raise ConfigError(
+                        f"in a trial on {TRIAL_TEXT!r}, {errors[0].summary}{errors[0].place}"
+                    ) from errors[0]
         finally:
             await self.close()
 
@@ -71,7 +76,7 @@ class Rewards:
         self, reward: Reward, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages
     ) -> list[Parts | RewardError]:
         count = len(trajectories)
-        if reward.style == "completion" and count > 1:
+        if not reward.per_group and count > 1:
             singly = await asyncio.gather(*(self._apply(reward, [t], row, prompt) for t in trajectories))
             return [result for [result] in singly]
         failed = f"the reward {reward.name}"
@@ -83,7 +88,7 @@ class Rewards:
             ] * count
         except (Exception, SystemExit) as error:
             return [RewardError(f"{failed} failed: {brief(error)}", explain(error))] * count
-        if reward.style == "completion":
+        if not reward.per_group:
             values = [values]
         elif not isinstance(values, list | tuple | np.ndarray) or len(values) != count:
             return [
@@ -105,6 +110,8 @@ class Rewards:
 def _parts(reward: Reward, value: Any) -> Parts | RewardError:
     if value is None and reward.style == "trl":  # there it means "this reward is not for this row"
         return {}
+    if reward.style == "verl" and isinstance(value, Mapping):  # the rest is only for its logs
+        value = value.get("score")
     try:
         named = value.items() if isinstance(value, Mapping) else [(_WHOLE, value)]
         return {str(name): as_reward(reward.weight * as_reward(part)) for name, part in named}

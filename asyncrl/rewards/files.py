@@ -14,6 +14,8 @@ from typing import Any
 from asyncrl.errors import ConfigError, require
 from asyncrl.seeds import derive_seed
 
+_FOLDERS: set[Path] = set()  # of the files that have been loaded
+
 
 class FileFunction:
     def __init__(self, source: str) -> None:
@@ -57,6 +59,11 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"asyncrl_reward_{derive_seed(str(path)):x}", path)
     if spec is None or spec.loader is None:
         raise ConfigError(f"the reward file {path} is not a Python file")
+    for sibling in path.parent.glob("*.py"):
+        taken = getattr(sys.modules.get(sibling.stem), "__file__", None)
+        clashes = taken and Path(taken).parent in _FOLDERS - {path.parent}
+        require(not clashes, f"{sibling} has the name of {taken}, which another reward imports; rename one")
+    _FOLDERS.add(path.parent)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # for its sibling files
     try:

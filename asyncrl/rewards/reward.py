@@ -1,4 +1,4 @@
-"""One reward function, in whichever of the three styles it is written."""
+"""One reward function, in whichever style it is written."""
 
 import asyncio
 import importlib
@@ -8,17 +8,19 @@ from functools import partial
 from typing import Any, Literal
 
 from asyncrl.chat import Messages
-from asyncrl.data.columns import AnyCase
-from asyncrl.errors import ConfigError, require, require_count, require_positive
+from asyncrl.data.columns import AnyCase, answer
+from asyncrl.errors import require, require_count, require_positive
 from asyncrl.messages import Row, Trajectory
 from asyncrl.rewards.files import FileFunction
 from asyncrl.usercode import guarded, is_async
 from asyncrl.workers import Workers
 
-Style = Literal["completion", "group", "trl"]
+Style = Literal["completion", "group", "trl", "verl"]
 
 SHIPPED = {"gsm8k": "asyncrl.envs.gsm8k", "math": "asyncrl.envs.maths"}
 WORKER_SECONDS = 30.0
+
+_NOT_A_ROW = ("completion", "response", "answer", "ground_truth", "solution")
 
 
 class Reward:
@@ -27,6 +29,7 @@ class Reward:
     - `(completion, row)` gives a number, or a dict of named parts. It may also name `trajectory`.
     - `(completions, row)` gives a list of those for a whole group. It may also name `trajectories`.
     - `(completions, **columns)` is TRL's style, which may name `prompts` and `completion_ids` too.
+    - `(data_source, solution_str, ground_truth, extra_info)` is verl's, which may name any of them.
 
     Unless it is async, it runs in up to `workers` processes, and is killed after `timeout` seconds.
     """
@@ -49,11 +52,16 @@ class Reward:
             function, name = importlib.import_module(SHIPPED[function]).reward, name or function
         self._function: Any = FileFunction(function) if isinstance(function, str) else function
         plain = self._function.function if isinstance(self._function, FileFunction) else self._function
+        require(
+            not isinstance(plain, type),
+            f"a reward must be a function or an instance, not the class {plain!r}",
+        )
         require(callable(plain), f"a reward must be a function, not {plain!r}")
 
         self.name: str = name or getattr(getattr(plain, "func", plain), "__name__", type(plain).__name__)
         self.weight, self.trial = weight, trial
         self.style, self._extra = _style(plain)
+        self.per_group = self.style in ("group", "trl")
         self._timeout = timeout
         self._workers = (
             None if is_async(plain) else Workers(partial(_call_in_worker, self._function), workers)
@@ -70,7 +78,7 @@ class Reward:
             check(row)
 
     async def __call__(self, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages) -> Any:
-        """Whatever the function returns. The first style is given a single trajectory."""
+        """Whatever the function returns. Unless it is `per_group`, it is given a single trajectory."""
         arguments, named = self._arguments(trajectories, AnyCase(row), prompt)
         if self._workers is None:
             call = self._function(*arguments, **named)
@@ -91,10 +99,15 @@ class Reward:
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if self.style == "completion":
             return (trajectories[0].text, row), {"trajectory": trajectories[0]} if self._extra else {}
+        if self.style == "verl":
+            known = {"solution_str": trajectories[0].text, "ground_truth": answer(row)[1]}
+            known |= {name: row.get(name) for name in ("data_source", "extra_info")}
+            return (), {name: value for name, value in known.items() if {name, "**"} & self._extra}
         texts = [trajectory.text for trajectory in trajectories]
         if self.style == "group":
             return (texts, row), {"trajectories": list(trajectories)} if self._extra else {}
         columns = {str(key): value for key, value in row.items() if key != "prompt"}
+        columns = {name.lower(): value for name, value in columns.items()} | columns
         columns |= {name: row[name] for name in self._extra if row.get(name) is not None}
         named: dict[str, Any] = {name: [value] * len(texts) for name, value in columns.items()}
         as_messages = [[{"role": "assistant", "content": text}] for text in texts]
@@ -115,11 +128,17 @@ def _style(function: Callable[..., Any]) -> tuple[Style, set[str]]:
     names = {"**" if p.kind is p.VAR_KEYWORD else p.name for p in signature.parameters.values()}
     if "row" not in names and names & {"completions", "prompts", "completion_ids"}:
         return "trl", names
+    if "solution_str" in names:
+        return "verl", names
+    first, second, *_ = (*signature.parameters, "", "")
+    # With these names it would be called without an error, and score nonsense.
+    fits = first not in ("prompt", "row") and second not in _NOT_A_ROW
     extra = names & {"trajectories" if "completions" in names else "trajectory"}
     try:
         signature.bind("", {}, **dict.fromkeys(extra))
     except TypeError:
-        raise ConfigError(f"a reward takes (completion, row), but this one takes {signature}") from None
+        fits = False
+    require(fits, f"a reward takes (completion, row), but this one takes {signature}")
     return "group" if "completions" in names else "completion", extra
 
 

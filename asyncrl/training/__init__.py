@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
+from asyncrl.lora import Lora
 from asyncrl.losses import Loss
 from asyncrl.messages import Array
 from asyncrl.training.packing import Pack
+from asyncrl.training.totals import Totals
 from asyncrl.weights import Device
 
 if TYPE_CHECKING:
@@ -36,15 +38,10 @@ class TrainerSettings(Struct, frozen=True, kw_only=True):
     token_budget: int = 1024
     compile: bool | None = None  # None: wherever flash attention runs
     reference: bool = False  # keep a frozen copy of the starting model
+    lora: Lora | None = None
+    recompute: bool = False  # activation checkpointing
+    offload: bool = False  # of the optimizer's moments
     options: dict[str, Any] = {}
-
-
-class Totals(Struct, frozen=True):
-    """One rank's part of a forward and backward pass."""
-
-    loss: float
-    gap_max: float
-    sums: dict[str, float]  # over tokens: "logprob_gap", and the loss's own metrics
 
 
 class Trainer(Protocol):
@@ -53,8 +50,11 @@ class Trainer(Protocol):
     def forward(self, packs: Sequence[Pack]) -> list[Array]:
         """The logprobs of each pack's targets."""
 
-    def forward_backward(self, packs: Sequence[Pack], loss: Loss) -> Totals:
-        """Add to the gradient. Every rank must be given as many packs."""
+    def forward_backward(self, packs: Sequence[Pack], loss: Loss, *, moved: bool = False) -> Totals:
+        """Add to the gradient. Every rank must be given as many packs.
+
+        If the weights have `moved` since the step's start, packs bring any "start_logprobs" as a column.
+        """
 
     def optim_step(self, lr: float, max_grad_norm: float | None) -> float:
         """Apply the gradient and clear it. Returns its norm; if that is not finite, no rank applies it."""
@@ -74,7 +74,7 @@ class Trainer(Protocol):
     def load(self, folder: str) -> None: ...
 
     def export(self, folder: str) -> None:
-        """Write a model that `from_pretrained` loads."""
+        """Write a model or an adapter that `from_pretrained` loads."""
 
     def close(self) -> None: ...
 

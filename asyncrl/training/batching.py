@@ -32,12 +32,19 @@ class Truncation(Struct, frozen=True):
 
 
 def prepare(
-    groups: Sequence[Group], advantage: Advantage, loss: Loss, truncation: Truncation = Truncation()
+    groups: Sequence[Group],
+    advantage: Advantage,
+    loss: Loss,
+    truncation: Truncation = Truncation(),
+    version: int = 0,
 ) -> list[Datum]:
-    """The sequences that need computing. Their weights count the whole batch, skipped groups included."""
-    by_group = [list(_data(group, advantage, loss, truncation)) for group in groups]
+    """The sequences that need computing. Their weights count the whole batch, skipped groups included.
+
+    Lags are counted from `version`.
+    """
+    by_group = [list(_data(group, advantage, loss, truncation, version)) for group in groups]
     if truncation.mask and not any(by_group):  # one group is still scored, with no weight
-        data = prepare(groups[:1], advantage, loss)
+        data = prepare(groups[:1], advantage, loss, version=version)
         for datum in data:
             datum.columns["weights"][:] = 0
         return data
@@ -71,7 +78,9 @@ def _divisor(loss: Loss, length: int, sequences: int, tokens: int) -> float:
     return sequences * loss.reduction
 
 
-def _data(group: Group, advantage: Advantage, loss: Loss, truncation: Truncation) -> Iterator[Datum]:
+def _data(
+    group: Group, advantage: Advantage, loss: Loss, truncation: Truncation, version: int
+) -> Iterator[Datum]:
     values: Sequence[float | Sequence[Array]] = [0.0] * len(group.trajectories)
     if "rewards" in loss.needs:
         scored = (_penalised(t, truncation.penalty) for t in group.trajectories if is_valid(t.reward))
@@ -85,7 +94,7 @@ def _data(group: Group, advantage: Advantage, loss: Loss, truncation: Truncation
         each = [value] * len(trajectory.sequences) if isinstance(value, Real | float | int) else value
         for sequence, advantages in zip(trajectory.sequences, each, strict=True):
             if datum := _datum(
-                sequence, np.asarray(advantages, np.float32), group.lease.sampling.temperature
+                sequence, np.asarray(advantages, np.float32), group.lease.sampling.temperature, version
             ):
                 yield datum
 
@@ -96,17 +105,36 @@ def _penalised(trajectory: Trajectory, penalty: float) -> Trajectory:
     return trajectory
 
 
-def _datum(sequence: TokenSequence, advantages: Array, temperature: float) -> Datum | None:
+def _datum(sequence: TokenSequence, advantages: Array, temperature: float, version: int) -> Datum | None:
     if advantages.shape not in ((), sequence.tokens.shape):
         raise ValueError(f"got advantages of shape {advantages.shape} for {len(sequence.tokens)} tokens")
     mask = sequence.mask & np.isfinite(sequence.logprobs)  # without its logprob a token has no ratio
-    if not (targets := np.count_nonzero(mask)):
+    if not (targets := int(np.count_nonzero(mask))):
         return None
     columns = {
         "temperature": np.full(targets, temperature, np.float32),
         "advantages": advantages[mask] if advantages.ndim else np.full(targets, advantages),
         "sampler_logprobs": sequence.logprobs[mask],
+        "lags": _lags(sequence, mask, targets, version),
     }
     return Datum(
         sequence.tokens, mask, columns, {name: extra[mask] for name, extra in sequence.extras.items()}
     )
+
+
+def _lags(sequence: TokenSequence, mask: Array, targets: int, version: int) -> Array:
+    """Each target's own; or the oldest's, if a stage has changed which tokens carry loss."""
+    spans = sequence.versions or ((version, 0),)
+    if len(spans) > 1 and sum(count for _, count in spans) == np.count_nonzero(sequence.mask):
+        versions, counts = np.array(spans, np.int32).T
+        lags: Array = np.repeat(version - versions, counts)[mask[sequence.mask]]
+        return lags
+    return np.full(targets, version - spans[0][0], np.int32)
+
+
+def sampled_entropy(groups: Sequence[Group]) -> float:
+    """The mean surprise of the sampled tokens, which estimates the entropy at no cost."""
+    logprobs = np.concatenate(
+        [s.logprobs[s.mask] for g in groups for t in g.trajectories for s in t.sequences]
+    )
+    return -float(logprobs[np.isfinite(logprobs)].mean())

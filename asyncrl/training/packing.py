@@ -19,7 +19,7 @@ class Datum(Struct, frozen=True, eq=False):
 
     tokens: Array
     mask: Array
-    columns: dict[str, Array]  # temperature, weights, advantages, sampler_logprobs
+    columns: dict[str, Array]  # temperature, weights, advantages, sampler_logprobs, lags
     extras: dict[str, Array] = {}
 
     @property

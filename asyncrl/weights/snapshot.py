@@ -36,8 +36,16 @@ def unpack(shapes: Mapping[str, Shape], bucket: Tensor) -> Iterator[tuple[str, T
 
 
 class Snapshot:
-    def __init__(self, layout: Layout, read: Callable[[str], Tensor], device: torch.device) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        read: Callable[[str], Tensor],
+        device: torch.device,
+        sender: torch.device | None = None,
+    ) -> None:
+        """It is kept on `device`, and a collective sends it from `sender`, a bucket at a time."""
         self.layout = layout
+        self._sender = sender or device
         self._buckets = []
         for number, shapes in enumerate(layout.buckets):
             bucket = torch.empty(layout.size(number), dtype=getattr(torch, layout.dtype), device=device)
@@ -57,4 +65,4 @@ class Snapshot:
 
     def send(self, group: Collective) -> None:
         for bucket in self._buckets:
-            collective.broadcast(group, 0, bucket)
+            collective.broadcast(group, 0, bucket.to(self._sender))

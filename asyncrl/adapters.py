@@ -1,0 +1,73 @@
+"""LoRA adapters on peft. Their tensors go by the names that they have in PEFT's files."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from asyncrl.errors import require
+from asyncrl.lora import Lora
+
+_PREFIX = "base_model.model."
+_NEVER = ("gate", "router", "shared_expert_gate")  # what routes to experts, which engines cannot adapt
+
+
+def attach(model: Any, lora: Lora, dtype: torch.dtype) -> Any:
+    """Freeze the model, and add an adapter that changes nothing yet. Gives its config."""
+    head = model.get_output_embeddings()
+    linear = (
+        name for name, each in model.named_modules() if isinstance(each, nn.Linear) and each is not head
+    )
+    names = sorted({name.rpartition(".")[2] for name in linear} - {*_NEVER})
+    kind = type(model).__name__
+    require(names, f"{kind} has no linear layers for LoRA to adapt")
+    for target in lora.targets or ():
+        require(target in names, f"LoRA cannot adapt {target!r} in {kind}; it can adapt {', '.join(names)}")
+    targets = sorted(lora.targets or names)
+    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
+    inject_adapter_in_model(config, model.requires_grad_(False))
+    for parameter in tensors(model).values():
+        parameter.data = parameter.data.to(dtype)
+    model.eval()
+    return config
+
+
+def tensors(model: nn.Module) -> dict[str, nn.Parameter]:
+    named = model.named_parameters()
+    return {_PREFIX + name.replace(".default.", "."): each for name, each in named if ".lora_" in name}
+
+
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """Inside, the model is its base again."""
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    for layer in layers:
+        layer.enable_adapters(False)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.enable_adapters(True)
+
+
+def write(folder: Path, config: Any, weights: Mapping[str, Tensor]) -> None:
+    """A PEFT adapter's folder."""
+    config.save_pretrained(folder)
+    copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
+    save_file(copies, folder / "adapter_model.safetensors")
+
+
+def merged(name: str, base: Tensor, adapter: Mapping[str, Tensor], lora: Lora) -> tuple[str, Tensor]:
+    """A tensor of the base, under its own name, with the adapter added to a copy in fp32."""
+    layer, wrapped, kind = name.partition(".base_layer.")
+    whole = base.to(torch.float32, copy=True)
+    if wrapped and kind == "weight":
+        a, b = (adapter[f"{_PREFIX}{layer}.lora_{side}.weight"] for side in "AB")
+        whole += lora.alpha / lora.rank * (b @ a)
+    return name.replace(".base_layer.", "."), whole

@@ -1,0 +1,20 @@
+"""Learning-rate schedules: from the share of the run that is done to a share of the full rate."""
+
+import math
+from collections.abc import Callable
+
+Schedule = Callable[[float], float]
+
+SCHEDULES: dict[str, Schedule] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+def rate_at(step: int, steps: int | None, warmup_steps: int, schedule: str | Schedule) -> float:
+    """The share of the full rate for this step, from 1. The first after the warm-up has all of it."""
+    if step <= warmup_steps:
+        return step / (warmup_steps + 1)
+    done = min(1, (step - warmup_steps - 1) / max(1, steps - warmup_steps)) if steps else 0
+    return (SCHEDULES[schedule] if isinstance(schedule, str) else schedule)(done)

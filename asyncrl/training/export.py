@@ -1,0 +1,45 @@
+"""Writing the trained model or adapter. In fp32, which keeps the small updates that bf16 would round away."""
+
+import copy
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from asyncrl import adapters, models
+from asyncrl.chat import load_tokenizer
+from asyncrl.training import TrainerSettings
+
+
+@torch.no_grad()
+def export(scorer: Any, settings: TrainerSettings, gather: Callable[[Tensor], Tensor], folder: Path) -> None:
+    """Every rank calls it, and rank 0 writes."""
+    model, lora = scorer.model, settings.lora
+    adapter, state = adapters.tensors(model), {}
+    for name, parameter in model.named_parameters() if not lora or lora.merge else ():
+        if ".lora_" not in name:
+            whole = gather(parameter)
+            if settings.rank == 0:
+                name, whole = adapters.merged(name, whole, adapter, lora) if lora else (name, whole)
+                state[name] = whole.cpu()
+    if settings.rank != 0:
+        return
+
+    shutil.rmtree(partial := folder.with_name(f"{folder.name}.partial"), ignore_errors=True)
+    if state:
+        plain = models.skeleton(copy.deepcopy(model.config), torch.float32, settings.options)
+        plain.save_pretrained(partial, state_dict=state)
+        # `save_pretrained` refuses many published generation configs, so that file is written apart.
+        model.generation_config.to_json_file(partial / "generation_config.json")
+    else:
+        base = Path(settings.model)
+        scorer.adapter_config.base_model_name_or_path = (
+            str(base.resolve()) if base.is_dir() else settings.model
+        )
+        adapters.write(partial, scorer.adapter_config, adapter)
+    load_tokenizer(settings.model, settings.options).save_pretrained(partial)
+    shutil.rmtree(folder, ignore_errors=True)  # of a run that has since been taken further
+    partial.rename(folder)

@@ -1,0 +1,112 @@
+"""`asyncrl eval`: one engine in this process scores a model or an adapter. It needs no Ray."""
+
+import asyncio
+import json
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from asyncrl.actors import Generator
+from asyncrl.actors.base import together
+from asyncrl.endpoint import Endpoints
+from asyncrl.engines import EngineSettings, build_engine
+from asyncrl.errors import ConfigError, require
+from asyncrl.evaluation import Evaluation, Tally
+from asyncrl.messages import Sampling
+from asyncrl.pipelines import preflight
+from asyncrl.pipelines.flags import Flags
+from asyncrl.pipelines.hub import read_shape
+from asyncrl.pipelines.loopback import LOOPBACK_ONLY
+from asyncrl.pipelines.loops import run_to_end
+from asyncrl.pipelines.placement import require_vllm
+from asyncrl.pipelines.progress import Progress, evaluation_line
+from asyncrl.rollout import GroupRollout, Setting
+
+FLAGS = """model reward reward_timeout data_config encoding prompt_column answer_column system_prompt
+prompt_template max_prompt_tokens max_new_tokens temperature seed eval_data eval_split eval_samples engine
+dtype tensor_parallel""".split()
+
+EPISODES_AT_ONCE = 512
+RETRIES = 2
+
+
+def score(flags: Flags) -> None:
+    """Prints a line for each evaluation, and then all of them as JSON."""
+    require(flags.eval_data, "name what to score with --eval-data")
+    base, adapter = _resolve(flags.model)
+    gpu = bool(shutil.which("nvidia-smi"))
+    engine = flags.engine if flags.engine != "auto" else "vllm" if gpu else "transformers"
+    if engine == "vllm":
+        require_vllm()
+    generator = Generator(base, flags.env(), engine=engine, **flags.more_for(Generator))
+    sampling = Sampling(max_new_tokens=flags.max_new_tokens, temperature=flags.temperature)
+    progress, evaluations, left_out = Progress(None, quiet=False), flags.evaluations(), {}
+    limit = preflight.prompt_limit(generator, read_shape(base, {}), sampling, flags.max_prompt_tokens)
+    for each in evaluations:
+        longest = preflight.inspect_rows(each.name, each.rows, generator.env)
+        left_out[each.name] = preflight.too_long(
+            each.name, each.rows, generator.env, generator, limit, longest, "skip", progress
+        )
+        preflight.try_reward(each.rows, generator.env)
+
+    for name, value in LOOPBACK_ONLY.items():
+        os.environ.setdefault(name, value)
+    settings = EngineSettings(
+        model=base, adapter=adapter, dtype=flags.dtype, gpu=gpu, options=generator.options
+    )
+    evaluations = [structs.replace(each, sampling=each.resolve_sampling(sampling)) for each in evaluations]
+    print(json.dumps(run_to_end(_score(generator, settings, evaluations, left_out, flags.seed, progress))))
+
+
+def _resolve(model: str) -> tuple[str, str | None]:
+    """The base model, and the adapter if that is what `model` is. A run's folder stands for its model."""
+    folder = Path(model, "model") if Path(model, "run.json").is_file() else Path(model)
+    if not (config := folder / "adapter_config.json").is_file():
+        return str(folder) if folder.is_dir() else model, None
+    try:
+        return str(json.loads(config.read_bytes())["base_model_name_or_path"]), str(folder.resolve())
+    except (ValueError, LookupError, TypeError):
+        raise ConfigError(f"{config} does not name the adapter's base model") from None
+
+
+async def _score(
+    generator: Generator,
+    settings: EngineSettings,
+    evaluations: list[Evaluation],
+    left_out: dict[str, Any],
+    seed: int,
+    progress: Progress,
+) -> list[dict[str, Any]]:
+    env: Any = generator.env
+    engine = await asyncio.to_thread(build_engine, generator.engine, settings)
+    setting = Setting(engine, Endpoints(), generator.limits, generator.timeout)
+    reasons: list[str] = []
+
+    async def work(tally: Tally) -> None:
+        while (row := tally.next_row()) is not None:
+            parcel, group = await GroupRollout(tally.lease(row, row, seed), env, setting).result()
+            tally.add(row, parcel.holding(group).summaries())
+            if parcel.reason and not reasons:
+                reasons.append(parcel.reason)
+                progress.warn(f"row {row} met an error (later ones are only counted): {parcel.reason}")
+
+    async def evaluate(evaluation: Evaluation, skipped: Collection[int]) -> dict[str, Any]:
+        tally = Tally(evaluation, 0, RETRIES, skipped)
+        await together(*(work(tally) for _ in range(max(1, EPISODES_AT_ONCE // evaluation.group_size))))
+        line = {name: value for name, value in tally.result().items() if name != "version"}
+        progress.say(evaluation_line(line))
+        return line
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            decoding = tasks.create_task(engine.run())
+            results = [await evaluate(each, left_out[each.name]) for each in evaluations]
+            decoding.cancel()
+        return results
+    finally:
+        await env._close()
+        await asyncio.to_thread(engine.close)
