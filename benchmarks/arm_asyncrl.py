@@ -10,14 +10,14 @@ from typing import Any
 from msgspec import structs
 from workload import BLOCK, Workload, curve, reward, speed
 
-from asyncrl import Group, Lease, SingleTurn
+from asyncrl import Group, Lease, Limits, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.actors.generator import GeneratorActor
 from asyncrl.pipelines import Pipeline, cluster
 from asyncrl.pipelines.cast import Cast, Job, Plan, Role
 from asyncrl.pipelines.hub import read_shape
 from asyncrl.pipelines.placement import place
-from asyncrl.rollout import GroupRollout
+from asyncrl.rollout import GroupRollout, Setting
 from asyncrl.runfolder import RunFolder
 from asyncrl.wire import Batch, Parcel
 
@@ -45,9 +45,8 @@ def whole(work: Workload, real_steps: int, varying_steps: int, *, synchronous: b
     with tempfile.TemporaryDirectory() as out:
         began = time.time()
         result = graph.run(out=out)
-        ready = (
-            (result.out / "evals.jsonl").stat().st_mtime
-        )  # made when the actors were ready, and left empty
+        # This log is made when the actors are ready, and left empty.
+        ready = (result.out / "evals.jsonl").stat().st_mtime
         placement = json.loads((result.out / "run.json").read_text())["settings"]["placement"]
     steps = result.metrics
     return {
@@ -66,10 +65,11 @@ class _Saturated(GeneratorActor):
         rollouts: list[GroupRollout] = []
         groups: list[Group] = []
         first = asyncio.Event()
+        env, setting = SingleTurn(), Setting(self._engine, self._endpoints, Limits(), 600)
 
         async def lane(waiting: Iterator[Lease]) -> None:
             for lease in waiting:
-                rollouts.append(rollout := GroupRollout(lease, self._engine, SingleTurn().rollout, 600))
+                rollouts.append(rollout := GroupRollout(lease, env, setting))
                 groups.append((await rollout.result())[1])
                 first.set()
 

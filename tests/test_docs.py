@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from asyncrl.testing import run_scripted
-from tests.rig import audit, pipeline
+from tests.rig import Run, audit, pipeline
 from tests.test_cli import call
 
 ROOT = Path(__file__).parents[1]
@@ -48,6 +48,13 @@ def test_the_data_guide_runs(tmp_path, monkeypatch):
 
 def test_the_rewards_guide_runs():
     assert mean_reward(run_page("docs/rewards.md")["env"], "7") == pytest.approx(1.2)
+
+
+async def test_the_algorithms_guide_runs(tiny, tmp_path):
+    graph = pipeline(2, model=tiny(), learner=run_page("docs/algorithms.md")["settings"])
+    [line] = (await Run(graph, tmp_path)).metrics
+    assert line["grad_norm"] > 0
+    assert line["loss/entropy"] == pytest.approx(line["entropy"], abs=0.5)
 
 
 def test_the_environments_guide_runs():

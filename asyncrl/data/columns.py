@@ -1,6 +1,7 @@
 """The usual names of columns, found in any letter case."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from asyncrl.errors import ConfigError
@@ -38,23 +39,32 @@ class AnyCase(dict[str, Any]):
             return default
 
 
-def find(row: Row, names: Sequence[str]) -> tuple[str, Any] | None:
+def find(row: Row, names: tuple[str, ...]) -> tuple[str, Any] | None:
     """The first of these columns that has a value, and the value. A dot reaches inside a column."""
-    if (value := row.get(names[0])) is not None:
-        return names[0], value
-    folded = {str(key).casefold(): key for key in row}
-    for name in names:
-        key = name if name in row else folded.get(name.casefold())
-        if key is not None and row[key] is not None:
-            return key, row[key]
-        outer, dot, inner = name.partition(".")
-        inside = dot and outer.casefold() in folded and row[folded[outer.casefold()]]
-        if isinstance(inside, Mapping) and (found := find(inside, [inner])):
-            return name, found[1]
+    for key, inner in _present(tuple(row), names):
+        value = row[key]
+        if not inner and value is not None:
+            return key, value
+        if inner and isinstance(value, Mapping) and (found := find(value, (inner,))):
+            return f"{key}.{inner}", found[1]
     return None
 
 
-def require_column(row: Row, names: Sequence[str], advice: str) -> tuple[str, Any]:
+@lru_cache(maxsize=256)
+def _present(keys: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, str]]:
+    """The keys that the names stand for, and what to look for inside each. A million rows have the same."""
+    folded = {str(key).casefold(): key for key in keys}
+    found = []
+    for name in names:
+        outer, _, inner = name.casefold().partition(".")
+        if name.casefold() in folded:
+            found.append((name if name in keys else folded[name.casefold()], ""))
+        elif inner and outer in folded:
+            found.append((folded[outer], inner))
+    return found
+
+
+def require_column(row: Row, names: tuple[str, ...], advice: str) -> tuple[str, Any]:
     if found := find(row, names):
         return found
     if empty := next((key for key in row if str(key).casefold() in map(str.casefold, names)), None):

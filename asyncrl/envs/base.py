@@ -79,4 +79,4 @@ class SingleTurn:
     def _shown(self, row: Row) -> Row:
         if self._answer_column is None:
             return row
-        return {**row, "answer": require_column(row, [self._answer_column], "see --answer-column")[1]}
+        return {**row, "answer": require_column(row, (self._answer_column,), "see --answer-column")[1]}

@@ -72,6 +72,8 @@ def _extract(text: str, strict: bool) -> Decimal | None:
 
 
 def _gold(answer: str | float) -> Decimal:
+    if type(answer) is int or (isinstance(answer, str) and answer.isdecimal()):
+        return Decimal(answer)
     if isinstance(answer, float) and math.isfinite(answer):
         return Decimal(repr(answer))
     text = str(answer).rpartition("####")[2].strip().removesuffix(".")

@@ -47,7 +47,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
         if isinstance(prompt, str) and _MESSAGES.match(prompt):
             prompt = _written_out(column, prompt)
         if isinstance(prompt, str) and prompt.strip():
-            more = column.casefold() == "instruction" and find(row, ["input"])  # Alpaca's two columns
+            more = column.casefold() == "instruction" and find(row, ("input",))  # Alpaca's two columns
             return f"{prompt}\n\n{more[1]}" if more and more[1] else prompt
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not (isinstance(prompt, list | tuple) and prompt and all(map(_is_message, prompt))):
@@ -64,7 +64,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
                 return field[0]
             if name == "prompt":
                 return own if isinstance(own, str) else str(own[-1]["content"])
-            return str(require_column(row, [name], "the prompt template names it")[1])
+            return str(require_column(row, (name,), "the prompt template names it")[1])
 
         text = _BRACES.sub(value, template)
         return text if isinstance(own, str) else [*own[:-1], {**own[-1], "content": text}]
