@@ -185,8 +185,9 @@ class Desk:
         line |= {"rows_leased": self._ledger.rows_leased, "max_staleness": self._work.rules.max_staleness}
         self.lines.append(("metrics", line | learner_metrics))
         self._step_started = None
-        if self._work.rewards_needed > 1:
-            self.health.stepped(line, groups[0][0])
+        self.health.stepped(
+            line | learner_metrics, groups[0][0], compares_rewards=self._work.rewards_needed > 1
+        )
         self._evaluate()
 
     def stop(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from asyncrl.wire import Parcel, Summary
 
 FLAT_GROUPS_WARNING = 32  # this many trained groups, none with rewards that differ
+GAP_WARNING = 0.2  # ten times what bf16 explains
 
 
 class Health:
@@ -44,9 +45,12 @@ class Health:
                 self.stuck or f"{why}. The last, {row}, was {parcel.verdict}: {parcel.reason}{sample}"
             )
 
-    def stepped(self, line: dict[str, Any], sample: Summary) -> None:
-        """Only for a loss that compares rewards."""
-        self._varied |= line["groups_varied"] > 0
+    def stepped(self, line: dict[str, Any], sample: Summary, *, compares_rewards: bool) -> None:
+        if line["lag_max"] == 0 and (gap := line["logprob_gap_mean"]) > GAP_WARNING:
+            self.warn(
+                "gap", f"on the same weights, the engine's logprobs and the learner's differ by {gap:.2f}"
+            )
+        self._varied |= line["groups_varied"] > 0 or not compares_rewards
         if not self._varied and line["groups_trained"] >= FLAT_GROUPS_WARNING:
             so_far = f"in all {line['groups_trained']} groups so far the rewards were equal"
             self.warn("flat", f"{so_far}, so nothing is being learned. {_show(sample)}")

@@ -10,6 +10,7 @@ from asyncrl import Advantage, Evaluation, Loss, RunError, SingleTurn
 from asyncrl.actors import Filter, Map
 from asyncrl.pipelines.cast import Cast
 from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
+from asyncrl.training.totals import Totals
 from asyncrl.wire import Batch, Parcel
 from tests.batches import make_group
 from tests.rig import Run, pipeline, read, rows, varied
@@ -259,6 +260,15 @@ async def test_gradients_that_stay_broken_end_the_run(tmp_path):
     with pytest.raises(RunError, match="not finite in 5 steps in a row"):
         await Run(pipeline(20, learner={"trainer": Broken}), tmp_path)
     assert [line["skipped"] for line in read(tmp_path, "metrics")] == [True] * 4
+
+
+async def test_an_engine_that_disagrees_with_the_learner_is_warned_of(tmp_path):
+    class Disagreeing(ScriptedTrainer):
+        def forward_backward(self, packs, loss):
+            return Totals(tokens=2, gaps={0: (1.0, 2)})
+
+    run = await Run(pipeline(4, learner={"trainer": Disagreeing}), tmp_path)
+    assert ["differ by 0.50" in warning for warning in run.warnings] == [True]
 
 
 async def test_the_learning_rate_warms_up(tmp_path):

@@ -235,7 +235,12 @@ def _load(worker: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
             model.load_weights(tensors)  # these kernels read the weights as they are
         return
     worker.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
-    if worker.device.type == "cpu" and getattr(config.hf_text_config, "tie_word_embeddings", False):
+    if worker.device.type != "cpu":
+        return
+    for layer in model.modules():  # it leaves experts unpacked, and their kernel would misread them
+        if hasattr(layer, "w13_weight"):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+    if getattr(config.hf_text_config, "tie_word_embeddings", False):
         # It passes over a tied head, which would go on sampling from its packed copy of version 0.
         head = getattr(model, "lm_head", None) or model.model.embed_tokens
         head.quant_method.process_weights_after_loading(head)
