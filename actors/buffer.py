@@ -161,7 +161,7 @@ class BufferActor(Actor):
 
     async def announce(self, generator: int, version: int, paused: float) -> None:
         self._moves += 1
-        self._desk.announce(generator, version, paused)
+        self._desk.announce(generator, version, paused, self._now)
         self._changed.fire()
 
     async def put(self, parcels: list[Parcel]) -> None:

@@ -112,10 +112,11 @@ class Desk:
             else:
                 self._ledger.revoke(leased.lease.id)
 
-    def announce(self, generator: int, version: int, paused: float) -> None:
+    def announce(self, generator: int, version: int, paused: float, now: float) -> None:
         if holder := self._generators.get(generator):
             holder.version = max(holder.version, version)
-            self._meter.paused(paused)
+            if version:
+                self._meter.loaded(generator, version, paused, now)
 
     def grant(self, generator: int, now: float) -> Grant | None:
         """What this generator should start and give up. It gets at most an equal share of what may run."""

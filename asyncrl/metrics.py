@@ -80,6 +80,7 @@ class Meter:
         self.counts = counts
         self._overlapped = 0
         self._paused = 0.0
+        self._loads: list[tuple[int, int, float]] = []
         self._last_end = elapsed
 
     def arrived(self, parcel: Parcel, *, usable: int, training: bool) -> None:
@@ -88,8 +89,9 @@ class Meter:
         self.counts.reward_errors += parcel.reward_errors
         self.counts.rewards_invalid += parcel.rewards_invalid
 
-    def paused(self, seconds: float) -> None:
-        self._paused = max(self._paused, seconds)
+    def loaded(self, generator: int, version: int, paused: float, now: float) -> None:
+        self._paused = max(self._paused, paused)
+        self._loads.append((generator, version, now))
 
     def dropped(self, parcel: Parcel) -> None:
         """A stale group. One that was cancelled counts at the length that it had reached."""
@@ -120,6 +122,7 @@ class Meter:
             "elapsed": ended,
             "train_seconds": ended - started,
             "pause_seconds": self._paused,
+            "weights_loaded": self._loads,
             **means.result(),
             "lag_mean": sum(lags) / len(lags),
             "lag_max": max(lags),
@@ -134,5 +137,5 @@ class Meter:
             "rewards_invalid": counts.rewards_invalid,
             "drop_shortening": counts.drop_shortening,
         }
-        self._last_end, self._overlapped, self._paused = ended, 0, 0.0
+        self._last_end, self._overlapped, self._paused, self._loads = ended, 0, 0.0, []
         return line

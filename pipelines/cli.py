@@ -10,11 +10,13 @@ from asyncrl.errors import require
 from asyncrl.pipelines import Flags, Pipeline, parse_flags, scoring
 from asyncrl.pipelines.flags import resolve
 from asyncrl.pipelines.parsing import Parser, report_plainly
+from asyncrl.report import write_report
 
 USAGE = """usage: asyncrl COMMAND [flags]
 
   train    train a model on prompts and a reward
   eval     score a model or an adapter
+  report   draw one or more runs as a page
   audit    check a run's staleness bound, and that each row was settled once
 
 Each has its own --help."""
@@ -22,7 +24,7 @@ Each has its own --help."""
 
 def main(argv: Sequence[str] | None = None) -> None:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    commands = {"train": train, "eval": evaluate, "audit": audit}
+    commands = {"train": train, "eval": evaluate, "report": report, "audit": audit}
     report_plainly()
     if command in ("-h", "--help"):
         print(USAGE)
@@ -35,6 +37,14 @@ def evaluate(argv: Sequence[str]) -> None:
     parser = Parser("asyncrl eval", "--model MODEL --eval-data DATA [flags]")
     parser.add_fields(Flags, only=scoring.FLAGS)
     scoring.score(resolve(vars(parser.parse_args(argv))))
+
+
+def report(argv: Sequence[str]) -> None:
+    parser = Parser("asyncrl report", "RUN [RUN...]")
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="runs' folders; report.html goes into the first"
+    )
+    print(write_report(parser.parse_args(argv).runs))
 
 
 def audit(argv: Sequence[str]) -> None:

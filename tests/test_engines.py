@@ -141,7 +141,7 @@ async def test_an_adapter_starts_as_the_base_and_old_ones_are_freed(tiny, tmp_pa
             await bench.update()
         assert bench.gaps(await bench.sample(), model=load(tiny())).max() > 2 * bench.tolerance
         if kind == "vllm":
-            assert await bench.engine._llm.list_loras() == {1}
+            assert list(await bench.engine._llm.list_loras()) == [1]
 
 
 async def test_tokens_are_drawn_from_the_distribution_that_is_reported(bench):

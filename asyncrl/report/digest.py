@@ -1,0 +1,72 @@
+"""What a report shows of a run, gathered in one pass over its logs and of a size that does not grow."""
+
+import random
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from asyncrl.runfolder import RunFolder
+
+SAMPLES, SAMPLE_SIZE, SAMPLE_LENGTH = 60, 8, 3000  # groups, trajectories of each, characters of each
+WINDOW_STEPS, WINDOW_GROUPS = 12, 300  # of the timeline
+
+Line = dict[str, Any]
+
+
+class Digest(Struct):
+    name: str
+    record: Line
+    steps: list[Line]
+    evals: list[Line]
+    window: list[Line]  # the steps that the timeline shows
+    leases: list[Line] = []  # groups that were sampled in that time, without their trajectories
+    outcomes: dict[str, int] = {}
+    lags: dict[int, int] = {}  # trained trajectories, by lag
+    samples: list[Line] = []
+
+
+def digest(path: str | Path, name: str) -> Digest:
+    folder = RunFolder(path)
+    record, steps = folder.record(), folder.read("metrics")
+    first = max(0, (len(steps) - WINDOW_STEPS) // 2)
+    run = Digest(name, record, steps, folder.read("evals"), steps[first : first + WINDOW_STEPS])
+    start, end = window_span(run.window)
+    outcomes: Counter[str] = Counter()
+    lags: Counter[int] = Counter()
+    leases, samples = _Reservoir(WINDOW_GROUPS), _Reservoir(SAMPLES)
+    for line in folder.lines("groups"):
+        outcomes[line["outcome"]] += 1
+        if line["outcome"] == "trained":
+            lags.update(line["step"] - 1 - t["versions"][0][0] for t in line["trajectories"] if t["versions"])
+        if line["trajectories"]:
+            samples.offer(line)
+        if line.get("finished_at") is not None and line["leased_at"] < end and line["finished_at"] > start:
+            leases.offer(line | {"trajectories": []})
+    run.outcomes, run.lags = dict(outcomes), dict(sorted(lags.items()))
+    run.leases, run.samples = leases.kept(), samples.kept()
+    return run
+
+
+def window_span(window: list[Line]) -> tuple[float, float]:
+    return (window[0]["elapsed"] - window[0]["seconds"], window[-1]["elapsed"]) if window else (0, 0)
+
+
+class _Reservoir:
+    """An even sample of however many lines."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._seen, self._rng = size, 0, random.Random(0)
+        self._lines: list[tuple[int, Line]] = []
+
+    def offer(self, line: Line) -> None:
+        self._seen += 1
+        if len(self._lines) < self._size:
+            self._lines.append((self._seen, line))
+        elif (place := self._rng.randrange(self._seen)) < self._size:
+            self._lines[place] = (self._seen, line)
+
+    def kept(self) -> list[Line]:
+        """In the order in which they came."""
+        return [line for _, line in sorted(self._lines, key=lambda pair: pair[0])]

@@ -1,0 +1,158 @@
+"""The report's page. Whatever comes from a run goes through `escape`."""
+
+import itertools
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from asyncrl.errors import ConfigError
+from asyncrl.report import charts
+from asyncrl.report.digest import SAMPLE_LENGTH, SAMPLE_SIZE, Digest, Line, digest
+
+
+def write_report(folders: Sequence[str | Path]) -> Path:
+    """Into the first run's folder."""
+    names = [Path(folder).resolve().name for folder in folders]
+    names = [
+        name if names.count(name) == 1 else str(folder) for name, folder in zip(names, folders, strict=True)
+    ]
+    try:
+        runs = list(map(digest, folders, names))
+        sections = {
+            "Runs": _summary(runs),
+            "Timeline": "".join(map(charts.timeline, runs)),
+            "Learning": _grid(_learning(runs)),
+            "Staleness and outcomes": _grid(_staleness(runs)),
+            "Graph and settings": _grid(map(_graph, runs)),
+            "Samples": _SAMPLES_HEAD + _grid(map(_samples, runs)),
+        }
+    except (LookupError, TypeError) as error:
+        raise ConfigError(f"a run's logs are malformed ({error!r}); `asyncrl audit` may say where") from error
+    body = "".join(f"<h2>{title}</h2>{content}" for title, content in sections.items() if content)
+    before, _, after = Path(__file__).with_name("page.html").read_text("utf-8").partition("<!-- report -->")
+    target = Path(folders[0]).expanduser() / "report.html"
+    try:
+        target.write_text(f"{before}<h1>{escape(', '.join(names))}</h1>{body}{after}", "utf-8")
+    except OSError as error:
+        raise ConfigError(f"cannot write {target}: {error.strerror}") from None
+    return target
+
+
+_SAMPLES_HEAD = """<p>Groups drawn evenly from each run. Text has the colour of the version that sampled it.
+The logs count each version's tokens, so where one gives way to the next is placed in proportion.</p>
+<input id="find" type="search" placeholder="Show only the groups that contain..." aria-label="Search">"""
+
+
+def _summary(runs: Sequence[Digest]) -> str:
+    columns = [_figures(run) for run in runs]
+    head = "".join(
+        f'<th style="color:{charts.colour(n)}">{escape(run.name)}</th>' for n, run in enumerate(runs)
+    )
+    rows = (
+        f"<tr><th>{name}</th>{''.join(f'<td>{escape(each.get(name, _NONE))}</td>' for each in columns)}</tr>"
+        for name in max(columns, key=len)
+    )
+    return f"<table><tr><th></th>{head}</tr>{''.join(rows)}</table>"
+
+
+_NONE = "none yet"
+
+
+def _figures(run: Digest) -> dict[str, str]:
+    steps = run.steps
+    figures = {"steps": f"{len(steps):,}" + ("" if "finished" in run.record else ", unfinished")}
+    if not steps:
+        return figures
+    seconds = max(steps[-1]["elapsed"], 1e-4)
+    rewards = [y for _, y in _points(steps, "step", "reward_mean")]
+    ends = " \N{RIGHTWARDS ARROW} ".join(
+        f"{statistics.fmean(each):.3f}" for each in (rewards[:4], rewards[-4:]) if each
+    )
+    return figures | {
+        "training time": f"{seconds:,.0f} s",
+        "reward, first and last four steps": ends or "none",
+        "trained tokens a second": f"{sum(step['completion_tokens'] for step in steps) / seconds:,.0f}",
+        "learner busy": f"{sum(step['train_seconds'] for step in steps) / seconds:.0%}",
+        "lag": f"{statistics.fmean(step['lag_mean'] for step in steps):.2f} on average, "
+        f"{max(step['lag_max'] for step in steps)} at most, within {steps[-1]['max_staleness']}",
+    }
+
+
+def _learning(runs: Sequence[Digest]) -> Iterator[str]:
+    yield _plot(runs, "Reward", "reward_mean")
+    yield charts.lines("Reward", "seconds", [_points(run.steps, "elapsed", "reward_mean") for run in runs])
+    for name in dict.fromkeys(line["name"] for run in runs for line in run.evals):
+        results = ([line for line in run.evals if line["name"] == name] for run in runs)
+        yield charts.lines(
+            f"Evaluation: {name}", "version", [_points(r, "version", "reward_mean") for r in results]
+        )
+    yield _plot(runs, "Completion length", "length_mean")
+    yield _plot(runs, "Entropy", "entropy")
+
+
+def _staleness(runs: Sequence[Digest]) -> Iterator[str]:
+    yield _plot(runs, "Mean lag", "lag_mean")
+    yield _plot(runs, "Logprob gap between sampler and learner", "logprob_gap_mean")
+    yield charts.shares(
+        "Trained trajectories", [{f"lag {lag}": n for lag, n in run.lags.items()} for run in runs]
+    )
+    yield charts.shares("Groups", [run.outcomes for run in runs])
+
+
+def _graph(run: Digest) -> str:
+    settings = run.record.get("settings", {})
+    edges = "".join(
+        f"<li>{escape(edge.replace('->', chr(0x2192)))}</li>" for edge in settings.get("edges", ())
+    )
+    dump = escape(json.dumps(settings, indent=2))
+    whole = f"<details><summary>All settings</summary><pre>{dump}</pre></details>"
+    return f"<div><h3>{escape(run.name)}</h3><ul>{edges}</ul>{whole}</div>"
+
+
+def _samples(run: Digest) -> str:
+    return f"<div><h3>{escape(run.name)}</h3>{''.join(map(_group, run.samples))}</div>"
+
+
+def _group(line: Line) -> str:
+    fate = f"step {line['step']}" if line["step"] else line["outcome"]
+    rewards = " ".join(_reward(each) for each in line["trajectories"][:SAMPLE_SIZE])
+    summary = escape(f"{fate}: {line['source']} row {line['row']}, rewards {rewards}")
+    reason = f"<pre>{escape(line['reason'][:SAMPLE_LENGTH])}</pre>" if line.get("reason") else ""
+    texts = "".join(map(_trajectory, line["trajectories"][:SAMPLE_SIZE]))
+    return f'<details class="group"><summary>{summary}</summary>{reason}{texts}</details>'
+
+
+def _trajectory(trajectory: Line) -> str:
+    text, spans = trajectory["text"], trajectory["versions"]
+    total = sum(count for _, count in spans) or 1
+    ends = [
+        min(len(text) * n // total, SAMPLE_LENGTH) for n in itertools.accumulate(count for _, count in spans)
+    ]
+    pieces = "".join(
+        f'<span style="background:{charts.colour(int(version))}40" title="version {int(version)}">'
+        f"{escape(text[start:end])}</span>"
+        for (version, _), (start, end) in zip(spans, itertools.pairwise([0, *ends]), strict=True)
+    )
+    versions = ", ".join(f"{count} tokens of version {version}" for version, count in spans)
+    more = "\N{HORIZONTAL ELLIPSIS}" * (len(text) > SAMPLE_LENGTH)
+    return f"<small>reward {_reward(trajectory)}; {escape(versions)}</small><pre>{pieces}{more}</pre>"
+
+
+def _reward(trajectory: Line) -> str:
+    return "none" if trajectory["reward"] is None else f"{trajectory['reward']:.3g}"
+
+
+def _plot(runs: Sequence[Digest], title: str, metric: str) -> str:
+    return charts.lines(title, "step", [_points(run.steps, "step", metric) for run in runs])
+
+
+def _points(lines: Sequence[Line], x: str, y: str) -> list[charts.Point]:
+    return [(line[x], line[y]) for line in lines if line.get(y) is not None]
+
+
+def _grid(cells: Any) -> str:
+    content = "".join(cells)
+    return content and f'<div class="columns">{content}</div>'
