@@ -3,7 +3,7 @@
 import asyncio
 import math
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -22,8 +22,8 @@ from asyncrl.runfolder import RunFolder
 from asyncrl.schedules import SCHEDULES, Schedule, rate_at
 from asyncrl.seeds import derive_seed
 from asyncrl.training import Rendezvous, TrainerFactory, TrainerSettings, build_trainer
-from asyncrl.training.batching import Truncation, check_lag, prepare, sampled_entropy
-from asyncrl.training.packing import Pack, pack_for_ranks
+from asyncrl.training.batching import Truncation
+from asyncrl.training.step import Recipe, Share
 from asyncrl.training.totals import Totals, summarise
 from asyncrl.weights import Collective, Device, Ipc
 from asyncrl.wire import Batch
@@ -119,7 +119,8 @@ class LearnerActor(Actor):
         self._settings = settings
         self._folder = folder
         self._checkpoint = checkpoint
-        self._advantage, self._loss = objective(spec)
+        truncation = Truncation(spec.mask_truncated, spec.truncation_penalty)
+        self._recipe = Recipe(*objective(spec), truncation, spec.updates_per_batch, spec.max_grad_norm)
         self._thread = ThreadPoolExecutor(1, "trainer")  # one thread, so two collectives never interleave
         self._stepping = asyncio.Lock()  # and one step, so every rank gets its calls in the same order
         self._snapshots: dict[int, Snapshot] = {}
@@ -188,21 +189,26 @@ class LearnerActor(Actor):
                 raise RuntimeError(f"was given step {batch.step} at version {self._version}")
             spec = self._spec
             lr = (spec.lr or 0) * rate_at(batch.step, self._steps, spec.warmup_steps, spec.schedule)
-            updates, entropy = await self._compute(self._share_out, batch)
-            shares = zip(self._ranks, zip(*updates, strict=True), strict=True)
-            results = await together(*(rank.train(share, lr) for rank, share in shares))
+            budget, ranks = self._settings.token_budget, self._settings.ranks
+            shares, entropy = await self._compute(self._recipe.share_out, batch, budget, ranks)
+            results = await together(
+                *(rank.train(share, lr) for rank, share in zip(self._ranks, shares, strict=True))
+            )
 
-            grad_norm = sum(results[0][1]) / len(updates)
+            updates = results[0]
+            grad_norm = sum(norm for _, norm in updates) / len(updates)
             self._skipped = 0 if math.isfinite(grad_norm) else self._skipped + 1
             if self._skipped == MAX_SKIPPED_STEPS:
                 raise RuntimeError(f"the gradient was not finite in {self._skipped} steps in a row")
-            metrics = summarise([part for parts, _ in results for part in parts], len(updates))
+            metrics = summarise([totals for rank in results for totals, _ in rank], len(updates))
             metrics |= {"entropy": entropy, "learner_peak_bytes": self._trainer.peak_memory()}
             return metrics | {"lr": lr, "grad_norm": grad_norm, "skipped": self._skipped > 0}
 
-    async def train(self, updates: Sequence[list[Pack]], lr: float) -> tuple[list[Totals], list[float]]:
-        """This rank's part of a step: its packs for each update. Gives their totals and gradient norms."""
-        result = await self._compute(self._train, updates, lr)
+    async def train(self, share: Share, lr: float) -> list[tuple[Totals, float]]:
+        """This rank's part of a step."""
+        seed = derive_seed(self._settings.seed, self._version, self._settings.rank)
+        await self._compute(self._trainer.seed, seed)
+        result = await self._compute(self._recipe.train, self._trainer, share, lr)
         self._version += 1
         await self._take_snapshot()
         return result
@@ -255,33 +261,6 @@ class LearnerActor(Actor):
             await together(*(rank.save(str(draft.trainer)) for rank in self._ranks))
             await self._compute(checkpoints.commit, draft, desk, self._spec.keep_checkpoints)
             self._saved = self._version
-
-    def _share_out(self, batch: Batch) -> tuple[list[list[list[Pack]]], float]:
-        """Each update's packs for each rank; and the batch's entropy."""
-        spec, groups = self._spec, [parcel.open() for parcel in batch.parcels]
-        check_lag(groups, batch.step, batch.max_staleness)
-        truncation = Truncation(spec.mask_truncated, spec.truncation_penalty)
-        count = min(spec.updates_per_batch, len(groups))
-        data = (
-            prepare(groups[n::count], self._advantage, self._loss, truncation, self._version)
-            for n in range(count)
-        )
-        updates = [pack_for_ranks(each, self._settings.token_budget, self._settings.ranks) for each in data]
-        return updates, sampled_entropy(groups)
-
-    def _train(self, updates: Sequence[list[Pack]], lr: float) -> tuple[list[Totals], list[float]]:
-        trainer, (first, *later) = self._trainer, updates
-        trainer.seed(derive_seed(self._settings.seed, self._version, self._settings.rank))
-        if "start_logprobs" in self._loss.needs:  # the first update computes its own
-            for packs in later:
-                for pack, logprobs in zip(packs, trainer.forward(packs), strict=True):
-                    pack.columns["start_logprobs"] = logprobs
-        totals = [trainer.forward_backward(first, self._loss)]
-        norms = [trainer.optim_step(lr, self._spec.max_grad_norm)]
-        for packs in later:
-            totals.append(trainer.forward_backward(packs, self._loss, moved=True))
-            norms.append(trainer.optim_step(lr, self._spec.max_grad_norm))
-        return totals, norms
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
         self._computing += 1

@@ -11,8 +11,9 @@ from asyncrl.evaluation import Evaluation
 from asyncrl.lora import Lora
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.messages import Group, Lease, Sampling, TokenSequence, Trajectory
-from asyncrl.policy import LimitReached, Limits, Policy, Reply
+from asyncrl.policy import LimitReached, Limits, Policy
 from asyncrl.rewards import Reward
+from asyncrl.turns import Reply
 
 __all__ = [
     "Advantage",

@@ -18,7 +18,7 @@ _PREFIX = "base_model.model."
 _NEVER = ("gate", "router", "shared_expert_gate")  # what routes to experts, which engines cannot adapt
 
 
-def attach(model: Any, lora: Lora, dtype: torch.dtype) -> Any:
+def attach(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
     """Freeze the model, and add an adapter that changes nothing yet. Gives its config."""
     head = model.get_output_embeddings()
     linear = (
@@ -32,7 +32,12 @@ def attach(model: Any, lora: Lora, dtype: torch.dtype) -> Any:
     targets = sorted(lora.targets or names)
     config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
     inject_adapter_in_model(config, model.requires_grad_(False))
-    for parameter in tensors(model).values():
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in tensors(model).items():
+        if ".lora_A." in name and parameter.is_cpu:  # peft's own draw, but from no state that others share
+            parameter.data = nn.init.kaiming_uniform_(
+                torch.empty(parameter.shape), 5**0.5, generator=generator
+            )
         parameter.data = parameter.data.to(dtype)
     model.eval()
     return config

@@ -13,8 +13,9 @@ import msgspec
 from msgspec import Struct
 
 from asyncrl.errors import brief
-from asyncrl.policy import LimitReached, Policy, Reply
+from asyncrl.policy import LimitReached, Policy
 from asyncrl.toolcalls import parse_calls
+from asyncrl.turns import Reply
 
 if TYPE_CHECKING:
     from aiohttp import web

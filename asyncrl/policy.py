@@ -3,20 +3,19 @@
 import asyncio
 import math
 import time
-from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from msgspec import Struct, structs
 
-from asyncrl.chat import Messages, Tools
+from asyncrl.chat import Messages
 from asyncrl.engines import Engine, Request, Sample
 from asyncrl.errors import require, require_count, require_positive
-from asyncrl.messages import Finish, Sampling, TokenSequence, Trajectory, is_valid, merge_spans
+from asyncrl.messages import Sampling, Trajectory, is_valid
 from asyncrl.seeds import derive_seed
-from asyncrl.toolcalls import Message, ToolCall, calls_of, normalise, parse_calls
+from asyncrl.toolcalls import normalise, parse_calls
+from asyncrl.turns import Asked, Reply, Turn, carried_on, sequences
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -37,52 +36,6 @@ class LimitReached(ValueError):
     """The episode may take no more turns."""
 
 
-class Reply(Struct, frozen=True):
-    """One turn of the model."""
-
-    text: str  # without special tokens, and cut at the end of a stop string
-    tokens: list[int]  # exactly as sampled
-    logprobs: list[float]
-    finish: Finish
-    prompt_length: int  # in tokens
-    stop: str | None = None  # the stop string that ended it
-    tool_calls: tuple[ToolCall, ...] = ()
-
-    @property
-    def message(self) -> dict[str, Any]:
-        """To append to the conversation."""
-        if not self.tool_calls:
-            return {"role": "assistant", "content": self.text}
-        calls = [{"type": "function", "function": call.as_dict()} for call in self.tool_calls]
-        return {"role": "assistant", "content": parse_calls(self.text)[0], "tool_calls": calls}
-
-
-class _Asked(Struct, frozen=True):
-    messages: list[Message]
-    tools: Tools
-    rendered: str
-
-
-class _Turn(Struct, frozen=True):
-    prompt: tuple[int, ...]
-    sample: Sample
-    reply: Reply
-    asked: _Asked | None  # if its prompt came from messages
-
-    @property
-    def tokens(self) -> tuple[int, ...]:
-        return (*self.prompt, *self.sample.tokens)
-
-    def said(self, message: Message) -> bool:
-        """Whether this message is the reply, as an agent would hand it back."""
-        texts = (self.reply.text, self.reply.text.removesuffix(self.reply.stop or ""))
-        forms = [form for text in texts for form in ((text, ()), parse_calls(text))]
-        return message["role"] == "assistant" and any(
-            (words.strip(), calls) == (message["content"].strip(), calls_of(message))
-            for words, calls in forms
-        )
-
-
 class Policy:
     """Samples from the model, and records each turn for training."""
 
@@ -99,7 +52,7 @@ class Policy:
         self._engine, self._sampling, self._seed = engine, sampling, seed
         self._limits, self._serve = limits, serve
         self._began = time.monotonic()
-        self._turns: list[_Turn] = []
+        self._turns: list[Turn] = []
         self._requests: list[Request] = []
         self._promised = 0  # tokens that were sampled, or that a turn under way may sample
         self._under_way: set[asyncio.Future[None]] = set()
@@ -123,8 +76,8 @@ class Policy:
             if isinstance(messages, str)
             else [*map(normalise, messages)]
         )
-        asked = _Asked(plain, list(tools), chat.render(plain, tools))
-        prompt = self._carried_on(asked) or chat.start(asked.rendered)
+        asked = Asked(plain, list(tools), chat.render(plain, tools))
+        prompt = carried_on(self._turns, asked, chat) or chat.start(asked.rendered)
         return await self._take_turn(prompt, asked, max_new_tokens, stop)
 
     async def sample(
@@ -154,21 +107,14 @@ class Policy:
                 raise
 
     def trajectory(self) -> Trajectory:
-        """The episode so far. A turn whose prompt extends no earlier sequence starts a new one."""
+        """The episode so far."""
         if self._built is not None and self._built.info is self.info:
             return self._built
-        runs: list[list[_Turn]] = []
-        for turn in self._turns:
-            extended = (run for run in reversed(runs) if turn.prompt[: len(t := run[-1].tokens)] == t)
-            if run := next(extended, None):
-                run.append(turn)
-            else:
-                runs.append([turn])
-        sequences = [_sequence(run) for run in runs]
-        if self._refusal and sequences:
-            sequences[-1] = structs.replace(sequences[-1], finish="length")
+        made = sequences(self._turns)
+        if self._refusal and made:
+            made[-1] = structs.replace(made[-1], finish="length")
         text = "\n".join(turn.reply.text for turn in self._turns)
-        self._built = Trajectory(tuple(sequences), text, info=self.info)
+        self._built = Trajectory(tuple(made), text, info=self.info)
         return self._built
 
     @property
@@ -184,21 +130,6 @@ class Policy:
         return (
             isinstance(error, LimitReached) or self._refusal in str(error) or any(map(self._is_limit, inside))
         )
-
-    def _carried_on(self, asked: _Asked) -> tuple[int, ...] | None:
-        """The tokens of the turn that this conversation goes on from, and then those of the rest."""
-        for turn in reversed(self._turns):
-            before = turn.asked
-            if before is None or (place := len(before.messages)) >= len(asked.messages):
-                continue
-            reply = asked.messages[place]
-            same = asked.messages[:place] == before.messages and turn.said(reply)
-            # A template may rewrite earlier turns, as when it drops their reasoning.
-            kept = asked.rendered.startswith(before.rendered)
-            if same and kept and reply["content"].strip() in asked.rendered[len(before.rendered) :]:
-                rest = self._engine.chat.after_reply(asked.messages, place, asked.tools, turn.tokens[-1])
-                return None if rest is None else turn.tokens + rest
-        return None
 
     def _room(self, prompt: tuple[int, ...]) -> int:
         """How many tokens the next turn may have."""
@@ -230,7 +161,7 @@ class Policy:
             ended.set_result(None)
 
     async def _take_turn(
-        self, prompt: tuple[int, ...], asked: _Asked | None, limit: int | None, stop: Sequence[str] | None
+        self, prompt: tuple[int, ...], asked: Asked | None, limit: int | None, stop: Sequence[str] | None
     ) -> Reply:
         engine, sampling = self._engine, self._sampling
         if not prompt:
@@ -257,18 +188,6 @@ class Policy:
         reply = Reply(
             text, list(sample.tokens), sample.logprobs, sample.finish, len(prompt), stopped_by, calls
         )
-        self._turns.append(_Turn(prompt, sample, reply, asked))
+        self._turns.append(Turn(prompt, sample, reply, asked))
         self._built = None
         return reply
-
-
-def _sequence(turns: list[_Turn]) -> TokenSequence:
-    tokens = np.array(turns[-1].tokens, np.int32)
-    mask = np.zeros(len(tokens), bool)
-    logprobs = np.zeros(len(tokens), np.float32)
-    for turn in turns:
-        sampled = slice(len(turn.prompt), len(turn.prompt) + len(turn.sample.tokens))
-        mask[sampled] = True
-        logprobs[sampled] = array("f", turn.sample.logprobs)
-    versions = merge_spans([span for turn in turns for span in turn.sample.versions])
-    return TokenSequence(tokens, mask, logprobs, versions, turns[-1].sample.finish)

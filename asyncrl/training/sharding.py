@@ -50,8 +50,7 @@ def _build(settings: TrainerSettings, dtype: torch.dtype) -> Scorer:
         scorer = Scorer(models.skeleton(config[0], dtype, settings.options))
     scorer.model.set_attn_implementation(models.ATTENTION)
     if settings.lora:
-        torch.manual_seed(settings.seed)
-        scorer.adapter_config = adapters.attach(scorer.model, settings.lora, torch.float32)
+        scorer.adapter_config = adapters.attach(scorer.model, settings.lora, torch.float32, settings.seed)
     return scorer
 
 

@@ -1,0 +1,99 @@
+"""An episode's turns: how one carries on from another, and the sequences that they make."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+
+from asyncrl.chat import Chat, Tools
+from asyncrl.engines import Sample
+from asyncrl.messages import Finish, TokenSequence, merge_spans
+from asyncrl.toolcalls import Message, ToolCall, calls_of, parse_calls
+
+
+class Reply(Struct, frozen=True):
+    """One turn of the model."""
+
+    text: str  # without special tokens, and cut at the end of a stop string
+    tokens: list[int]  # exactly as sampled
+    logprobs: list[float]
+    finish: Finish
+    prompt_length: int  # in tokens
+    stop: str | None = None  # the stop string that ended it
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To append to the conversation."""
+        if not self.tool_calls:
+            return {"role": "assistant", "content": self.text}
+        calls = [{"type": "function", "function": call.as_dict()} for call in self.tool_calls]
+        return {"role": "assistant", "content": parse_calls(self.text)[0], "tool_calls": calls}
+
+
+class Asked(Struct, frozen=True):
+    messages: list[Message]
+    tools: Tools
+    rendered: str
+
+
+class Turn(Struct, frozen=True):
+    prompt: tuple[int, ...]
+    sample: Sample
+    reply: Reply
+    asked: Asked | None  # if its prompt came from messages
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return (*self.prompt, *self.sample.tokens)
+
+    def said(self, message: Message) -> bool:
+        """Whether this message is the reply, as an agent would hand it back."""
+        texts = (self.reply.text, self.reply.text.removesuffix(self.reply.stop or ""))
+        forms = [form for text in texts for form in ((text, ()), parse_calls(text))]
+        return message["role"] == "assistant" and any(
+            (words.strip(), calls) == (message["content"].strip(), calls_of(message))
+            for words, calls in forms
+        )
+
+
+def carried_on(turns: Sequence[Turn], asked: Asked, chat: Chat) -> tuple[int, ...] | None:
+    """The tokens of the turn that this conversation goes on from, and then those of the rest."""
+    for turn in reversed(turns):
+        before = turn.asked
+        if before is None or (place := len(before.messages)) >= len(asked.messages):
+            continue
+        reply = asked.messages[place]
+        same = asked.messages[:place] == before.messages and turn.said(reply)
+        # A template may rewrite earlier turns, as when it drops their reasoning.
+        kept = asked.rendered.startswith(before.rendered)
+        if same and kept and reply["content"].strip() in asked.rendered[len(before.rendered) :]:
+            rest = chat.after_reply(asked.messages, place, asked.tools, turn.tokens[-1])
+            return None if rest is None else turn.tokens + rest
+    return None
+
+
+def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
+    """A turn whose prompt extends no earlier sequence starts a new one."""
+    runs: list[list[Turn]] = []
+    for turn in turns:
+        extended = (run for run in reversed(runs) if turn.prompt[: len(t := run[-1].tokens)] == t)
+        if run := next(extended, None):
+            run.append(turn)
+        else:
+            runs.append([turn])
+    return [_sequence(run) for run in runs]
+
+
+def _sequence(turns: list[Turn]) -> TokenSequence:
+    tokens = np.array(turns[-1].tokens, np.int32)
+    mask = np.zeros(len(tokens), bool)
+    logprobs = np.zeros(len(tokens), np.float32)
+    for turn in turns:
+        sampled = slice(len(turn.prompt), len(turn.prompt) + len(turn.sample.tokens))
+        mask[sampled] = True
+        logprobs[sampled] = array("f", turn.sample.logprobs)
+    versions = merge_spans([span for turn in turns for span in turn.sample.versions])
+    return TokenSequence(tokens, mask, logprobs, versions, turns[-1].sample.finish)
