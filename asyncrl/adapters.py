@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -20,6 +18,8 @@ _NEVER = ("gate", "router", "shared_expert_gate")  # what routes to experts, whi
 
 def attach(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
     """Freeze the model, and add an adapter that changes nothing yet. Gives its config."""
+    from peft import LoraConfig, inject_adapter_in_model  # it is slow to import
+
     head = model.get_output_embeddings()
     linear = (
         name for name, each in model.named_modules() if isinstance(each, nn.Linear) and each is not head
@@ -51,6 +51,8 @@ def tensors(model: nn.Module) -> dict[str, nn.Parameter]:
 @contextmanager
 def switched_off(model: nn.Module) -> Iterator[None]:
     """Inside, the model is its base again."""
+    from peft.tuners.lora import LoraLayer
+
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
     for layer in layers:
         layer.enable_adapters(False)

@@ -194,10 +194,12 @@ def test_what_is_over_a_limit_is_refused(tmp_path, monkeypatch):
         load_rows(tmp_path / "a.jsonl")
 
 
-def test_rows_are_a_list_that_travels_without_its_contents(tmp_path):
+def test_rows_are_a_list_that_travels_without_its_contents_if_large(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text(JSONL * 100)
     rows = load_rows(tmp_path / "a.jsonl")
     assert (len(rows), rows[-1], rows[2:4]) == (800, ROWS[-1], ROWS[2:4])
+    assert pickle.loads(pickle.dumps(rows)) == ROWS * 100
+    monkeypatch.setattr("asyncrl.data.rows.SMALL", 1000)
     assert len(sent := pickle.dumps(rows)) < 500
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)[793]['answer'])"
     assert subprocess.check_output([sys.executable, "-c", code], input=sent) == b"007\n"

@@ -4,21 +4,28 @@ import itertools
 import pickle
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, overload
+from typing import Any, SupportsIndex, overload
 
 from asyncrl.sharedfile import SharedFile
 
 _ENTRY = struct.Struct("qqq")  # where a row starts, its size, and its line in the file that it came from
 _BLOCK = 256  # rows
+SMALL = 32 << 20  # bytes
 
 
 class Rows(Sequence[dict[str, Any]]):
     """A read-only list. A copy in another process of this node sees the rows that are added later."""
 
     def __init__(self, place: str = "") -> None:
-        """`place` is how a row's line is announced: "train.csv, line"."""
+        """`place` is how a row's line is announced: "train.csv, line". Rows that may grow have none."""
         self._place = place
         self._data, self._index = SharedFile(), SharedFile()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A small file's rows travel whole, so that their reader needs no access to this process's files."""
+        if self._place and self._data.size <= SMALL:
+            return list, (list(self),)
+        return super().__reduce_ex__(protocol)
 
     def __len__(self) -> int:
         return self._index.size // _ENTRY.size

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from asyncrl import models
+from asyncrl import adapters, models
 from asyncrl.chat import Chat, load_tokenizer
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.engines.decoder import Decoder, Stream
@@ -138,7 +138,5 @@ def _changing_weights(model: Any, settings: EngineSettings) -> dict[str, Any]:
         model.load_adapter(settings.adapter)
     if not settings.lora:
         return dict(model.named_parameters())
-    from asyncrl import adapters  # peft is slow to import
-
     adapters.attach(model, settings.lora, model.dtype)
     return adapters.tensors(model.requires_grad_(False))

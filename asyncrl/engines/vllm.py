@@ -25,7 +25,7 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from asyncrl import models
+from asyncrl import adapters, models
 from asyncrl.chat import Chat, load_tokenizer
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.errors import ConfigError, require
@@ -160,9 +160,7 @@ class _Adapter:
     """The live adapter has one id, and each version takes its place, so requests in flight move on to it."""
 
     def __init__(self, settings: EngineSettings, arguments: AsyncEngineArgs) -> None:
-        from asyncrl import adapters  # peft is slow to import
-
-        self._write, self._fixed, self.shapes = adapters.write, settings.adapter, {}
+        self._fixed, self.shapes = settings.adapter, {}
         if settings.lora:
             model = models.skeleton(settings.model, torch.float32, settings.options)
             self._config = adapters.attach(model, settings.lora, torch.float32)
@@ -181,7 +179,7 @@ class _Adapter:
             if not self._fixed:
                 zeros = ((name, torch.zeros(shape)) for name, shape in self.shapes.items())
                 tensors = receive(weights, torch.device("cpu")) if weights else zeros
-                await asyncio.to_thread(lambda: self._write(Path(folder), self._config, dict(tensors)))
+                await asyncio.to_thread(lambda: adapters.write(Path(folder), self._config, dict(tensors)))
             began = time.monotonic()
             await llm.add_lora(LoRARequest("live", 1, self._fixed or folder, load_inplace=True))
             return time.monotonic() - began
