@@ -3,6 +3,7 @@
 python examples/calculator.py [MODEL] [STEPS]
 """
 
+import json
 import operator
 import random
 import sys
@@ -25,14 +26,15 @@ def used_the_tool(completion, row, trajectory):
     return float(trajectory.info.get("tool_calls", 0) > trajectory.info.get("tool_errors", 0))
 
 
-# A model this small was never taught to call tools, so it is shown once.
-CALL = '<tool_call>{"name": "calculate", "arguments": {"a": 12, "op": "*", "b": 34}}</tool_call>'
-SHOWN = [
-    {"role": "user", "content": "What is 12 * 34?"},
-    {"role": "assistant", "content": CALL},
-    {"role": "tool", "content": "408"},
-    {"role": "assistant", "content": "It is 408."},
-]
+def shown(a, b):
+    """A model this small was never taught to call tools, so it is shown how."""
+    call = json.dumps({"name": "calculate", "arguments": {"a": a, "op": "*", "b": b}})
+    return [
+        {"role": "user", "content": f"What is {a} * {b}?"},
+        {"role": "assistant", "content": f"<tool_call>{call}</tool_call>"},
+        {"role": "tool", "content": str(a * b)},
+        {"role": "assistant", "content": f"It is {a * b}."},
+    ]
 
 
 def problems():
@@ -40,16 +42,14 @@ def problems():
     rng = random.Random(0)
     while True:
         a, b = rng.randint(11, 99), rng.randint(11, 99)
-        yield {"prompt": [*SHOWN, {"role": "user", "content": f"What is {a} * {b}?"}], "answer": a * b}
+        yield {"prompt": [*shown(12, 34), *shown(56, 17), shown(a, b)[0]], "answer": a * b}
 
 
 env = ToolUse([calculate], ["gsm8k", Reward(used_the_tool, weight=0.2)])
 
 graph = Pipeline()
 generator = graph.add(Generator(model, env, limits=Limits(turns=3, tokens=80)))
-buffer = graph.add(
-    Buffer(problems(), groups_per_step=2, sampling=Sampling(max_new_tokens=48, temperature=0.7))
-)
+buffer = graph.add(Buffer(problems(), groups_per_step=2, sampling=Sampling(max_new_tokens=48)))
 learner = graph.add(Learner(model, lr=2e-5, checkpoint_every=0))
 graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)
 graph.run(steps=steps)
