@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
+import msgspec
+
 from asyncrl.toolcalls import Message, spell_out
 
 Messages = Sequence[Mapping[str, Any]]
@@ -25,7 +27,7 @@ class Chat:
 
     def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """The text that asks for the assistant's next turn. Without a template, the contents alone."""
-        return self._render(json.dumps([messages, tools], default=_plain))
+        return self._render(_ENCODER.encode([messages, tools]))
 
     def after_reply(
         self, messages: Sequence[Message], place: int, tools: Tools, last_token: int
@@ -54,7 +56,7 @@ class Chat:
         )
         return text
 
-    def _render_json(self, dumped: str) -> str:
+    def _render_json(self, dumped: bytes) -> str:
         messages, tools = json.loads(dumped)
         if not self._knows_tools:
             messages, tools = spell_out(messages, tools), None
@@ -72,6 +74,9 @@ class Chat:
 def _plain(value: Any) -> Any:
     """An agent may hand back the objects of its client library."""
     return value.model_dump() if hasattr(value, "model_dump") else dict(value)
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_plain)
 
 
 def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class Trajectory(Struct, frozen=True, eq=False):
 
     def scored(self, score: Score) -> Self:
         """A copy with this reward: a number, a dict of named parts to be summed, or None for no reward."""
-        if isinstance(score, Mapping):
+        if type(score) is not float and isinstance(score, Mapping):
             parts = {str(name): as_reward(value) for name, value in score.items()}
             return structs.replace(self, reward=sum(parts.values(), 0.0), parts=parts)
         return structs.replace(self, reward=None if score is None else as_reward(score), parts={})
@@ -143,7 +143,9 @@ def is_valid(reward: float | None) -> bool:
 
 
 def as_reward(value: Any) -> float:
+    if type(value) is float and math.isfinite(value):
+        return value
     with suppress(OverflowError):
-        if isinstance(value, float | Real | Decimal | np.bool_) and math.isfinite(value):
+        if isinstance(value, Real | Decimal | np.bool_) and math.isfinite(value):
             return float(value)
     raise ValueError(f"a reward must be a finite number, not {value!r:.60}")

@@ -35,7 +35,7 @@ class Means:
         return {"reward_mean": None, **means}
 
     def _add(self, name: str, value: object) -> None:
-        if isinstance(value, int | float) and math.isfinite(value):
+        if isinstance(value, (float, int)) and math.isfinite(value):
             self._sums[name] += value
             self._counts[name] += 1
 

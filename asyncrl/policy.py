@@ -174,7 +174,8 @@ class Policy:
             await asyncio.wait(self._under_way, return_when=asyncio.FIRST_COMPLETED)
         limit = min(self._room(prompt), limit)
         stop = sampling.stop if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
-        sampling = structs.replace(sampling, max_new_tokens=limit, stop=stop)
+        if (limit, stop) != (sampling.max_new_tokens, sampling.stop):
+            sampling = structs.replace(sampling, max_new_tokens=limit, stop=stop)
 
         request = Request(prompt, sampling, derive_seed(self._seed, len(self._requests)))
         self._requests.append(request)

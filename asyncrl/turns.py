@@ -77,6 +77,8 @@ def carried_on(turns: Sequence[Turn], asked: Asked, chat: Chat) -> tuple[int, ..
 
 def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
     """A turn whose prompt extends no earlier sequence starts a new one."""
+    if len(turns) == 1:
+        return [_sequence(turns)]
     runs: list[list[Turn]] = []
     for turn in turns:
         extended = (run for run in reversed(runs) if turn.prompt[: len(t := run[-1].tokens)] == t)
@@ -87,8 +89,10 @@ def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
     return [_sequence(run) for run in runs]
 
 
-def _sequence(turns: list[Turn]) -> TokenSequence:
-    tokens = np.array(turns[-1].tokens, np.int32)
+def _sequence(turns: Sequence[Turn]) -> TokenSequence:
+    last = turns[-1]
+    # `array` reads Python's numbers several times as fast as numpy does.
+    tokens = np.frombuffer(array("i", [*last.prompt, *last.sample.tokens]), np.int32)
     mask = np.zeros(len(tokens), bool)
     logprobs = np.zeros(len(tokens), np.float32)
     for turn in turns:

@@ -1,6 +1,7 @@
 """An environment's rewards: their weighted sum, and what counts as a failure."""
 
 import asyncio
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -104,10 +105,12 @@ class Rewards:
             if len(results) > 1:
                 result = {f"{name}/{part}".removesuffix("/"): value for part, value in result.items()}
             total |= result
-        return total.get(_WHOLE, total or RewardError("no reward gave a number", invalid=True))
+        return total.get(_WHOLE, total) if total else RewardError("no reward gave a number", invalid=True)
 
 
 def _parts(reward: Reward, value: Any) -> Parts | RewardError:
+    if type(value) is float and math.isfinite(weighted := reward.weight * value):
+        return {_WHOLE: weighted}
     if value is None and reward.style == "trl":  # there it means "this reward is not for this row"
         return {}
     if reward.style == "verl" and isinstance(value, Mapping):  # the rest is only for its logs

@@ -91,7 +91,7 @@ def _data(
     for trajectory, value in zip(group.trajectories, values, strict=True):
         if truncation.mask and trajectory.truncated:
             continue
-        each = [value] * len(trajectory.sequences) if isinstance(value, Real | float | int) else value
+        each = [value] * len(trajectory.sequences) if isinstance(value, (float, int, Real)) else value
         for sequence, advantages in zip(trajectory.sequences, each, strict=True):
             if datum := _datum(
                 sequence, np.asarray(advantages, np.float32), group.lease.sampling.temperature, version
@@ -134,7 +134,7 @@ def _lags(sequence: TokenSequence, mask: Array, targets: int, version: int) -> A
 
 def sampled_entropy(groups: Sequence[Group]) -> float:
     """The mean surprise of the sampled tokens, which estimates the entropy at no cost."""
-    logprobs = np.concatenate(
-        [s.logprobs[s.mask] for g in groups for t in g.trajectories for s in t.sequences]
-    )
-    return -float(logprobs[np.isfinite(logprobs)].mean())
+    sequences = [sequence for group in groups for each in group.trajectories for sequence in each.sequences]
+    logprobs = np.concatenate([sequence.logprobs for sequence in sequences])
+    mask = np.concatenate([sequence.mask for sequence in sequences])
+    return -float(logprobs[mask & np.isfinite(logprobs)].mean())
