@@ -21,13 +21,21 @@ preflight.check_model = lambda graph: ModelShape(2, 64, 128, 32, 320, 10**5)
 cluster.survey = lambda: Hardware(1, int(ray.cluster_resources().get("GPU", 0)), 80 << 30)
 
 
+def seconds(prompt):
+    """The worker's engine holds on to a row, so that the run cannot end without noticing the cut."""
+    if int(prompt[4:]) >= 10 and ray.util.get_node_ip_address() != address.partition(":")[0]:
+        (out / "held").touch()
+        return 1000
+    return 0.1
+
+
 def cut_the_link():
-    while not (out / "metrics.jsonl").exists() or (out / "metrics.jsonl").read_text().count("\n") < 5:
+    while not (out / "held").exists():
         time.sleep(0.1)
     subprocess.run(["ip", "-n", worker, "link", "set", "wire", "down"], check=True)
 
 
 threading.Thread(target=cut_the_link, daemon=True).start()
-generators = {"engine": partial(ScriptedEngine, seconds=lambda prompt: 0.1), "replicas": 2}
+generators = {"engine": partial(ScriptedEngine, seconds=seconds), "replicas": 2}
 graph = pipeline(60, generator=generators, learner={"ranks": 2}, step_seconds=0.1)
 graph.run(out=out, address=address, node_timeout=120, stall_timeout=150)
