@@ -1,20 +1,21 @@
 """The generator: it owns an engine, the episodes in flight, and the version that it has loaded."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import asynccontextmanager, closing
 from typing import Any, ClassVar
 
-from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, Port, calm_the_collector, together
+from asyncrl.actors.base import Cargo, Node, PeerLost, Peers, Port, together
 from asyncrl.actors.outlet import Outlet
+from asyncrl.actors.sampler import Sampler
 from asyncrl.endpoint import Endpoints
-from asyncrl.engines import EngineFactory, EngineSettings, build_engine
+from asyncrl.engines import EngineFactory, EngineSettings
 from asyncrl.envs import Env, Rollout, SingleTurn
 from asyncrl.envs.base import check_env
 from asyncrl.errors import require, require_choice, require_count, require_positive
 from asyncrl.policy import Limits
-from asyncrl.queues import Queue
+from asyncrl.queues import Queue, Signal
 from asyncrl.rollout import GroupRollout, Setting
 from asyncrl.sharedfile import SharedFile
 from asyncrl.weights import Device, Layout, Spool, Weights
@@ -55,15 +56,16 @@ class Generator(Node, frozen=True, eq=False):
         return Port(self, "weights", inward=True)
 
 
-class GeneratorActor(Actor):
+class GeneratorActor(Sampler):
     def __init__(
         self, index: int, spec: Generator, settings: EngineSettings, envs: Mapping[str, Any]
     ) -> None:
         """`envs` has the environment of each source and evaluation."""
+        super().__init__(spec.engine, settings)
         self._index = index
         self._envs = envs
         self._spec = spec
-        self._settings = settings
+        self._loaded = Signal()
         self._rollouts: dict[int, GroupRollout] = {}
         self._failures = Queue[Exception](1)
 
@@ -72,8 +74,9 @@ class GeneratorActor(Actor):
         self._outlet = Outlet(peers)
         self._endpoints = Endpoints()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
-        self._engine = await asyncio.to_thread(build_engine, self._spec.engine, self._settings)
-        calm_the_collector()
+        if self._settings.sleeps:
+            await peers.learners[0].give_way()
+        await self._build()
 
     async def run(self) -> None:
         loops = self._engine.run(), self._outlet.run(), self._endpoints.run()
@@ -85,8 +88,7 @@ class GeneratorActor(Actor):
         for env in self._envs.values():
             if isinstance(env, SingleTurn):
                 await env._close()
-        if hasattr(self, "_engine"):
-            await asyncio.to_thread(self._engine.close)
+        await super().close()
 
     async def rewire(self, peers: Peers) -> None:
         self._outlet.rewire(peers)
@@ -109,12 +111,18 @@ class GeneratorActor(Actor):
 
     async def load(self, weights: Weights) -> None:
         """It waits for the engine alone, never for room in a queue."""
-        try:
+        async with self._own_failure(f"could not load version {weights.version}"):
+            if self._settings.sleeps:
+                await self.wake()
             paused = await self._engine.load_weights(weights)
-        except Exception as error:  # it is this actor's failure, not its caller's
-            await self._failures.put([error])
-            raise PeerLost(f"could not load version {weights.version}") from error
+        self._loaded.fire()
         await self._peers.buffer.announce(self._index, weights.version, paused)
+
+    async def yield_gpu(self, version: int) -> None:
+        """Sleep until the version after this one. This one may still be on its way, and would wake it."""
+        await self._loaded.until(lambda: self._engine.version >= version)
+        async with self._own_failure("could not sleep"):
+            await self.sleep()
 
     async def fetch_and_load(self, version: int, layout: Layout) -> None:
         """Take a bucket at a time from the object store. Sampling goes on until all are here."""
@@ -123,6 +131,15 @@ class GeneratorActor(Actor):
                 bucket = await self._peers.learners[0].bucket(version, number)
                 await asyncio.to_thread(spool.append, bucket.data)
             await self.load(Weights(version, layout, Spool(spool.path)))
+
+    @asynccontextmanager
+    async def _own_failure(self, what: str) -> AsyncIterator[None]:
+        """An error inside is this actor's failure, not its caller's."""
+        try:
+            yield
+        except Exception as error:
+            await self._failures.put([error])
+            raise PeerLost(what) from error
 
     async def _await_failure(self) -> None:
         raise (await self._failures.take(1))[0]

@@ -2,15 +2,17 @@
 
 import asyncio
 import math
-import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import structs
 
-from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, calm_the_collector, together
+from asyncrl.actors.base import Cargo, Node, PeerLost, Peers, together
+from asyncrl.actors.rank import Rank
 from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.errors import require, require_choice, require_count, require_positive
@@ -18,10 +20,11 @@ from asyncrl.evaluation import Pins
 from asyncrl.lora import Lora
 from asyncrl.losses import Loss, ppo
 from asyncrl.messages import Array
+from asyncrl.queues import Signal
 from asyncrl.runfolder import RunFolder
 from asyncrl.schedules import SCHEDULES, Schedule, rate_at
 from asyncrl.seeds import derive_seed
-from asyncrl.training import Rendezvous, TrainerFactory, TrainerSettings, build_trainer
+from asyncrl.training import Trainer, TrainerFactory, TrainerSettings, build_trainer
 from asyncrl.training.batching import Truncation
 from asyncrl.training.step import Recipe, Share
 from asyncrl.training.totals import Totals, summarise
@@ -30,8 +33,6 @@ from asyncrl.wire import Batch
 
 if TYPE_CHECKING:
     from asyncrl.weights.snapshot import Snapshot
-
-T = TypeVar("T")
 
 LR, LORA_LR_FACTOR = 3e-6, 10
 MAX_SKIPPED_STEPS = 5  # in a row
@@ -63,6 +64,7 @@ class Learner(Node, frozen=True, eq=False):
     compile: bool | None = None
     activation_checkpointing: bool | None = None
     offload_optimizer: bool = False
+    take_turns: bool | None = None
     export_every: int | None = None
     checkpoint_every: int = 25
     keep_checkpoints: int = 2
@@ -104,7 +106,7 @@ def objective(spec: Learner) -> tuple[Advantage, Loss]:
     return advantage, spec.loss if isinstance(spec.loss, Loss) else Loss(spec.loss)
 
 
-class LearnerActor(Actor):
+class LearnerActor(Rank[Trainer]):
     def __init__(
         self,
         spec: Learner,
@@ -114,38 +116,28 @@ class LearnerActor(Actor):
         steps: int | None,
     ) -> None:
         """`steps` is the length of the run, for the schedule."""
+        super().__init__(settings)
         self._steps = steps
         self._spec = spec
-        self._settings = settings
         self._folder = folder
         self._checkpoint = checkpoint
         truncation = Truncation(spec.mask_truncated, spec.truncation_penalty)
         self._recipe = Recipe(*objective(spec), truncation, spec.updates_per_batch, spec.max_grad_norm)
-        self._thread = ThreadPoolExecutor(1, "trainer")  # one thread, so two collectives never interleave
-        self._stepping = asyncio.Lock()  # and one step, so every rank gets its calls in the same order
+        self._stepping = asyncio.Lock()  # one step at a time, so every rank gets its calls in the same order
         self._snapshots: dict[int, Snapshot] = {}
         self._version = self._saved = checkpoint.version if checkpoint else 0
-        self._skipped = self._computing = 0
-        if settings.rank == 0:
-            from asyncrl.actors.remote import node_address
-
-            host = node_address()
-            listener = socket.create_server(
-                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
-            self._rendezvous = Rendezvous(host, listener.getsockname()[1], listener.detach())
+        self._skipped = 0
+        self._resting = False  # it has left the GPU to the engine
+        self._changed = Signal()
 
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
         self._folder.check_shared()
-        if self._settings.rank != 0:
-            self._rendezvous = await peers.learners[0].rendezvous()
-        settings = structs.replace(self._settings, rendezvous=self._rendezvous)
-        self._trainer = await self._compute(build_trainer, self._spec.trainer, settings)
+        await self._build(partial(build_trainer, self._spec.trainer), peers.learners[0])
         if self._checkpoint:
             await self._compute(self._trainer.load, str(self._checkpoint.trainer))
             await self._take_snapshot()
-        calm_the_collector()
+        await self._end_turn()
         self._senders = ThreadPoolExecutor(MAX_SENDERS)
         self._ranks = [self, *peers.learners[1:]]
 
@@ -174,14 +166,18 @@ class LearnerActor(Actor):
     def describe(self) -> str:
         if not hasattr(self, "_trainer"):
             return "is loading the model, or waits for the other ranks"
-        waits = (
-            "its computation or the other ranks" if self._computing or self._stepping.locked() else "a batch"
-        )
+        waits = "a batch"
+        if self._computing or self._stepping.locked():
+            waits = "the engine to sleep" if self._resting else "its computation or the other ranks"
         return f"is at version {self._version} and waits for {waits}"
 
-    async def close(self) -> None:
-        if hasattr(self, "_trainer") and not self._computing:  # a collective may never return
-            await self._compute(self._trainer.close)
+    async def rewire(self, peers: Peers) -> None:
+        self._peers = peers
+        self._changed.fire()
+
+    async def give_way(self) -> None:
+        """For an engine that is about to start: waits until the GPU is its own."""
+        await self._changed.until(lambda: self._resting)
 
     async def step(self, batch: Batch) -> dict[str, Any]:
         async with self._stepping:
@@ -191,9 +187,11 @@ class LearnerActor(Actor):
             lr = (spec.lr or 0) * rate_at(batch.step, self._steps, spec.warmup_steps, spec.schedule)
             budget, ranks = self._settings.token_budget, self._settings.ranks
             shares, entropy = await self._compute(self._recipe.share_out, batch, budget, ranks)
+            await self._begin_turn()
             results = await together(
                 *(rank.train(share, lr) for rank, share in zip(self._ranks, shares, strict=True))
             )
+            await self._end_turn()
 
             updates = results[0]
             grad_norm = sum(norm for _, norm in updates) / len(updates)
@@ -219,9 +217,6 @@ class LearnerActor(Actor):
     async def export(self, folder: str) -> None:
         await self._compute(self._trainer.export, folder)
 
-    async def rendezvous(self) -> Rendezvous:
-        return structs.replace(self._rendezvous, socket=None)
-
     async def device(self) -> Device:
         return self._trainer.device
 
@@ -243,6 +238,24 @@ class LearnerActor(Actor):
         for version in versions:
             del self._snapshots[version]
 
+    async def _begin_turn(self) -> None:
+        """Waits for the engine to sleep; or if it has died, for the one that takes its place."""
+        while self._resting:
+            peers = self._peers
+            with suppress(PeerLost):
+                await together(*(each.yield_gpu(self._version) for each in peers.generators.values()))
+                self._resting = False
+                await self.restore()
+                return
+            await self._changed.until(lambda: self._peers is not peers)  # noqa: B023
+
+    async def _end_turn(self) -> None:
+        """The engine wakes when the new weights reach it."""
+        if self._settings.takes_turns:
+            await self.offload()
+            self._resting = True
+            self._changed.fire()
+
     async def _take_snapshot(self) -> None:
         if snapshot := await self._compute(self._trainer.snapshot):
             self._snapshots[self._version] = snapshot
@@ -261,10 +274,3 @@ class LearnerActor(Actor):
             await together(*(rank.save(str(draft.trainer)) for rank in self._ranks))
             await self._compute(checkpoints.commit, draft, desk, self._spec.keep_checkpoints)
             self._saved = self._version
-
-    async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        self._computing += 1
-        try:
-            return await asyncio.wrap_future(self._thread.submit(function, *arguments))
-        finally:
-            self._computing -= 1

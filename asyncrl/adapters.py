@@ -1,6 +1,6 @@
 """LoRA adapters on peft. Their tensors go by the names that they have in PEFT's files."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from asyncrl.errors import require
 from asyncrl.lora import Lora
 
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
+WEIGHTS_FILE = "adapter_model.safetensors"
 _NEVER = ("gate", "router", "shared_expert_gate")  # what routes to experts, which engines cannot adapt
 
 
@@ -34,18 +35,23 @@ def attach(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
     inject_adapter_in_model(config, model.requires_grad_(False))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in tensors(model).items():
-        if ".lora_A." in name and parameter.is_cpu:  # peft's own draw, but from no state that others share
-            parameter.data = nn.init.kaiming_uniform_(
-                torch.empty(parameter.shape), 5**0.5, generator=generator
-            )
+        if parameter.is_cpu:
+            parameter.data = starting_value(name, parameter.shape, generator)
         parameter.data = parameter.data.to(dtype)
     model.eval()
     return config
 
 
+def starting_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """peft's own draw, but from no random state that others share."""
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    return nn.init.kaiming_uniform_(torch.empty(shape), 5**0.5, generator=generator)
+
+
 def tensors(model: nn.Module) -> dict[str, nn.Parameter]:
     named = model.named_parameters()
-    return {_PREFIX + name.replace(".default.", "."): each for name, each in named if ".lora_" in name}
+    return {PREFIX + name.replace(".default.", "."): each for name, each in named if ".lora_" in name}
 
 
 @contextmanager
@@ -67,7 +73,7 @@ def write(folder: Path, config: Any, weights: Mapping[str, Tensor]) -> None:
     """A PEFT adapter's folder."""
     config.save_pretrained(folder)
     copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
-    save_file(copies, folder / "adapter_model.safetensors")
+    save_file(copies, folder / WEIGHTS_FILE)
 
 
 def merged(name: str, base: Tensor, adapter: Mapping[str, Tensor], lora: Lora) -> tuple[str, Tensor]:
@@ -75,6 +81,6 @@ def merged(name: str, base: Tensor, adapter: Mapping[str, Tensor], lora: Lora) -
     layer, wrapped, kind = name.partition(".base_layer.")
     whole = base.to(torch.float32, copy=True)
     if wrapped and kind == "weight":
-        a, b = (adapter[f"{_PREFIX}{layer}.lora_{side}.weight"] for side in "AB")
+        a, b = (adapter[f"{PREFIX}{layer}.lora_{side}.weight"] for side in "AB")
         whole += lora.alpha / lora.rank * (b @ a)
     return name.replace(".base_layer.", "."), whole

@@ -68,13 +68,22 @@ class ScriptedEngine:
         tokens = list(random.Random(request.seed).randbytes(length).translate(self._digits))
         return Sample(tokens, [_LOGPROB] * length, merge_spans(spans), "length")
 
-    async def score(self, tokens: Sequence[int]) -> Array:
+    async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
         return np.full(len(tokens) - 1, _LOGPROB, np.float32)
 
     async def load_weights(self, weights: Weights) -> float:
         await asyncio.sleep(self._load_seconds)
         self.version = weights.version
         return 0.0
+
+    async def load_adapter(self, slot: int, folder: str) -> None:
+        await asyncio.sleep(self._load_seconds)
+
+    async def sleep(self) -> None:
+        pass
+
+    async def wake(self) -> None:
+        pass
 
     def close(self) -> None:
         pass
@@ -108,6 +117,12 @@ class ScriptedTrainer:
 
     def snapshot(self) -> Any:
         return _NoWeights() if self._rank == 0 else None
+
+    def offload(self) -> None:
+        pass
+
+    def restore(self) -> None:
+        pass
 
     def seed(self, seed: int) -> None:
         pass

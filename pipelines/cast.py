@@ -18,12 +18,10 @@ from asyncrl.checkpoints import Checkpoint
 from asyncrl.data import Source
 from asyncrl.data.mix import Shelf, count_rows
 from asyncrl.desk import Work
-from asyncrl.engines import EngineSettings
 from asyncrl.ledger import Rules
 from asyncrl.pipelines.graph import Graph
 from asyncrl.pipelines.placement import Placement
 from asyncrl.runfolder import RunFolder
-from asyncrl.training import TrainerSettings
 
 
 class Job(Struct, frozen=True):
@@ -116,8 +114,9 @@ class Cast:
     def _roles(self) -> dict[str, Role]:
         graph, placement = self._plan.graph, self._plan.placement
         buffer, broadcaster = graph.the(Buffer), graph.the(Broadcaster)
-        # An adapter is small, and vLLM reads it from the host.
-        sending = Broadcaster("object_store") if graph.the(Learner).lora else broadcaster
+        # vLLM reads an adapter from the host, and a GPU on which they take turns has no room for a copy.
+        by_host = graph.the(Learner).lora or placement.takes_turns
+        sending = Broadcaster("object_store") if by_host else broadcaster
         replicas = [
             *([Role(stage, StageActor, (stage,), stage.gpus)] * stage.replicas for stage in graph.all(Map)),
             [self._rank(rank) for rank in range(graph.the(Learner).ranks)],
@@ -138,7 +137,7 @@ class Cast:
             shuffle=buffer.shuffle,
             epochs=job.epochs,
             seed=job.seed,
-            rules=resolve_rules(buffer, job.steps),
+            rules=resolve_rules(buffer, job.steps, takes_turns=self._plan.placement.takes_turns),
             group_size=buffer.group_size,
             sampling=buffer.sampling,
             evaluations=[structs.replace(each, env=None) for each in buffer.evaluations],
@@ -159,16 +158,7 @@ class Cast:
 
     def _generator(self) -> Role:
         generator, placement = self._plan.graph.the(Generator), self._plan.placement
-        settings = EngineSettings(
-            model=generator.model,
-            dtype=self._plan.graph.the(Learner).dtype,
-            gpu=placement.generator_gpus > 0,
-            threads=placement.threads,
-            cache_bytes=placement.cache_bytes,
-            lora=self._plan.graph.the(Learner).lora,
-            options=generator.options,
-            template_options=generator.template_options,
-        )
+        settings = placement.engine_settings(generator, self._plan.graph.the(Learner))
         spec = (
             generator if callable(generator.engine) else structs.replace(generator, engine=placement.engine)
         )
@@ -182,24 +172,7 @@ class Cast:
 
     def _rank(self, rank: int) -> Role:
         learner, placement = self._plan.graph.the(Learner), self._plan.placement
-        settings = TrainerSettings(
-            model=learner.model,
-            rank=rank,
-            ranks=learner.ranks,
-            seed=self._plan.job.seed,
-            dtype=learner.dtype,
-            gpu=placement.learner_gpus > 0,
-            threads=placement.threads,
-            token_budget=placement.token_budget,
-            compile=learner.compile,
-            betas=learner.betas,
-            weight_decay=learner.weight_decay,
-            reference="reference_logprobs" in objective(learner)[1].needs,
-            lora=learner.lora,
-            recompute=placement.recompute,
-            offload=learner.offload_optimizer,
-            options=learner.options,
-        )
+        settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
         arguments = (
             learner,
             settings,
@@ -225,9 +198,10 @@ def planned_steps(buffer: Buffer, job: Job) -> int | None:
     return min(math.ceil(count_rows(shelves, job.epochs) / buffer.groups_per_step), job.steps or sys.maxsize)
 
 
-def resolve_rules(buffer: Buffer, steps: int | None) -> Rules:
+def resolve_rules(buffer: Buffer, steps: int | None, *, takes_turns: bool = False) -> Rules:
     # Running ahead by the whole bound would pin the usual lag at it, and leave a slow group no slack.
     run_ahead = (buffer.max_staleness + 1) // 2 if buffer.run_ahead is None else buffer.run_ahead
+    run_ahead = 0 if takes_turns else run_ahead  # so no episode is under way while the engine sleeps
     return Rules(
         buffer.groups_per_step, buffer.max_staleness, run_ahead, buffer.on_stale, buffer.retries, steps
     )

@@ -1,22 +1,26 @@
 """Dividing the hardware between the learner, the engines and the stages."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 
 from msgspec import Struct
 
 from asyncrl.actors import Generator, Learner
 from asyncrl.actors.learner import objective
+from asyncrl.engines import EngineSettings
 from asyncrl.errors import ConfigError, require
 from asyncrl.pipelines.hub import ModelShape
+from asyncrl.pipelines.memory import MIN_CACHE_TOKENS, Memory, TooLarge
+from asyncrl.training import TrainerSettings
 
-GIB = 1 << 30
 CPU_TOKEN_BUDGET = 1024
-MIN_TOKEN_BUDGET, MAX_TOKEN_BUDGET = 1024, 16384
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
 MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more only take turns
-MIN_CACHE_TOKENS = 32_768  # for the only engine; one more is added only if each gets ROOMY_CACHE_TOKENS
-ROOMY_CACHE_TOKENS = 98_304
+ROOMY_CACHE_TOKENS = 98_304  # one more engine is added only if each gets this many
+TURNS = {"auto": None, "always": True, "never": False}  # a flag's words for `take_turns`
+_ASKED = "as asked"
 
 
 class TooFewGpus(ConfigError):
@@ -24,16 +28,12 @@ class TooFewGpus(ConfigError):
 
     def __init__(self, needs: dict[str, int], available: int) -> None:
         total = sum(needs.values())
-        self.summary = f"the pipeline needs {total} GPUs, and Ray has {available}"
         rows = {name: count for name, count in needs.items() if count} | {
             "needed": total,
             "available": available,
         }
-        super().__init__(self.summary + "".join(f"\n  {name:<20}{count:>4}" for name, count in rows.items()))
-
-
-class _TooLarge(ConfigError):
-    pass
+        table = "".join(f"\n  {name:<20}{count:>4}" for name, count in rows.items())
+        super().__init__(f"the pipeline needs {total} GPUs, and Ray has {available}{table}")
 
 
 class Hardware(Struct, frozen=True):
@@ -51,6 +51,51 @@ class Placement(Struct, frozen=True, kw_only=True):
     threads: int | None = None  # torch's, for each engine and each rank on a CPU
     recompute: bool = False  # activation checkpointing
     cache_bytes: int | None = None  # each engine's KV cache, on a shared GPU
+    why_turns: str | None = None  # if the engine and the learner take turns
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.why_turns is not None
+
+    def summary(self, ranks: int) -> str:
+        engines = f"{self.generators} {self.engine} engine{'s' * (self.generators > 1)}"
+        where = "their own GPUs" if self.learner_gpus == 1 else "one GPU" if self.learner_gpus else "the CPU"
+        turns = f", taking turns ({self.why_turns})" if self.takes_turns else ""
+        return f"{engines} and {ranks} learner rank{'s' * (ranks > 1)} on {where}{turns}"
+
+    def engine_settings(self, generator: Generator, learner: Learner) -> EngineSettings:
+        return EngineSettings(
+            model=generator.model,
+            dtype=learner.dtype,
+            gpu=self.generator_gpus > 0,
+            threads=self.threads,
+            cache_bytes=self.cache_bytes,
+            lora=learner.lora,
+            sleeps=self.takes_turns,
+            options=generator.options,
+            template_options=generator.template_options,
+        )
+
+    def trainer_settings(self, learner: Learner, rank: int, seed: int) -> TrainerSettings:
+        return TrainerSettings(
+            model=learner.model,
+            rank=rank,
+            ranks=learner.ranks,
+            seed=seed,
+            dtype=learner.dtype,
+            gpu=self.learner_gpus > 0,
+            threads=self.threads,
+            token_budget=self.token_budget,
+            compile=learner.compile,
+            betas=learner.betas,
+            weight_decay=learner.weight_decay,
+            reference="reference_logprobs" in objective(learner)[1].needs,
+            lora=learner.lora,
+            recompute=self.recompute,
+            offload=learner.offload_optimizer,
+            takes_turns=self.takes_turns,
+            options=learner.options,
+        )
 
 
 def place(
@@ -60,115 +105,94 @@ def place(
     shape: ModelShape | None,
     hardware: Hardware,
     longest: int = 0,
+    adapters: int = 1,
 ) -> Placement:
     """`shape` is None where the engine and the trainer are scripted. `longest` is a sequence's, in tokens.
 
-    Unless the learner says, activations are recomputed only if such a sequence would not fit otherwise.
+    Unless the learner says, activations are recomputed only if such a sequence would not fit otherwise,
+    and the two take turns only if even that is not enough.
     """
-    arguments = generator, learner, stage_gpus, shape, hardware
-    if learner.activation_checkpointing is None and hardware.gpus:
-        with suppress(_TooLarge):
-            return _place(*arguments, longest, recompute=False)
-        return _place(*arguments, 0, recompute=True)
-    return _place(*arguments, 0, recompute=bool(learner.activation_checkpointing))
-
-
-def _place(
-    generator: Generator,
-    learner: Learner,
-    stage_gpus: int,
-    shape: ModelShape | None,
-    hardware: Hardware,
-    longest: int,
-    *,
-    recompute: bool,
-) -> Placement:
     gpus = hardware.gpus - stage_gpus
     if gpus < 0:
         raise TooFewGpus({"stages": stage_gpus}, hardware.gpus)
+    narrow = learner.ranks == 1 and _width(generator) == 1
+    could_take_turns = narrow and generator.replicas in (None, 1)
+    require(
+        could_take_turns or not learner.take_turns, "taking turns is for one engine and one rank, on one GPU"
+    )
     if not hardware.gpus or shape is None:
-        generators = generator.replicas or 1
-        return Placement(
-            engine=_engine(generator, "transformers"),
-            generators=generators,
-            token_budget=learner.token_budget or CPU_TOKEN_BUDGET,
-            recompute=recompute,
-            threads=max(1, hardware.cores // (generators + learner.ranks)),
-        )
+        return _on_cpus(generator, learner, hardware)
 
-    engine = _engine(generator, "vllm")
-    width = generator.options.get("tensor_parallel_size", 1)
-    memory = _Memory(shape, learner, longest, recompute)
-    if gpus == 1 and learner.ranks == 1 and width == 1:
-        return _share_one_gpu(engine, generator, learner, memory, hardware)
+    def fit(way: Callable[[Memory], Placement], *, turns: bool = False) -> Placement:
+        memory = partial(Memory, shape, learner, turns=turns)
+        if learner.activation_checkpointing is None:
+            with suppress(TooLarge):
+                return way(memory(longest, adapters, recompute=False))
+        return way(memory(0, adapters, recompute=learner.activation_checkpointing is not False))
 
-    generators = generator.replicas or max(1, (gpus - learner.ranks) // width)
-    needed = stage_gpus + learner.ranks + generators * width
-    if needed > hardware.gpus:
-        needs = {"learner ranks": learner.ranks, f"{generators} engines x {width}": generators * width}
-        raise TooFewGpus(needs | {"stages": stage_gpus}, hardware.gpus)
-    spare = memory.spare(hardware, engines=0)
-    budget = learner.token_budget or memory.token_budget(spare)
+    why_turns = _ASKED
+    if not learner.take_turns:
+        if gpus != 1 or not narrow:
+            return fit(partial(_on_own_gpus, generator, learner, hardware, stage_gpus))
+        try:
+            return fit(partial(_side_by_side, generator, learner, hardware))
+        except TooLarge as lack:
+            if learner.take_turns is False or not could_take_turns:
+                raise
+            why_turns = f"side by side, {lack.sums}"
+    if not gpus:
+        raise TooFewGpus({"engine and learner": 1, "stages": stage_gpus}, hardware.gpus)
+    return fit(partial(_in_turns, generator, learner, hardware, why_turns), turns=True)
+
+
+def _on_cpus(generator: Generator, learner: Learner, hardware: Hardware) -> Placement:
+    generators = generator.replicas or 1
     return Placement(
-        engine=engine,
+        engine=_engine(generator, "transformers"),
         generators=generators,
-        token_budget=budget,
-        generator_gpus=width,
-        learner_gpus=1,
-        recompute=recompute,
+        token_budget=learner.token_budget or CPU_TOKEN_BUDGET,
+        recompute=bool(learner.activation_checkpointing),
+        threads=max(1, hardware.cores // (1 if learner.take_turns else generators + learner.ranks)),
+        why_turns=_ASKED if learner.take_turns else None,
     )
 
 
-class _Memory:
-    """Estimates, in bytes."""
-
-    def __init__(self, shape: ModelShape, learner: Learner, longest: int, recompute: bool) -> None:
-        self.recompute = recompute
-        width = 4 if learner.dtype == "float32" else 2
-        weights = shape.parameters * width
-        trained = 4 * shape.parameters  # in fp32
-        if learner.lora:
-            trained = 4 * learner.lora.rank * shape.layers * (11 * shape.hidden + 3 * shape.inner)
-        # Masters, gradients, and Adam's two moments unless they are on the host.
-        state = trained * (2 if learner.offload_optimizer else 4)
-        gathered = 0 if recompute or learner.ranks > 1 else weights  # as they are computed
-        if learner.lora:
-            held = state + weights // learner.ranks
-        else:
-            reference = trained * ("reference_logprobs" in objective(learner)[1].needs)
-            snapshots = 2 * weights * (learner.ranks == 1)
-            held = (state + reference) // learner.ranks + snapshots
-        self.learner = held + gathered + 3 * GIB  # CUDA itself, and a chunk of logits
-        layer = width * (14 * shape.hidden + 4 * shape.inner) * (2 if learner.lora else 1)  # for each token
-        self.activations = (
-            2 * layer + shape.layers * width * shape.hidden if recompute else shape.layers * layer
-        )
-        self.engine = weights + 3 * GIB // 2 + 512 * shape.vocabulary * 16  # CUDA, its graphs, and logits
-        self.cache = 2 * shape.layers * shape.kv_width * width  # for each token
-        self.least_budget = max(learner.token_budget or MIN_TOKEN_BUDGET, longest)
-
-    def spare(self, hardware: Hardware, engines: int) -> int:
-        """What is left for activations and caches. Raises, with the sums, if that is too little."""
-        learner = self.learner + self.least_budget * self.activations
-        engine = self.engine + MIN_CACHE_TOKENS * self.cache
-        sums = f"the learner needs about {learner / GIB:.1f} GiB"
-        if engines:
-            sums += f" and {engines} engine{'s' * (engines > 1)} {engines * engine / GIB:.1f} GiB"
-        if learner + engines * engine > hardware.gpu_bytes:
-            raise _TooLarge(
-                f"the model does not fit: {sums}, and the GPU has {hardware.gpu_bytes / GIB:.1f} GiB free; "
-                "try --lora-rank, --offload-optimizer, a smaller model or more GPUs"
-            )
-        return hardware.gpu_bytes - self.learner - engines * self.engine
-
-    def token_budget(self, spare: float) -> int:
-        fitting = int(0.9 * spare / self.activations) // 256 * 256
-        return min(max(fitting, MIN_TOKEN_BUDGET), MAX_TOKEN_BUDGET)
-
-
-def _share_one_gpu(
-    engine: str, generator: Generator, learner: Learner, memory: _Memory, hardware: Hardware
+def _on_own_gpus(
+    generator: Generator, learner: Learner, hardware: Hardware, stage_gpus: int, memory: Memory
 ) -> Placement:
+    engine, width = _engine(generator, "vllm"), _width(generator)
+    generators = generator.replicas or max(1, (hardware.gpus - stage_gpus - learner.ranks) // width)
+    if stage_gpus + learner.ranks + generators * width > hardware.gpus:
+        needs = {"learner ranks": learner.ranks, f"{generators} engines x {width}": generators * width}
+        raise TooFewGpus(needs | {"stages": stage_gpus}, hardware.gpus)
+    spare = memory.spare(hardware.gpu_bytes, engines=0)
+    return Placement(
+        engine=engine,
+        generators=generators,
+        token_budget=learner.token_budget or memory.token_budget(spare),
+        generator_gpus=width,
+        learner_gpus=1,
+        recompute=memory.recompute,
+    )
+
+
+def _in_turns(
+    generator: Generator, learner: Learner, hardware: Hardware, why: str, memory: Memory
+) -> Placement:
+    for_activations, for_cache = memory.spare_in_turns(hardware.gpu_bytes)
+    return Placement(
+        engine=_engine(generator, "vllm"),
+        generators=1,
+        token_budget=learner.token_budget or memory.token_budget(for_activations),
+        generator_gpus=0.5,
+        learner_gpus=0.5,
+        recompute=memory.recompute,
+        cache_bytes=int(0.8 * for_cache),  # the engine's own activations need room too
+        why_turns=why,
+    )
+
+
+def _side_by_side(generator: Generator, learner: Learner, hardware: Hardware, memory: Memory) -> Placement:
     """Python limits an engine long before the GPU does, so several run side by side where they fit."""
     engines = generator.replicas
     if engines is None:
@@ -176,12 +200,12 @@ def _share_one_gpu(
         left = hardware.gpu_bytes - memory.learner - max(budget, memory.least_budget) * memory.activations
         fitting = left // (memory.engine + ROOMY_CACHE_TOKENS * memory.cache)
         engines = max(1, min(fitting, int(hardware.cores / CORES_PER_ENGINE), MAX_ENGINES_PER_GPU))
-    spare = memory.spare(hardware, engines)
+    spare = memory.spare(hardware.gpu_bytes, engines)
     least_cache = engines * MIN_CACHE_TOKENS * memory.cache
     budget = learner.token_budget or memory.token_budget(min(spare / 2, spare - least_cache))
     share = (10_000 // (engines + 1)) / 10_000  # Ray counts in ten-thousandths
     return Placement(
-        engine=engine,
+        engine=_engine(generator, "vllm"),
         generators=engines,
         token_budget=budget,
         generator_gpus=share,
@@ -189,6 +213,10 @@ def _share_one_gpu(
         recompute=memory.recompute,
         cache_bytes=int(0.9 * (spare - max(budget, memory.least_budget) * memory.activations) / engines),
     )
+
+
+def _width(generator: Generator) -> int:
+    return int(generator.options.get("tensor_parallel_size", 1))
 
 
 def _engine(generator: Generator, default: str) -> str:

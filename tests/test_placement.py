@@ -3,7 +3,8 @@ import pytest
 from asyncrl import ConfigError, Lora, SingleTurn
 from asyncrl.actors import Generator, Learner
 from asyncrl.pipelines.hub import ModelShape, read_shape
-from asyncrl.pipelines.placement import GIB, Hardware, place
+from asyncrl.pipelines.memory import GIB
+from asyncrl.pipelines.placement import Hardware, place
 from asyncrl.weights import Device, choose_transport
 from tests.tiny import load
 

@@ -20,6 +20,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     cache_bytes: int | None = None  # for the KV cache, on a GPU that is shared
     lora: Lora | None = None  # then versions are adapters, and version 0 is one that changes nothing
     adapter: str | None = None  # the folder of an adapter to sample from, which never changes
+    slots: int = 0  # for adapters that come and go, in place of `lora`
+    slot_rank: int = 0  # the highest that one of them may have
+    sleeps: bool = False
     options: dict[str, Any] = {}
     template_options: dict[str, Any] = {}
 
@@ -29,6 +32,8 @@ class Request(Struct, eq=False):
     sampling: Sampling
     seed: int
     progress: int = 0  # tokens so far: the engine counts here, for a caller that gives up
+    slot: int | None = None  # of an adapter, in place of the live weights
+    stop_tokens: tuple[int, ...] = ()  # besides the model's own
 
 
 class Sample(Struct, frozen=True):
@@ -52,7 +57,7 @@ class Engine(Protocol):
     async def sample(self, request: Request) -> Sample:
         """Cancelling the call aborts the request."""
 
-    async def score(self, tokens: Sequence[int]) -> Array:
+    async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
         """The logprob of each token after the first, at temperature 1."""
 
     async def load_weights(self, weights: Weights) -> float:
@@ -61,6 +66,18 @@ class Engine(Protocol):
         Returns the seconds for which decoding stood still. Weights that do not fit are refused and change
         nothing. A failure half way breaks the engine.
         """
+
+    async def load_adapter(self, slot: int, folder: str) -> None:
+        """Put a PEFT adapter in a slot, and free the one that was there. Requests on it move to the new one.
+
+        Slots count from 0, and are first filled in order.
+        """
+
+    async def sleep(self) -> None:
+        """Finish the requests in flight, and give the GPU's memory back. New requests wait."""
+
+    async def wake(self) -> None:
+        """With the weights and adapters that it had. It does nothing to an engine that is awake."""
 
     def close(self) -> None: ...
 

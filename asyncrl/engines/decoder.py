@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from asyncrl.engines import Request
+from asyncrl.engines.slotted import SlottedAdapters
 from asyncrl.messages import Sampling
 from asyncrl.models import ATTENTION, Attend, in_sight
 
@@ -31,6 +32,7 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         model.set_attn_implementation(ATTENTION)
         self.model = model
+        self.adapters = SlottedAdapters(model)
         self.streams: list[Stream] = []
         self._cache: dict[Any, Tensor] = {}  # by layer: (key or value, row, head, position, size)
 
@@ -39,18 +41,25 @@ class Decoder:
         """Give every stream one more token."""
         self._remove(leaving)
         logits = [self._decode()] if self.streams else []
-        by_prompt: dict[tuple[int, ...], list[Stream]] = {}
+        alike: dict[tuple[tuple[int, ...], int | None], list[Stream]] = {}
         for stream in joining:
-            by_prompt.setdefault(stream.request.prompt, []).append(stream)
-        logits += [self._prefill(prompt, streams) for prompt, streams in by_prompt.items()]
+            alike.setdefault((stream.request.prompt, stream.request.slot), []).append(stream)
+        logits += [self._prefill(prompt, slot, streams) for (prompt, slot), streams in alike.items()]
         if logits:
             _draw(torch.cat(logits).float(), self.streams)
 
     @torch.inference_mode()
-    def score(self, tokens: Sequence[int]) -> Tensor:
+    def score(self, tokens: Sequence[int], slot: int | None) -> Tensor:
+        self.adapters.choose([slot])
         logits = self._forward([tokens[:-1]], [range(len(tokens) - 1)], _causal, keep=0)[0].float()
         targets = torch.tensor(tokens[1:], device=logits.device)
         return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0].cpu()
+
+    def move(self, device: torch.device) -> None:
+        """With no request in flight. The cache is let go."""
+        self._cache.clear()
+        self.model.to(device)
+        torch.cuda.empty_cache()
 
     def _remove(self, leaving: set[Stream]) -> None:
         """Move the last rows into the gaps."""
@@ -64,10 +73,11 @@ class Decoder:
             self.streams[gap] = self.streams[mover]
         del self.streams[size:]
 
-    def _prefill(self, prompt: tuple[int, ...], streams: list[Stream]) -> Tensor:
+    def _prefill(self, prompt: tuple[int, ...], slot: int | None, streams: list[Stream]) -> Tensor:
         """Compute a prompt once for all the streams that start with it."""
         first = len(self.streams)
         self.streams += streams
+        self.adapters.choose([slot])
 
         def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
             self._reserve(layer, k, len(prompt))[:, first:] = torch.stack([k, v])
@@ -90,6 +100,7 @@ class Decoder:
             out = scaled_dot_product_attention(grouped, keys, values, in_sight(age, window), scale=scale)
             return out.reshape(len(places), 1, q.shape[1], -1)
 
+        self.adapters.choose([stream.request.slot for stream in self.streams])
         last = [stream.tokens[-1:] for stream in self.streams]
         return self._forward(last, [[place] for place in places], attend)[:, 0]
 

@@ -13,6 +13,7 @@ from asyncrl import adapters, models
 from asyncrl.chat import Chat, load_tokenizer
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.engines.decoder import Decoder, Stream
+from asyncrl.engines.gate import Gate
 from asyncrl.messages import Array, Finish, merge_spans
 from asyncrl.queues import Signal
 from asyncrl.weights import Weights
@@ -36,7 +37,7 @@ class TransformersEngine:
     def __init__(self, settings: EngineSettings) -> None:
         options = dict(settings.options)
         self._capacity = options.pop("max_num_seqs", 96)
-        device = models.claim_device(settings.gpu, settings.threads)
+        self._home = device = models.claim_device(settings.gpu, settings.threads)
         dtype = models.compute_dtype(settings.dtype, device)
         self._model = models.load_model(settings.model, dtype, options).to(device).requires_grad_(False)
         self._weights = _changing_weights(self._model, settings)
@@ -52,6 +53,7 @@ class TransformersEngine:
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         self._changed = Signal()
+        self._gate = Gate()
         self._turn = asyncio.Lock()  # a decode step, a scoring or an update: one at a time
         self._thread = ThreadPoolExecutor(1, "decode", models.claim_device, (settings.gpu, settings.threads))
         self._broken: BaseException | None = None
@@ -64,14 +66,14 @@ class TransformersEngine:
                 await self._step()
 
     async def sample(self, request: Request) -> Sample:
-        job = _Job(request)
-        self._waiting.append(job)
-        self._changed.fire()
-        return await job.result
+        async with self._gate.passing():
+            self._waiting.append(job := _Job(request))
+            self._changed.fire()
+            return await job.result
 
-    async def score(self, tokens: Sequence[int]) -> Array:
-        async with self._turn:
-            return (await self._compute(self._decoder.score, tokens)).numpy()
+    async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
+        async with self._gate.passing(), self._turn:
+            return (await self._compute(self._decoder.score, tokens, slot)).numpy()
 
     async def load_weights(self, weights: Weights) -> float:
         weights.layout.check(models.shapes(self._weights))
@@ -86,6 +88,21 @@ class TransformersEngine:
                 raise
             self.version = weights.version
         return seconds
+
+    async def load_adapter(self, slot: int, folder: str) -> None:
+        async with self._gate.passing(), self._turn:
+            await self._compute(self._decoder.adapters.load, slot, folder)
+
+    async def sleep(self) -> None:
+        await self._gate.close()
+        async with self._turn:
+            await self._step()  # in which the last requests leave
+            await self._compute(self._decoder.move, torch.device("cpu"))
+
+    async def wake(self) -> None:
+        if self._gate.closed:
+            await self._compute(self._decoder.move, self._home)
+            self._gate.open()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -109,7 +126,7 @@ class TransformersEngine:
 
     def _finish(self, job: _Job) -> Finish | None:
         sampling = job.request.sampling
-        if job.tokens[-1] in self._end_tokens:
+        if job.tokens[-1] in self._end_tokens or job.tokens[-1] in job.request.stop_tokens:
             return "stop"
         if sampling.stop:
             # A token holds at least a byte, so this many cover any stop string that has just ended.

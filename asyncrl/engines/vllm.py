@@ -7,6 +7,7 @@ import math
 import os
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -28,6 +29,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from asyncrl import adapters, models
 from asyncrl.chat import Chat, load_tokenizer
 from asyncrl.engines import EngineSettings, Request, Sample
+from asyncrl.engines.gate import Gate
 from asyncrl.errors import ConfigError, require
 from asyncrl.messages import Array, Sampling, merge_spans
 from asyncrl.queues import Signal
@@ -35,6 +37,8 @@ from asyncrl.weights import Device, Weights
 from asyncrl.weights.receive import receive
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# Requests name no folder that exists, so vLLM could never quietly read an old adapter again.
+_LOADED = "/asyncrl/has/loaded/this/adapter"
 _EXPERTS_BY_NAME = ("qwen2_moe", "qwen3_moe", "olmoe")  # whose experts `_as_stored` knows how to name
 
 
@@ -46,7 +50,11 @@ class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
         arguments = _arguments(settings)
         self._adapter = _Adapter(settings, arguments) if settings.lora or settings.adapter else None
-        self._shapes = self._adapter.shapes if self._adapter else _full_shapes(settings)
+        self._shapes = (
+            self._adapter.shapes if self._adapter else {} if settings.slots else _full_shapes(settings)
+        )
+        if settings.slots:
+            _enable_lora(arguments, settings.slot_rank, settings.slots)
         self.chat = Chat(load_tokenizer(settings.model, settings.options), settings.template_options)
         self._llm = AsyncLLM.from_engine_args(arguments)
         gpu = models.locate(torch.device("cuda", 0)).gpu if settings.gpu else None
@@ -58,6 +66,8 @@ class VllmEngine:
         self._ids = map(str, itertools.count())
         self._update = asyncio.Lock()
         self._changed = Signal()
+        self._gate = Gate()
+        self._loads: Counter[int | None] = Counter()  # of each slot
         self._broken: BaseException | None = None
         self._adapting = self._adapter is not None  # until it holds version 0's adapter
 
@@ -73,32 +83,14 @@ class VllmEngine:
             marking.cancel()
 
     async def sample(self, request: Request) -> Sample:
-        await self._admit()
-        first = version = self.version
-        spans = []
-        try:
-            async with aclosing(self._generate(request.prompt, _parameters(request))) as outputs:
-                async for output in outputs:
-                    completion = output.outputs[0]
-                    spans.append((version, len(completion.token_ids) - request.progress))
-                    request.progress = len(completion.token_ids)
-                    version = self._streamed = max(self._streamed, first)
-        except Exception as error:
-            if self._llm.errored:
-                self._break(error)
-            raise
-        await self._admit()  # an update that is under way may yet fail, and spoil these tokens
-        if completion.finish_reason not in ("stop", "length"):
-            raise RuntimeError(f"vLLM ended a request with the reason {completion.finish_reason!r}")
-        flat = completion.logprobs  # the sampled token comes first at each position
-        logprobs = [flat.logprobs[start] for start in flat.start_indices]
-        logprobs = [math.nan if logprob is None else logprob for logprob in logprobs]
-        return Sample(list(completion.token_ids), logprobs, merge_spans(spans), completion.finish_reason)
+        async with self._gate.passing():
+            return await self._sample(request)
 
-    async def score(self, tokens: Sequence[int]) -> Array:
-        await self._admit()
+    async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
         parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-        [*_, output] = [output async for output in self._generate(tokens, parameters)]
+        async with self._gate.passing():
+            await self._admit()
+            [*_, output] = [output async for output in self._generate(tokens, parameters, slot)]
         pairs = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
         return np.array([choices[token].logprob for choices, token in pairs], np.float32)
 
@@ -121,8 +113,49 @@ class VllmEngine:
         self._changed.fire()
         return max(seconds)
 
+    async def load_adapter(self, slot: int, folder: str) -> None:
+        # Always in place: after a removal, vLLM could move an adapter to the gap under a running batch.
+        async with self._gate.passing():
+            await self._llm.add_lora(LoRARequest(f"slot-{slot}", slot + 1, folder, load_inplace=True))
+            self._loads[slot] += 1
+
+    async def sleep(self) -> None:
+        await self._gate.close()
+        async with self._update:
+            await self._llm.sleep(level=1)  # level 2 would discard the base, which no adapter brings back
+
+    async def wake(self) -> None:
+        if self._gate.closed:
+            await self._llm.wake_up()
+            self._gate.open()
+
     def close(self) -> None:
         self._llm.shutdown()
+
+    async def _sample(self, request: Request) -> Sample:
+        await self._admit()
+        first = version = self.version
+        spans = []
+        try:
+            async with aclosing(
+                self._generate(request.prompt, _parameters(request), request.slot)
+            ) as outputs:
+                async for output in outputs:
+                    completion = output.outputs[0]
+                    spans.append((version, len(completion.token_ids) - request.progress))
+                    request.progress = len(completion.token_ids)
+                    version = self._streamed = max(self._streamed, first)
+        except Exception as error:
+            if self._llm.errored:
+                self._break(error)
+            raise
+        await self._admit()  # an update that is under way may yet fail, and spoil these tokens
+        if completion.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"vLLM ended a request with the reason {completion.finish_reason!r}")
+        flat = completion.logprobs  # the sampled token comes first at each position
+        logprobs = [flat.logprobs[start] for start in flat.start_indices]
+        logprobs = [math.nan if logprob is None else logprob for logprob in logprobs]
+        return Sample(list(completion.token_ids), logprobs, merge_spans(spans), completion.finish_reason)
 
     async def _mark_updates(self) -> None:
         """Waits for an update, and then finds the place in vLLM's output where it took effect.
@@ -139,12 +172,14 @@ class VllmEngine:
             await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
             await self.sample(Request((0,), Sampling(max_new_tokens=1), seed=0))
 
-    def _generate(self, tokens: Sequence[int], parameters: SamplingParams) -> Any:
+    def _generate(self, tokens: Sequence[int], parameters: SamplingParams, slot: int | None) -> Any:
         # The salt keeps a request away from prefixes that older weights computed.
-        prompt = {"type": "token", "prompt_token_ids": list(tokens), "cache_salt": f"v{self.version}"}
-        return self._llm.generate(
-            prompt, parameters, next(self._ids), lora_request=self._adapter and self._adapter.request
-        )
+        salt = f"v{self.version}.{self._loads[slot]}"
+        prompt = {"type": "token", "prompt_token_ids": list(tokens), "cache_salt": salt}
+        adapter = self._adapter and self._adapter.request
+        if slot is not None:
+            adapter = LoRARequest(f"slot-{slot}", slot + 1, _LOADED)
+        return self._llm.generate(prompt, parameters, next(self._ids), lora_request=adapter)
 
     async def _admit(self) -> None:
         await self._changed.until(lambda: bool(self._broken) or not (self._update.locked() or self._adapting))
@@ -167,11 +202,8 @@ class _Adapter:
             self.shapes, rank = models.shapes(adapters.tensors(model)), settings.lora.rank
         else:
             rank = json.loads(Path(settings.adapter or "", "adapter_config.json").read_bytes())["r"]
-        arguments.enable_lora = True
-        arguments.max_lora_rank = next(allowed for allowed in _LORA_RANKS if allowed >= rank)
-        _require_lora(arguments)
-        # Requests name no folder that exists, so vLLM could never quietly read an old version again.
-        self.request = LoRARequest("live", 1, "/asyncrl/has/loaded/this/adapter")
+        _enable_lora(arguments, rank, slots=1)
+        self.request = LoRARequest("live", 1, _LOADED)
 
     async def load(self, llm: AsyncLLM, weights: Weights | None) -> float:
         """With no weights, version 0. vLLM reads adapters only from a folder, which goes once it has."""
@@ -185,9 +217,11 @@ class _Adapter:
             return time.monotonic() - began
 
 
-def _require_lora(arguments: AsyncEngineArgs) -> None:
+def _enable_lora(arguments: AsyncEngineArgs, rank: int, slots: int) -> None:
     from vllm.model_executor.models import supports_lora
 
+    arguments.enable_lora, arguments.max_loras = True, slots
+    arguments.max_lora_rank = next(allowed for allowed in _LORA_RANKS if allowed >= rank)
     config = arguments.create_model_config()
     kind, name = config.registry.resolve_model_cls(config.architectures, config)
     if not supports_lora(kind):
@@ -250,7 +284,7 @@ def _arguments(settings: EngineSettings) -> AsyncEngineArgs:
     if settings.gpu:
         # CUDA graphs give a decode step most of what compiling would, and start minutes sooner.
         chosen["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-        chosen |= {"max_model_len": -1, "max_num_seqs": 512}
+        chosen |= {"max_model_len": -1, "max_num_seqs": 512, "enable_sleep_mode": settings.sleeps}
     else:
         chosen["enforce_eager"] = True
     if settings.cache_bytes and "gpu_memory_utilization" not in settings.options:
@@ -274,6 +308,7 @@ def _parameters(request: Request) -> SamplingParams:
         top_p=sampling.top_p,
         top_k=sampling.top_k or 0,
         stop=list(sampling.stop),
+        stop_token_ids=list(request.stop_tokens),
         seed=request.seed,
         logprobs=0,
         flat_logprobs=True,

@@ -41,6 +41,7 @@ class TrainerSettings(Struct, frozen=True, kw_only=True):
     lora: Lora | None = None
     recompute: bool = False  # activation checkpointing
     offload: bool = False  # of the optimizer's moments
+    takes_turns: bool = False  # with an engine, on one GPU
     options: dict[str, Any] = {}
 
 
@@ -64,6 +65,11 @@ class Trainer(Protocol):
 
     def snapshot(self) -> "Snapshot | None":
         """A copy of the weights for the engines, on rank 0."""
+
+    def offload(self) -> None:
+        """Give the GPU's memory back. Until it is restored, it can still save and export."""
+
+    def restore(self) -> None: ...
 
     def seed(self, seed: int) -> None:
         """Set the random state, which is then the same whether or not the run was resumed."""

@@ -18,12 +18,12 @@ from asyncrl.training import TrainerSettings
 def export(scorer: Any, settings: TrainerSettings, gather: Callable[[Tensor], Tensor], folder: Path) -> None:
     """Every rank calls it, and rank 0 writes."""
     model, lora = scorer.model, settings.lora
-    adapter, state = adapters.tensors(model), {}
+    adapter, state = {name: gather(each).cpu() for name, each in adapters.tensors(model).items()}, {}
     for name, parameter in model.named_parameters() if not lora or lora.merge else ():
         if ".lora_" not in name:
             whole = gather(parameter)
             if settings.rank == 0:
-                name, whole = adapters.merged(name, whole, adapter, lora) if lora else (name, whole)
+                name, whole = adapters.merged(name, whole.cpu(), adapter, lora) if lora else (name, whole)
                 state[name] = whole.cpu()
     if settings.rank != 0:
         return
@@ -35,10 +35,6 @@ def export(scorer: Any, settings: TrainerSettings, gather: Callable[[Tensor], Te
         # `save_pretrained` refuses many published generation configs, so that file is written apart.
         model.generation_config.to_json_file(partial / "generation_config.json")
     else:
-        base = Path(settings.model)
-        scorer.adapter_config.base_model_name_or_path = (
-            str(base.resolve()) if base.is_dir() else settings.model
-        )
         adapters.write(partial, scorer.adapter_config, adapter)
     load_tokenizer(settings.model, settings.options).save_pretrained(partial)
     shutil.rmtree(folder, ignore_errors=True)  # of a run that has since been taken further

@@ -1,7 +1,6 @@
 """One rank of the learner: fp32 master weights under FSDP2, computed in the engine's dtype."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,9 +18,11 @@ from asyncrl.messages import Array
 from asyncrl.training import TrainerSettings
 from asyncrl.training.attention import has_flash, to_device
 from asyncrl.training.export import export
-from asyncrl.training.optimizer import Optimizer, local
+from asyncrl.training.optimizer import Adam, Optimizer, local
 from asyncrl.training.packing import Datum, Pack, pack_for_ranks
+from asyncrl.training.parking import Parking
 from asyncrl.training.sharding import load_sharded
+from asyncrl.training.sums import Sums
 from asyncrl.training.totals import Totals
 from asyncrl.weights.snapshot import Snapshot, plan_layout
 
@@ -44,9 +45,9 @@ class FsdpTrainer:
         model = self._scorer.model
         self._masters: dict[str, Any] = adapters.tensors(model) or dict(model.named_parameters())
         self._layout = plan_layout({name: tuple(each.shape) for name, each in self._masters.items()}, dtype)
-        self._optimizer = Optimizer(
-            self._masters, settings.betas, settings.weight_decay, offload=settings.offload
-        )
+        adam = Adam(settings.betas, settings.weight_decay)
+        self._optimizer = Optimizer(self._masters, adam, offload=settings.offload)
+        self._parking = Parking()
         if compiled:
             self._warm_up()
 
@@ -54,7 +55,7 @@ class FsdpTrainer:
         return [_score(self._scorer, pack).cpu().numpy() for pack in packs]
 
     def forward_backward(self, packs: Sequence[Pack], loss: Loss, *, moved: bool = False) -> Totals:
-        sums = _Sums(self._device)
+        sums = Sums(self._device)
         for pack in packs:
             if self._settings.ranks == 1 and not self._settings.recompute:
                 # With nothing to share, cast and hand over once, not for each pack.
@@ -97,9 +98,16 @@ class FsdpTrainer:
             for master in self._masters.values():
                 self._gather(master)
             return None
-        # A model that needs several GPUs may not fit on one, and an adapter is read from the host.
-        home = torch.device("cpu") if settings.ranks > 1 or settings.lora else self._device
+        # A model that needs several GPUs or turns has no room on one, and an adapter is read from the host.
+        on_host = settings.ranks > 1 or settings.lora or settings.takes_turns
+        home = torch.device("cpu") if on_host else self._device
         return Snapshot(self._layout, lambda name: self._gather(self._masters[name]), home, self._device)
+
+    def offload(self) -> None:
+        self._parking.park(self._held())
+
+    def restore(self) -> None:
+        self._parking.fetch()
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -122,11 +130,21 @@ class FsdpTrainer:
         with adapters.switched_off(self._scorer):
             return _score(self._scorer, pack)
 
+    def _held(self) -> Iterator[Tensor]:
+        for scorer in filter(None, (self._scorer, self._reference)):
+            _reshard(scorer)
+            yield from scorer.parameters()
+        yield from self._optimizer.tensors()
+
     def _state(self) -> dict[str, Any]:
         """The live tensors, which loading fills in place."""
+        read = self._parking.readable
         return {
-            "model": {name: master.detach() for name, master in self._masters.items()},
-            "optimizer": {name: dict(state) for name, state in self._optimizer.state.items()},
+            "model": {name: read(master) for name, master in self._optimizer.masters.items()},
+            "optimizer": {
+                name: {kind: read(each) for kind, each in state.items()}
+                for name, state in self._optimizer.state.items()
+            },
         }
 
     def _warm_up(self) -> None:
@@ -138,50 +156,12 @@ class FsdpTrainer:
         self._optimizer.zero_grad()
 
     def _gather(self, tensor: Tensor) -> Tensor:
-        return (
-            tensor.full_tensor()
-            if isinstance(tensor, DTensor) and self._settings.ranks > 1
-            else local(tensor)
-        )
+        if isinstance(tensor, DTensor) and self._settings.ranks > 1:
+            return tensor.full_tensor()
+        return local(self._parking.readable(tensor))
 
     def _tensors(self, arrays: dict[str, Array]) -> dict[str, Tensor]:
         return {name: to_device(array, self._device) for name, array in arrays.items()}
-
-
-class _Sums:
-    """Kept on the device until the end, since reading one would wait for all the work before it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._tokens = 0
-        self._counts: defaultdict[int, int] = defaultdict(int)  # by lag
-        self._metrics: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
-        self._sums: dict[str | int, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
-
-    @torch.no_grad()
-    def add(self, loss: Tensor, tokens: int, metrics: dict[str, Tensor]) -> None:
-        self._sums["loss"] += loss
-        self._tokens += tokens
-        for name, values in metrics.items():
-            self._metrics[name] += values.sum()
-
-    def compare(self, log_weights: Tensor, lags: Tensor, lags_on_host: Array) -> None:
-        gaps, weights = log_weights.abs(), log_weights.clamp(max=20).exp()
-        self._sums["gap_max"] = self._sums["gap_max"].maximum(gaps.max())
-        self._sums["weights"] += weights.sum()
-        self._sums["squares"] += weights.square().sum()
-        for lag, count in zip(
-            *(each.tolist() for each in np.unique(lags_on_host, return_counts=True)), strict=True
-        ):
-            self._sums[lag] += gaps.where(lags == lag, 0).sum()
-            self._counts[lag] += count
-
-    def totals(self) -> Totals:
-        loss, gap_max, weights, squares = (
-            self._sums[n].item() for n in ("loss", "gap_max", "weights", "squares")
-        )
-        metrics = {name: value.item() for name, value in self._metrics.items()}
-        gaps = {lag: (self._sums[lag].item(), count) for lag, count in self._counts.items()}
-        return Totals(loss, self._tokens, metrics, gap_max, gaps, (weights, squares))
 
 
 def _on_every_rank(operation: Callable[..., Any], state: dict[str, Any], folder: str) -> None:
@@ -216,11 +196,15 @@ def _join_ranks(settings: TrainerSettings, device: torch.device) -> Any:
 @torch.no_grad()
 def _score(scorer: Any, pack: Pack) -> Tensor:
     logprobs: Tensor = scorer(pack)[0]
-    # Only a backward pass lets go of gathered weights. Kept, they would outlive the next update.
+    _reshard(scorer)
+    return logprobs
+
+
+def _reshard(scorer: Any) -> None:
+    """Only a backward pass lets go of gathered weights. Kept, they would outlive the next update."""
     for module in scorer.modules():
         if hasattr(module, "reshard"):
             module.reshard()
-    return logprobs
 
 
 def _apply(loss: Loss, logprobs: Tensor, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:

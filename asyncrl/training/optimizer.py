@@ -1,28 +1,37 @@
 """torch's fused AdamW over shards or whole tensors, with moments that may live on the host."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec import Struct
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Adam(Struct, frozen=True):
+    betas: tuple[float, float]
+    weight_decay: float
+    eps: float = 1e-8
+
 
 class Optimizer:
-    def __init__(
-        self, masters: Mapping[str, Any], betas: tuple[float, float], weight_decay: float, *, offload: bool
-    ) -> None:
-        self._masters, self._betas, self._weight_decay, self._offload = masters, betas, weight_decay, offload
+    def __init__(self, masters: Mapping[str, Any], adam: Adam, *, offload: bool) -> None:
+        self.masters, self.adam, self._offload = masters, adam, offload
         self.state = {name: self._new_state(master) for name, master in masters.items()}
 
     @torch.no_grad()
     def step(self, lr: float, max_grad_norm: float | None) -> float:
         """Apply the gradient and clear it. Its norm is over all ranks, so if that is not finite, all skip."""
-        names = [name for name, master in self._masters.items() if master.grad is not None]
-        masters = [self._masters[name] for name in names]
+        names = [name for name, master in self.masters.items() if master.grad is not None]
+        masters = [self.masters[name] for name in names]
+        if not masters:
+            return 0.0
         if not isinstance(masters[0], DTensor) and dist.get_world_size() > 1:
             _average([master.grad for master in masters])
         norm: Any = torch.nn.utils.clip_grad_norm_(masters, max_grad_norm or math.inf)
@@ -34,22 +43,36 @@ class Optimizer:
         return value
 
     def zero_grad(self) -> None:
-        for master in self._masters.values():
+        for master in self.masters.values():
             master.grad = None
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The large ones that are on the masters' device."""
+        for name, master in self.masters.items():
+            yield master
+            if master.grad is not None:
+                yield master.grad
+            if not self._offload:
+                yield from (self.state[name][kind] for kind in _MOMENTS)
 
     def _new_state(self, master: Tensor) -> dict[str, Tensor]:
         home = "cpu" if self._offload else master.device
-        moments = {name: torch.zeros_like(master, device=home) for name in ("exp_avg", "exp_avg_sq")}
+        moments = {name: torch.zeros_like(master, device=home) for name in _MOMENTS}
         return {"step": torch.zeros((), device=master.device), **moments}
 
     def _update(self, names: list[str], lr: float) -> None:
-        weights = [local(self._masters[name]) for name in names]
-        stored = [[local(self.state[name][kind]) for name in names] for kind in ("exp_avg", "exp_avg_sq")]
+        weights = [local(self.masters[name]) for name in names]
+        stored = [[local(self.state[name][kind]) for name in names] for kind in _MOMENTS]
         first, second = ([t.to(weights[0].device, copy=self._offload) for t in each] for each in stored)
-        gradients = [local(self._masters[name].grad) for name in names]
+        gradients = [local(self.masters[name].grad) for name in names]
         steps = [self.state[name]["step"] for name in names]
-        settings: dict[str, Any] = {"lr": lr, "weight_decay": self._weight_decay, "eps": 1e-8}
-        settings |= {"beta1": self._betas[0], "beta2": self._betas[1], "amsgrad": False, "maximize": False}
+        settings: dict[str, Any] = {"lr": lr, "weight_decay": self.adam.weight_decay, "eps": self.adam.eps}
+        settings |= {
+            "beta1": self.adam.betas[0],
+            "beta2": self.adam.betas[1],
+            "amsgrad": False,
+            "maximize": False,
+        }
         adamw(weights, gradients, first, second, [], steps, fused=True, **settings)
         if self._offload:
             for home, moment in zip([*stored[0], *stored[1]], [*first, *second], strict=True):

@@ -21,6 +21,7 @@ class Datum(Struct, frozen=True, eq=False):
     mask: Array
     columns: dict[str, Array]  # temperature, weights, advantages, sampler_logprobs, lags
     extras: dict[str, Array] = {}
+    targets: Array | None = None  # if they are not the tokens that follow
 
     @property
     def prompt_length(self) -> int:
@@ -110,7 +111,7 @@ def _pack(families: list[_Family], *, filler: bool = False) -> Pack:
         key_ends=_ends(keys),
         keys=np.concatenate(keys, dtype=np.int32),
         sources=np.concatenate(sources, dtype=np.int32),
-        targets=np.concatenate([datum.tokens[datum.mask] for datum in data]),
+        targets=np.concatenate([d.tokens[d.mask] if d.targets is None else d.targets for d in data]),
         boundaries=_ends(sources),
         columns=_join([datum.columns for datum in data]),
         extras=_join([datum.extras for datum in data]),

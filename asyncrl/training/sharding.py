@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,6 +52,10 @@ def _build(settings: TrainerSettings, dtype: torch.dtype) -> Scorer:
     scorer.model.set_attn_implementation(models.ATTENTION)
     if settings.lora:
         scorer.adapter_config = adapters.attach(scorer.model, settings.lora, torch.float32, settings.seed)
+        base = Path(settings.model)
+        scorer.adapter_config.base_model_name_or_path = (
+            str(base.resolve()) if base.is_dir() else settings.model
+        )
     return scorer
 
 

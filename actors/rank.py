@@ -1,0 +1,60 @@
+"""One rank of the learner: a trainer on a thread of its own. Pipelines and the server both build on it."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+from msgspec import structs
+
+from asyncrl.actors.base import Actor, calm_the_collector
+from asyncrl.training import Rendezvous, Trainer, TrainerSettings
+
+T = TypeVar("T")
+TrainerT = TypeVar("TrainerT", bound=Trainer)
+
+
+class Rank(Actor, Generic[TrainerT]):
+    _trainer: TrainerT
+
+    def __init__(self, settings: TrainerSettings) -> None:
+        self._settings = settings
+        self._thread = ThreadPoolExecutor(1, "trainer")  # one thread, so two collectives never interleave
+        self._computing = 0
+        if settings.rank == 0:
+            from asyncrl.actors.remote import node_address
+
+            host = node_address()
+            listener = socket.create_server(
+                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
+            self._rendezvous = Rendezvous(host, listener.getsockname()[1], listener.detach())
+
+    async def close(self) -> None:
+        if hasattr(self, "_trainer") and not self._computing:  # a collective may never return
+            await self._compute(self._trainer.close)
+
+    async def rendezvous(self) -> Rendezvous:
+        return structs.replace(self._rendezvous, socket=None)
+
+    async def offload(self) -> None:
+        await self._compute(self._trainer.offload)
+
+    async def restore(self) -> None:
+        await self._compute(self._trainer.restore)
+
+    async def _build(self, factory: Callable[[TrainerSettings], TrainerT], leader: "Rank[Any]") -> None:
+        if self._settings.rank != 0:
+            self._rendezvous = await leader.rendezvous()
+        self._trainer = await self._compute(
+            factory, structs.replace(self._settings, rendezvous=self._rendezvous)
+        )
+        calm_the_collector()
+
+    async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        self._computing += 1
+        try:
+            return await asyncio.wrap_future(self._thread.submit(function, *arguments))
+        finally:
+            self._computing -= 1

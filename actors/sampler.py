@@ -1,0 +1,27 @@
+"""An engine in an actor. Pipelines and the server both build on it."""
+
+import asyncio
+
+from asyncrl.actors.base import Actor, calm_the_collector
+from asyncrl.engines import Engine, EngineFactory, EngineSettings, build_engine
+
+
+class Sampler(Actor):
+    _engine: Engine
+
+    def __init__(self, kind: str | EngineFactory, settings: EngineSettings) -> None:
+        self._kind, self._settings = kind, settings
+
+    async def close(self) -> None:
+        if hasattr(self, "_engine"):
+            await asyncio.to_thread(self._engine.close)
+
+    async def sleep(self) -> None:
+        await self._engine.sleep()
+
+    async def wake(self) -> None:
+        await self._engine.wake()
+
+    async def _build(self) -> None:
+        self._engine = await asyncio.to_thread(build_engine, self._kind, self._settings)
+        calm_the_collector()

@@ -1,0 +1,39 @@
+"""Moving tensors' memory to the host and back, for a learner that takes turns with an engine.
+
+Each tensor stays the same object and only its storage is emptied, so FSDP and the optimizer notice nothing.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from asyncrl.training.optimizer import local
+
+
+class Parking:
+    def __init__(self) -> None:
+        self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # each one's copy on the host
+
+    @torch.no_grad()
+    def park(self, tensors: Iterable[Tensor]) -> None:
+        for storage in {local(tensor).untyped_storage() for tensor in tensors}:
+            if storage.resizable() and storage not in self._storages:
+                host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=storage.is_cuda)
+                self._storages[storage] = host.untyped_storage().copy_(storage)
+                storage.resize_(0)
+        torch.cuda.empty_cache()
+
+    def fetch(self) -> None:
+        while self._storages:
+            storage, host = self._storages.popitem()
+            storage.resize_(host.nbytes())
+            storage.copy_(host)
+
+    @torch.no_grad()
+    def readable(self, tensor: Tensor) -> Tensor:
+        """The tensor; or if it is parked, this rank's part as it lies on the host."""
+        part = local(tensor)
+        if (host := self._storages.get(part.untyped_storage())) is None:
+            return tensor.detach()
+        return torch.empty(0, dtype=part.dtype).set_(host, part.storage_offset(), part.shape, part.stride())

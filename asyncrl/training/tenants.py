@@ -1,0 +1,96 @@
+"""A trainer whose base is shared by several adapters, each with its own gradient and optimizer."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from asyncrl import adapters
+from asyncrl.lora import Lora
+from asyncrl.training import TrainerSettings
+from asyncrl.training.fsdp import FsdpTrainer
+from asyncrl.training.optimizer import Adam, Optimizer
+
+
+class SharedTrainer(FsdpTrainer):
+    """After `use`, a trainer's calls apply to that adapter.
+
+    Its tensors take the places of the one adapter that peft knows, so compiled layers serve them all.
+    That one stays blank, and fills the layers that an adapter leaves out.
+    """
+
+    def __init__(self, settings: TrainerSettings) -> None:
+        super().__init__(settings)
+        self._blank = self._optimizer
+        for master in self._blank.masters.values():
+            master.requires_grad_(False)
+        modules = self._scorer.model.named_modules()
+        self._layers: dict[str, Any] = {
+            adapters.PREFIX + name: each for name, each in modules if isinstance(each, LoraLayer)
+        }
+        self._tenants: dict[str, tuple[Lora, Optimizer]] = {}
+        self._lora = Lora()
+
+    def layer_names(self) -> dict[str, list[str]]:
+        """What an adapter can target, in the "attention" blocks and in the "mlp"s."""
+        names: dict[str, set[str]] = {"attention": set(), "mlp": set()}
+        for path in self._layers:
+            names["attention" if "attn" in path or "attention" in path else "mlp"].add(_kind(path))
+        return {part: sorted(each) for part, each in names.items()}
+
+    def add(self, name: str, lora: Lora, seed: int) -> None:
+        generator, masters = torch.Generator().manual_seed(seed), {}
+        for path, layer in self._layers.items():
+            if lora.targets is None or _kind(path) in lora.targets:
+                shapes = {"A": (lora.rank, layer.in_features), "B": (layer.out_features, lora.rank)}
+                for side, shape in shapes.items():
+                    key = f"{path}.lora_{side}.weight"
+                    masters[key] = nn.Parameter(
+                        adapters.starting_value(key, shape, generator).to(self._device)
+                    )
+        self._tenants[name] = lora, Optimizer(masters, self._blank.adam, offload=self._settings.offload)
+
+    def use(self, name: str) -> None:
+        self._install(*self._tenants[name])
+
+    def remove(self, name: str) -> None:
+        if self._tenants.pop(name)[1] is self._optimizer:
+            self._install(self._lora, self._blank)
+
+    def tune(self, betas: tuple[float, float], weight_decay: float, eps: float) -> None:
+        self._optimizer.adam = Adam(betas, weight_decay, eps)
+
+    def forget_moments(self) -> None:
+        for state in self._optimizer.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+
+    def export(self, folder: str) -> None:
+        """Into a folder that exists, and without the tokenizer, since this is done at every step."""
+        if self._settings.rank == 0:
+            config = copy.copy(self._scorer.adapter_config)
+            config.r, config.lora_alpha = self._lora.rank, self._lora.alpha
+            config.target_modules = set(self._lora.targets or config.target_modules)
+            weights = {name: self._gather(each) for name, each in self._optimizer.masters.items()}
+            adapters.write(Path(folder), config, weights)
+
+    def _install(self, lora: Lora, optimizer: Optimizer) -> None:
+        self._lora, self._optimizer = lora, optimizer
+        masters = {**self._blank.masters, **optimizer.masters}
+        for path, layer in self._layers.items():
+            layer.lora_A["default"].weight = masters[f"{path}.lora_A.weight"]
+            layer.lora_B["default"].weight = masters[f"{path}.lora_B.weight"]
+            layer.scaling["default"] = lora.alpha / lora.rank
+
+    def _held(self) -> Iterator[Tensor]:
+        yield from super()._held()
+        for _, optimizer in self._tenants.values():
+            yield from optimizer.tensors()
+
+
+def _kind(path: str) -> str:
+    return path.rpartition(".")[2]

@@ -1,0 +1,85 @@
+"""What a learner and an engine need of a GPU. These are estimates, in bytes."""
+
+from asyncrl.actors import Learner
+from asyncrl.actors.learner import objective
+from asyncrl.errors import ConfigError
+from asyncrl.pipelines.hub import ModelShape
+
+GIB = 1 << 30
+MIN_TOKEN_BUDGET, MAX_TOKEN_BUDGET = 1024, 16384
+MIN_CACHE_TOKENS = 32_768
+IDLE = 3 * GIB // 2  # CUDA itself and its graphs, which a process keeps when it gives the rest back
+
+
+class TooLarge(ConfigError):
+    def __init__(self, sums: str) -> None:
+        self.sums = sums
+        super().__init__(
+            f"the model does not fit: {sums}; "
+            "try --lora-rank, --offload-optimizer, a smaller model or more GPUs"
+        )
+
+
+class Memory:
+    """`longest` is a sequence that must fit, and `adapters` how many each side holds."""
+
+    def __init__(
+        self,
+        shape: ModelShape,
+        learner: Learner,
+        longest: int,
+        adapters: int,
+        *,
+        recompute: bool,
+        turns: bool,
+    ) -> None:
+        self.recompute = recompute
+        width = 4 if learner.dtype == "float32" else 2
+        weights = shape.parameters * width
+        adapted = (
+            adapters * learner.lora.rank * shape.layers * (11 * shape.hidden + 3 * shape.inner)
+            if learner.lora
+            else 0
+        )
+        trained = 4 * (adapted or shape.parameters)  # in fp32
+        # Masters, gradients, and Adam's two moments unless they are on the host.
+        state = trained * (2 if learner.offload_optimizer else 4)
+        gathered = 0 if recompute or learner.ranks > 1 else weights  # as they are computed
+        if learner.lora:
+            held = state + weights // learner.ranks
+        else:
+            reference = trained * ("reference_logprobs" in objective(learner)[1].needs)
+            snapshots = 2 * weights * (learner.ranks == 1 and not turns)
+            held = (state + reference) // learner.ranks + snapshots
+        self.learner = held + gathered + 3 * GIB  # CUDA itself, and a chunk of logits
+        layer = width * (14 * shape.hidden + 4 * shape.inner) * (2 if learner.lora else 1)  # for each token
+        self.activations = (
+            2 * layer + shape.layers * width * shape.hidden if recompute else shape.layers * layer
+        )
+        self.engine = weights + width * adapted + IDLE + 512 * shape.vocabulary * 16  # the last: logits
+        self.cache = 2 * shape.layers * shape.kv_width * width  # for each token
+        self.least_budget = max(learner.token_budget or MIN_TOKEN_BUDGET, longest)
+        self._least_learner = self.learner + self.least_budget * self.activations
+        self._least_engine = self.engine + MIN_CACHE_TOKENS * self.cache
+
+    def spare(self, free: int, engines: int) -> int:
+        """What is left for activations and caches, side by side. Raises, with the sums, if too little."""
+        if self._least_learner + engines * self._least_engine > free:
+            raise TooLarge(self._sums(free, engines))
+        return free - self.learner - engines * self.engine
+
+    def spare_in_turns(self, free: int) -> tuple[int, int]:
+        """What is left for the activations in the learner's turn, and for the cache in the engine's."""
+        if max(self._least_learner, self._least_engine) + IDLE > free:
+            raise TooLarge(f"{self._sums(free, 1)}, which is too little even by turns")
+        return free - IDLE - self.learner, free - IDLE - self.engine
+
+    def token_budget(self, spare: float) -> int:
+        fitting = int(0.9 * spare / self.activations) // 256 * 256
+        return min(max(fitting, MIN_TOKEN_BUDGET), MAX_TOKEN_BUDGET)
+
+    def _sums(self, free: int, engines: int) -> str:
+        sums = f"the learner needs about {self._least_learner / GIB:.1f} GiB"
+        if engines:
+            sums += f" and {engines} engine{'s' * (engines > 1)} {engines * self._least_engine / GIB:.1f} GiB"
+        return f"{sums}, and the GPU has {free / GIB:.1f} GiB free"
