@@ -136,11 +136,9 @@ def _cispo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> R
 
 def _gspo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> Result:
     assert batch.start_logprobs is not None
-    lengths = batch.boundaries.diff()
-    owners = (lengths.new_ones(len(lengths)).cumsum(0) - 1).repeat_interleave(lengths)
-    sums = logprobs.new_zeros(len(lengths)).index_add(0, owners, logprobs.detach() - batch.start_logprobs)
-    # Its value is the sequence's and its gradient the token's own, so advantages may differ by token.
-    ratio = _ratio((sums / lengths)[owners] + logprobs, logprobs.detach())
+    ratio = _sequence_ratio(
+        logprobs, batch.start_logprobs, batch.boundaries, logprobs.new_ones(len(logprobs))
+    )
     return _clipped(ratio, batch.advantages, low, high)
 
 
@@ -156,6 +154,17 @@ def _with_kl(logprobs: Tensor, batch: MicroBatch, *, inner: LossFunction, weight
 def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float, cap: float | None = None) -> Result:
     clipped = ratio.clamp(max=high).where(advantages >= 0, ratio.clamp(low, cap))
     return -advantages * clipped, {"clipped": clipped != ratio}
+
+
+def _sequence_ratio(logprobs: Tensor, against: Tensor, boundaries: Tensor, mask: Tensor) -> Tensor:
+    """The geometric mean of each sequence's ratios under `mask`, at each of its tokens."""
+    lengths = boundaries.diff()
+    owners = (lengths.new_ones(len(lengths)).cumsum(0) - 1).repeat_interleave(lengths)
+    zeros = logprobs.new_zeros(len(lengths))
+    sums = zeros.index_add(0, owners, (logprobs.detach() - against) * mask)
+    means = sums / zeros.index_add(0, owners, mask).clamp(min=1)
+    # Its value is the sequence's and its gradient the token's own, so advantages may differ by token.
+    return _ratio(means[owners] + logprobs, logprobs.detach())
 
 
 def _ratio(logprobs: Tensor | None, against: Tensor | None) -> Tensor:

@@ -1,0 +1,109 @@
+"""The generator and the learner as the server uses them: they answer calls, and take no leases or batches."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from msgspec import structs
+
+from asyncrl.actors.base import together
+from asyncrl.actors.rank import Rank
+from asyncrl.actors.sampler import Sampler
+from asyncrl.engines import Request, Sample
+from asyncrl.lora import Lora
+from asyncrl.losses import Loss
+from asyncrl.messages import Array
+from asyncrl.serving import passes
+from asyncrl.serving.bodies import AdamParams
+from asyncrl.serving.slots import Adapter, Slots
+from asyncrl.training import TrainerSettings
+from asyncrl.training.packing import Pack
+
+if TYPE_CHECKING:
+    from asyncrl.training.tenants import SharedTrainer
+
+T = TypeVar("T")
+
+
+class ServedGenerator(Sampler):
+    async def begin(self) -> tuple[int, int]:
+        """Gives the engine's context length, and the size of its vocabulary."""
+        await self._build()
+        self._slots = Slots(self._engine, self._settings.slots)
+        self._tasks: dict[int, asyncio.Task[Any] | None] = {}
+        return self._engine.context_length, self._engine.vocab_size
+
+    async def run(self) -> None:
+        await self._engine.run()
+
+    async def sample(
+        self, ticket: int, adapter: Adapter | None, requests: Sequence[Request], score: bool
+    ) -> tuple[list[Sample], Array | None]:
+        self._tasks[ticket] = asyncio.current_task()
+        try:
+            async with self._slots.hold(adapter) as slot:
+                samples = await together(
+                    *(self._engine.sample(structs.replace(r, slot=slot)) for r in requests)
+                )
+                return samples, await self._score(requests[0].prompt, slot) if score else None
+        finally:
+            del self._tasks[ticket]
+
+    async def abort(self, ticket: int) -> None:
+        if task := self._tasks.get(ticket):
+            task.cancel()
+
+    async def refresh(self, adapter: Adapter) -> None:
+        await self._slots.refresh(adapter)
+
+    async def _score(self, tokens: Sequence[int], slot: int | None) -> Array:
+        return await self._engine.score(tokens, slot) if len(tokens) > 1 else np.zeros(0, np.float32)
+
+
+class ServedRank(Rank["SharedTrainer"]):
+    """Every rank is given the same calls, in the same order."""
+
+    async def begin(self, leader: "ServedRank") -> dict[str, list[str]]:
+        """Gives the names of the layers that can be adapted."""
+        await self._build(_shared_trainer, leader)
+        return self._trainer.layer_names()
+
+    async def run(self) -> None:
+        await self.linger()
+
+    async def add(self, model: str, lora: Lora, seed: int, state: Path | None, moments: bool) -> None:
+        await self._compute(self._trainer.add, model, lora, seed)
+        if state:
+            await self._on(model, self._trainer.load, str(state / "trainer"))
+            if not moments:
+                await self._on(model, self._trainer.forget_moments)
+
+    async def remove(self, model: str) -> None:
+        await self._compute(self._trainer.remove, model)
+
+    async def compute(self, model: str, packs: Sequence[Pack], loss: Loss, backward: bool) -> passes.Part:
+        return await self._on(model, passes.compute, self._trainer, packs, loss, backward)
+
+    async def optim_step(self, model: str, adam: AdamParams) -> float:
+        await self._on(model, self._trainer.tune, (adam.beta1, adam.beta2), adam.weight_decay, adam.eps)
+        return await self._on(model, self._trainer.optim_step, adam.learning_rate, adam.grad_clip_norm)
+
+    async def save(self, model: str, folder: Path, state: bool) -> None:
+        if state:
+            await self._on(model, self._trainer.save, str(folder / "trainer"))
+        await self._on(model, self._trainer.export, str(folder))
+
+    async def _on(self, model: str, function: Callable[..., T], *arguments: Any) -> T:
+        def run() -> T:
+            self._trainer.use(model)
+            return function(*arguments)
+
+        return await self._compute(run)
+
+
+def _shared_trainer(settings: TrainerSettings) -> "SharedTrainer":
+    from asyncrl.training.tenants import SharedTrainer  # the driver reads this module, and needs no torch
+
+    return SharedTrainer(settings)

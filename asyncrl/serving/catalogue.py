@@ -1,0 +1,69 @@
+"""Models and checkpoints, as the SDK's REST client expects them described."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from asyncrl.lora import Lora
+from asyncrl.serving.base import Base
+from asyncrl.serving.results import Missing
+from asyncrl.serving.service import Service
+from asyncrl.serving.store import Saved
+
+Json = dict[str, Any]
+
+
+def capabilities(base: Base) -> Json:
+    model = {"model_name": base.name, "max_context_length": base.max_length}
+    return {"supported_models": [model | {"trainable": True, "sampleable": True}]}
+
+
+def model_info(base: Base, model_id: str, lora: Lora) -> Json:
+    names = {"model_name": base.name, "tokenizer_id": base.name}
+    return {"model_id": model_id, "model_data": names, "model_name": base.name, **_adapter(lora)}
+
+
+def weights_info(base: Base, saved: Saved) -> Json:
+    attention, mlp = (
+        bool({*base.layers[part]} & {*(saved.lora.targets or ())}) for part in ("attention", "mlp")
+    )
+    parts = {"train_attn": attention, "train_mlp": mlp, "train_unembed": False}
+    return {"base_model": saved.base_model, **parts, **_adapter(saved.lora)}
+
+
+def training_run(service: Service, model_id: str) -> Json:
+    """As of its last checkpoint."""
+    saved = service.store.list(model_id)
+    if not saved:
+        raise Missing(f"{model_id} has saved no checkpoint")
+    newest = {kind: checkpoint(each) for each in reversed(saved) for kind in [each.path.split("/")[3]]}
+    return {
+        "training_run_id": model_id,
+        "base_model": saved[0].base_model,
+        "model_owner": "",
+        "last_request_time": _date(saved[0].time),
+        "last_checkpoint": newest.get("weights"),
+        "last_sampler_checkpoint": newest.get("sampler_weights"),
+        "user_metadata": {name: str(value) for name, value in (saved[0].model_metadata or {}).items()},
+        **_adapter(saved[0].lora),
+    }
+
+
+def checkpoint(saved: Saved) -> Json:
+    *_, kind, name = saved.path.split("/")
+    return {
+        "checkpoint_id": f"{kind}/{name}",
+        "checkpoint_type": "training" if kind == "weights" else "sampler",
+        "tinker_path": saved.path,
+        "base_model": saved.base_model,
+        "time": _date(saved.time),
+        "expires_at": saved.expires and _date(saved.expires),
+        "user_metadata": saved.user_metadata,
+    }
+
+
+def _adapter(lora: Lora) -> Json:
+    return {"is_lora": True, "lora_rank": lora.rank}
+
+
+def _date(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).isoformat()

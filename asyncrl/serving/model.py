@@ -1,0 +1,172 @@
+"""One client's LoRA model: its training calls, run in order and once each."""
+
+import asyncio
+import math
+import secrets
+import shutil
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from asyncrl.errors import require
+from asyncrl.lora import Lora
+from asyncrl.serving import bodies, protobuf
+from asyncrl.serving.backend import Backend
+from asyncrl.serving.base import Base
+from asyncrl.serving.order import Order
+from asyncrl.serving.results import Busy, Missing, Results, Value
+from asyncrl.serving.samplers import Samplers, Snapshot, Target
+from asyncrl.serving.store import Kind, Saved, Store, path_of
+
+MAX_CALLS, MAX_BYTES = 1024, 256 << 20  # that wait, for each model
+PATIENCE = 60.0  # seconds, for a call whose number was skipped
+
+
+class Shared(Struct, frozen=True):
+    """What all of a server's models use."""
+
+    base: Base
+    backend: Backend
+    store: Store
+    results: Results
+    samplers: Samplers
+
+
+class _Call(Struct, frozen=True):
+    request_id: str
+    run: Callable[[], Awaitable[Value]]
+
+
+class Model:
+    def __init__(self, model_id: str, lora: Lora, metadata: dict[str, Any] | None, shared: Shared) -> None:
+        self.id, self.lora, self.metadata = model_id, lora, metadata
+        self.session = model_id.partition(":")[0]
+        self._shared, self._backend = shared, shared.backend
+        self._order = Order[_Call](PATIENCE)
+        self._sizes: dict[str, int] = {}  # of the calls that have not ended
+        self._changed = asyncio.Event()
+        self._closing = False
+        self._live = Target()
+
+    def submit(self, number: int, size: int, run: Callable[[], Awaitable[Value]]) -> str:
+        """A retry changes nothing. The call that the others wait for is never turned away."""
+        request_id = f"{self.id}:{number}"
+        if self._order.is_new(number):
+            full = len(self._sizes) >= MAX_CALLS or sum(self._sizes.values()) + size > MAX_BYTES
+            if full and not (self._order.is_next(number) and len(self._order)):
+                raise Busy(f"{len(self._sizes)} calls are waiting")
+            self._order.add(number, _Call(request_id, run))
+            self._sizes[request_id] = size
+            self._shared.results.promise(request_id)
+            self._changed.set()
+        return request_id
+
+    def close(self) -> None:
+        """The calls that it has accepted are still run, so that no save is lost."""
+        self._closing = True
+        self._changed.set()
+
+    async def run(self) -> None:
+        """Waits for the next call in order. Those that are ready together share one turn."""
+        while self._sizes or not self._closing:
+            if calls := self._order.take(time.monotonic()):
+                await self._run_all(calls)
+                continue
+            self._changed.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), PATIENCE if self._sizes else None)
+
+    async def compute(self, message: Any) -> Value:
+        work = await asyncio.to_thread(protobuf.read_pass, message, self._shared.base)
+        return protobuf.pass_output(*await self._backend.compute(self.id, work))
+
+    async def optim_step(self, body: bodies.OptimStep) -> Value:
+        require(body.adam_params, "only Adam is supported; pass AdamParams")
+        assert body.adam_params
+        norm = await self._backend.optim_step(self.id, body.adam_params)
+        require(
+            math.isfinite(norm),
+            "the gradient is not finite, so it was dropped and the weights are as they were",
+        )
+        return {"metrics": {"grad_norm": norm}}
+
+    async def save_state(self, body: bodies.Save) -> Value:
+        return await self._save_named("weights", body, overwrite=body.overwrite)
+
+    async def save_for_sampler(self, body: bodies.Save) -> Value:
+        if body.sampling_session_seq_id is None:  # the SDK has no way to ask for an overwrite here
+            return await self._save_named("sampler_weights", body, overwrite=True)
+        if self._closing:
+            raise Missing("the model's session has ended")
+        async with self._written(state=False) as folder:
+            target = self._publish(folder) if body.kind == "inflight" else Target(Snapshot(folder))
+        return {
+            "sampling_session_id": self._shared.samplers.add(
+                self.session, body.sampling_session_seq_id, target
+            )
+        }
+
+    async def _run_all(self, calls: list[_Call]) -> None:
+        live = self._live.snapshot
+        try:
+            async with self._backend.training():
+                while calls:
+                    self._settle(calls[0], await _outcome(calls[0]))
+                    del calls[0]
+        except Exception as error:  # no turn could be had
+            for call in calls:
+                self._settle(call, error)
+        if (newest := self._live.snapshot) and newest is not live:
+            await self._backend.refresh(newest.adapter)
+
+    def _settle(self, call: _Call, value: Value | Exception) -> None:
+        del self._sizes[call.request_id]
+        self._shared.results.settle(call.request_id, value)
+
+    def _publish(self, folder: Path) -> Target:
+        serial = self._live.snapshot.adapter.serial if self._live.snapshot else 0
+        self._live.snapshot = Snapshot(folder, self.id, serial + 1)
+        return self._live
+
+    async def _save_named(self, kind: Kind, body: bodies.Save, *, overwrite: bool) -> Value:
+        base, store, now = self._shared.base, self._shared.store, time.time()
+        path = path_of(self.id, kind, secrets.token_hex(8) if body.path is None else body.path)
+        require(
+            overwrite or not store.folder(path).exists(),
+            f"{path} exists; choose another name, or pass overwrite=True",
+        )
+        saved = Saved(
+            path=path,
+            base_model=base.name,
+            fingerprint=base.fingerprint,
+            lora=self.lora,
+            time=now,
+            expires=body.ttl_seconds and now + body.ttl_seconds,
+            user_metadata=body.user_metadata,
+            model_metadata=self.metadata,
+        )
+        async with self._written(state=kind == "weights") as folder:
+            await asyncio.to_thread(store.commit, folder, saved)
+        return {"path": path}
+
+    @asynccontextmanager
+    async def _written(self, *, state: bool) -> AsyncIterator[Path]:
+        """A draft that holds the model, and is removed if anything fails."""
+        folder = self._shared.store.draft()
+        try:
+            await self._backend.save(self.id, folder, state=state)
+            yield folder
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+
+async def _outcome(call: _Call) -> Value | Exception:
+    try:
+        return await call.run()
+    except Exception as error:
+        return error

@@ -1,0 +1,65 @@
+"""The results that clients poll for."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+
+from asyncrl.errors import ConfigError, brief
+
+KEPT_UNREAD, KEPT_READ = 3600.0, 60.0  # seconds; an answer can get lost, and be asked for again
+
+Value = bytes | dict[str, Any]  # protobuf, or JSON
+
+
+class Missing(LookupError):
+    """A session, model, sampler or checkpoint that is not there, or no longer."""
+
+
+class Busy(Exception):
+    """A queue is full, and the client should send the same again later."""
+
+
+class _Result(Struct):
+    done: asyncio.Event
+    value: Value = b""
+    expires: float = float("inf")
+
+
+class Results:
+    def __init__(self) -> None:
+        self._results: dict[str, _Result] = {}
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._results
+
+    def promise(self, request_id: str) -> None:
+        self._results[request_id] = _Result(asyncio.Event())
+
+    def settle(self, request_id: str, value: Value | BaseException) -> None:
+        result = self._results[request_id]
+        result.value = _failure(value) if isinstance(value, BaseException) else value
+        result.expires = time.monotonic() + KEPT_UNREAD
+        result.done.set()
+
+    async def fetch(self, request_id: str, seconds: float) -> Value | None:
+        """None if it takes longer than that."""
+        if (result := self._results.get(request_id)) is None:
+            raise Missing(f"the result of {request_id} has expired, or the server has been restarted")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(result.done.wait(), seconds)
+            result.expires = min(result.expires, time.monotonic() + KEPT_READ)
+            return result.value
+        return None
+
+    def expire(self, now: float) -> None:
+        self._results = {name: each for name, each in self._results.items() if each.expires > now}
+
+
+def _failure(error: BaseException) -> Value:
+    """A failure is an ordinary answer: the SDK would poll for ever after an HTTP error of the server's."""
+    if isinstance(error, ConfigError | Missing):
+        return {"error": str(error), "category": "user"}
+    return {"error": brief(error), "category": "server"}

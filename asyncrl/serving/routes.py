@@ -1,0 +1,217 @@
+"""The HTTP routes. The SDK retries 408, 409, 429 and 5xx, so nothing that is final may use those."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from asyncrl.errors import ConfigError, brief, require
+from asyncrl.serving import bodies, catalogue, protobuf
+from asyncrl.serving.catalogue import Json
+from asyncrl.serving.model import Model
+from asyncrl.serving.results import Busy, Missing, Value
+from asyncrl.serving.service import Service
+
+T = TypeVar("T")
+Handler = Callable[[web.Request], Awaitable[Any]]
+
+MAX_BODY = 32 << 20  # the SDK cuts a batch into pieces of 5 MB
+POLL_SECONDS = 30.0  # it gives up on a poll after 45
+
+# Sent side by side, a batch's first piece comes last: a full queue would then wait for it for ever.
+CLIENT_CONFIG = {"parallel_fwdbwd_chunks": False}
+
+
+def application(service: Service, key: str | None) -> web.Application:
+    app = web.Application(client_max_size=MAX_BODY, middlewares=[web.middleware(partial(_guard, key))])
+    routes = _Routes(service)
+    posts: dict[str, Handler] = {
+        "client/config": _always(CLIENT_CONFIG),
+        "client/dynamic_config": _always({}),
+        "telemetry": _always({"status": "accepted"}),  # and dropped
+        "create_session": routes.create_session,
+        "session_heartbeat": routes.heartbeat,
+        "sessions/{session}/finish": routes.finish,
+        "create_model": routes.create_model,
+        "load_weights": routes.load_weights,
+        "get_info": routes.get_info,
+        "forward_backward": routes.forward_backward,
+        "optim_step": partial(routes.call, Model.optim_step, bodies.OptimStep),
+        "save_weights": partial(routes.call, Model.save_state, bodies.Save),
+        "save_weights_for_sampler": partial(routes.call, Model.save_for_sampler, bodies.Save),
+        "save_weights_external": partial(routes.call, _save_external, bodies.Save),
+        "create_sampling_session": routes.create_sampler,
+        "asample": routes.sample,
+        "retrieve_future": routes.poll,
+        "weights_info": routes.weights_info,
+    }
+    gets: dict[str, Handler] = {
+        "healthz": _always({"status": "ok"}),
+        "get_server_capabilities": _always(catalogue.capabilities(service.base)),
+        "samplers/{sampler}": routes.sampler,
+        "checkpoints": routes.checkpoints,
+        "training_runs/{model}": routes.training_run,
+        "training_runs/{model}/checkpoints": routes.checkpoints,
+    }
+    deletes: dict[str, Handler] = {"training_runs/{model}/checkpoints/{kind}/{name}": routes.delete}
+    for method, handlers in {"POST": posts, "GET": gets, "DELETE": deletes}.items():
+        for path, handler in handlers.items():
+            app.router.add_route(method, f"/api/v1/{path}", handler)
+    return app
+
+
+class _Routes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    async def create_session(self, _: web.Request) -> Json:
+        return {"session_id": self._service.begin_session()}
+
+    async def heartbeat(self, request: web.Request) -> Json | web.Response:
+        try:
+            self._service.hear((await _read(request, bodies.OfSession)).session_id)
+        except Missing as error:
+            return _refusal(410, error)  # which stops the heartbeat
+        return {}
+
+    async def finish(self, request: web.Request) -> Json:
+        self._service.end_session(request.match_info["session"])
+        return {}
+
+    async def create_model(self, request: web.Request) -> Json:
+        return {"request_id": self._service.create_model(await _read(request, bodies.CreateModel))}
+
+    async def load_weights(self, request: web.Request) -> Json:
+        return {"request_id": self._service.load_model(await _read(request, bodies.LoadWeights))}
+
+    async def get_info(self, request: web.Request) -> Json:
+        model = self._service.model((await _read(request, bodies.OfModel)).model_id)
+        return catalogue.model_info(self._service.base, model.id, model.lora)
+
+    async def forward_backward(self, request: web.Request) -> Json:
+        message = protobuf.parse_pass(body := await request.read())
+        require(message.seq_id >= 1, "seq_id counts from 1")
+        model = self._service.model(message.model_id)
+        return {"request_id": model.submit(message.seq_id, len(body), partial(model.compute, message))}
+
+    async def call(
+        self, method: Callable[[Model, T], Awaitable[Value]], kind: type[T], request: web.Request
+    ) -> Json:
+        """The rest of the body is read in its turn, since a call that is refused still uses its number."""
+        call, body = await _read(request, bodies.Call), await request.read()
+        model = self._service.model(call.model_id)
+        return {
+            "request_id": model.submit(call.seq_id, len(body), lambda: method(model, _decode(body, kind)))
+        }
+
+    async def create_sampler(self, request: web.Request) -> Json:
+        return {
+            "sampling_session_id": self._service.create_sampler(await _read(request, bodies.CreateSampler))
+        }
+
+    async def sampler(self, request: web.Request) -> Json:
+        target = self._service.samplers.find(name := request.match_info["sampler"])
+        return {"sampler_id": name, "base_model": self._service.base.name, "model_path": target.path}
+
+    async def sample(self, request: web.Request) -> Json:
+        body = await _read(request, bodies.Sample)
+        self._service.hear(body.sampling_session_id.partition(":")[0])
+        name = self._service.samplers.submit(body)
+        return {"request_id": name, "sample_sequence_ids": [f"{name}:{n}" for n in range(body.num_samples)]}
+
+    async def poll(self, request: web.Request) -> Json | web.Response:
+        try:
+            value = await self._service.results.fetch(
+                (await _read(request, bodies.Poll)).request_id, POLL_SECONDS
+            )
+        except Missing as error:
+            return {"error": str(error), "category": "server"}
+        if value is None:
+            return web.json_response({"queue_state": "active"}, status=408)
+        return (
+            web.Response(body=value, content_type="application/x-protobuf")
+            if isinstance(value, bytes)
+            else value
+        )
+
+    async def weights_info(self, request: web.Request) -> Json:
+        saved = self._service.store.read((await _read(request, bodies.OfPath)).tinker_path)
+        return catalogue.weights_info(self._service.base, saved)
+
+    async def training_run(self, request: web.Request) -> Json:
+        return await asyncio.to_thread(catalogue.training_run, self._service, request.match_info["model"])
+
+    async def checkpoints(self, request: web.Request) -> Json:
+        saved = await asyncio.to_thread(self._service.store.list, request.match_info.get("model"))
+        page = msgspec.convert(dict(request.query), bodies.Page, strict=False)
+        limit = len(saved) if page.limit is None else page.limit
+        cursor = {"offset": page.offset, "limit": limit, "total_count": len(saved)}
+        return {
+            "checkpoints": list(map(catalogue.checkpoint, saved[page.offset :][:limit])),
+            "cursor": cursor,
+        }
+
+    async def delete(self, request: web.Request) -> Json:
+        path = "tinker://{model}/{kind}/{name}".format_map(request.match_info)
+        await asyncio.to_thread(self._service.store.delete, path)
+        return {}
+
+
+async def _guard(key: str | None, request: web.Request, handler: Handler) -> web.StreamResponse:
+    given = request.headers.get("X-API-Key", "").encode(errors="replace")
+    if key and not hmac.compare_digest(given, key.encode()):
+        return _refusal(401, "the API key is wrong; set TINKER_API_KEY to the server's ASYNCRL_API_KEY")
+    if "Origin" in request.headers:  # any web page can have a browser call loopback
+        return _refusal(403, "requests from web pages are refused")
+    try:
+        answer = await handler(request)
+    except (ConfigError, msgspec.DecodeError) as error:
+        return _refusal(400, error)
+    except Missing as error:
+        return _refusal(404, error)
+    except Busy as error:
+        return _refusal(429, error)
+    except web.HTTPRequestEntityTooLarge:
+        return _refusal(413, f"a request may have at most {MAX_BODY >> 20} MiB; send less at a time")
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
+        return _refusal(
+            404, f"asyncrl does not serve {request.method} {request.path}; docs/tinker.md lists what it does"
+        )
+    except Exception as error:
+        logging.getLogger(__name__).exception("%s failed", request.path)
+        return _refusal(424, brief(error))
+    return answer if isinstance(answer, web.Response) else web.json_response(answer)
+
+
+async def _save_external(_model: Model, _body: bodies.Save) -> Value:
+    raise ConfigError(
+        "save_weights_external is not supported; "
+        "save_weights_for_sampler writes a PEFT adapter to the server's folder"
+    )
+
+
+async def _read(request: web.Request, kind: type[T]) -> T:
+    return _decode(await request.read(), kind)
+
+
+def _decode(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"the request is malformed: {error}") from None
+
+
+def _always(answer: Json) -> Handler:
+    async def handle(_: web.Request) -> Json:
+        return answer
+
+    return handle
+
+
+def _refusal(status: int, cause: object) -> web.Response:
+    return web.json_response({"detail": str(cause)}, status=status)

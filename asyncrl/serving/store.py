@@ -1,0 +1,126 @@
+"""What clients save by name. It lies in the server's folder, and outlives the server."""
+
+import re
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from asyncrl.checkpoints import sync
+from asyncrl.errors import ConfigError, require
+from asyncrl.lora import Lora
+from asyncrl.serving.results import Missing
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+Kind = Literal["weights", "sampler_weights"]
+
+_MODEL = r"[0-9a-f]{32}:train:[0-9]{1,18}"
+_NAME = r"\w[\w.=+-]{0,127}"
+_PATH = re.compile(rf"tinker://({_MODEL})/(weights|sampler_weights)/({_NAME})", re.ASCII)
+_REPLACED = "~"  # no name starts with it
+
+
+class Saved(Struct, frozen=True, kw_only=True):
+    """Its folder is a PEFT adapter. Under "weights" it also has trainer/, with the optimizer."""
+
+    format: int = FORMAT
+    path: str
+    base_model: str
+    fingerprint: str  # of the base model
+    lora: Lora
+    time: float
+    expires: float | None = None
+    user_metadata: dict[str, str] | None = None
+    model_metadata: dict[str, Any] | None = None
+
+
+def path_of(model_id: str, kind: Kind, name: str | None) -> str:
+    require(
+        re.fullmatch(_NAME, name or "", re.ASCII),
+        f"{name!r:.150} cannot name a checkpoint; use up to 128 letters, digits and, after the first, _.=+-",
+    )
+    return f"tinker://{model_id}/{kind}/{name}"
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        """One server at a time: it clears up after the last."""
+        self._root, self._scratch = root, root / "scratch"
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._scratch.mkdir(parents=True)
+        for old in root.glob(f"*_train_*/*/{_REPLACED}*"):  # a kill in the middle of an overwrite
+            if (place := old.with_name(old.name[1:])).exists():
+                shutil.rmtree(old)
+            else:
+                old.rename(place)
+
+    def draft(self) -> Path:
+        """An empty folder, which the next start removes."""
+        (folder := self._scratch / secrets.token_hex(8)).mkdir()
+        return folder
+
+    def folder(self, path: str) -> Path:
+        found = _PATH.fullmatch(path)
+        require(found, f"{path!r:.200} is not the path of a checkpoint, as a save on this server returns it")
+        assert found
+        return self._root / found[1].replace(":", "_") / found[2] / found[3]
+
+    def commit(self, draft: Path, saved: Saved) -> None:
+        (draft / MANIFEST).write_bytes(msgspec.json.encode(saved))
+        for path in (*draft.rglob("*"), draft):
+            sync(path)
+        folder = self.folder(saved.path)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        old = folder.with_name(_REPLACED + folder.name)
+        if folder.exists():
+            folder.rename(old)
+        draft.rename(folder)
+        for path in folder.parents[0], folder.parents[1], self._root:
+            sync(path)
+        shutil.rmtree(old, ignore_errors=True)
+
+    def read(self, path: str) -> Saved:
+        try:
+            fields = msgspec.json.decode((self.folder(path) / MANIFEST).read_bytes(), type=dict)
+            require(fields.get("format") == FORMAT, f"{path} has a format that needs a newer asyncrl")
+            return msgspec.convert(fields, Saved)
+        except FileNotFoundError:
+            raise Missing(f"{path} is not in {self._root}: it has expired, or was saved elsewhere") from None
+        except msgspec.DecodeError as error:
+            raise ConfigError(f"{path} is damaged: {error}") from None
+
+    def pin(self, path: str) -> Path:
+        """A draft with its files, which stay as they are if it is overwritten or deleted."""
+
+        def link(source: str, target: str) -> None:
+            try:
+                Path(target).hardlink_to(source)
+            except OSError:  # not every file system has links
+                shutil.copy(source, target)
+
+        return shutil.copytree(self.folder(path), self.draft(), copy_function=link, dirs_exist_ok=True)
+
+    def list(self, model_id: str | None = None) -> list[Saved]:
+        """Newest first."""
+        found = []
+        for folder in self._root.glob("*_train_*/*/*"):
+            owner = folder.parents[1].name.replace("_", ":")
+            if model_id in (None, owner):
+                with suppress(ConfigError, Missing):
+                    found.append(self.read(f"tinker://{owner}/{folder.parent.name}/{folder.name}"))
+        return sorted(found, key=lambda saved: -saved.time)
+
+    def delete(self, path: str) -> None:
+        self.read(path)
+        shutil.rmtree(self.folder(path).rename(self.draft()))
+
+    def expire(self, now: float) -> None:
+        for saved in self.list():
+            if saved.expires and saved.expires < now:
+                self.delete(saved.path)

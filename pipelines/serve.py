@@ -1,0 +1,164 @@
+"""`asyncrl serve`: its flags, and a server from its start to its end."""
+
+import asyncio
+import ipaddress
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from msgspec import Struct
+
+from asyncrl.actors import Generator, Learner
+from asyncrl.errors import ConfigError, require, require_count, require_positive
+from asyncrl.lora import Lora
+from asyncrl.pipelines.cast import Host
+from asyncrl.pipelines.hub import ModelShape, fingerprint_model, read_shape
+from asyncrl.pipelines.loops import run_to_end
+from asyncrl.pipelines.placement import TURNS, Hardware, Placement, place
+from asyncrl.runfolder import RunFolder
+
+if TYPE_CHECKING:
+    from asyncrl.serving.service import Service
+
+KEY = "ASYNCRL_API_KEY"  # not a flag, which other users of the machine could read
+
+
+class ServeFlags(Struct, frozen=True, kw_only=True):
+    # fmt: off
+    model: Annotated[str, "server", "the base model: a hub name or a folder"] = ""
+    port: Annotated[int, "server", "0 takes any that is free"] = 8000
+    host: Annotated[str, "server", f"any but loopback needs a key in {KEY}"] = "127.0.0.1"
+    out: Annotated[str, "server", "the folder for what clients save"] = "runs/tinker"
+
+    max_lora_rank: Annotated[int, "limits", "the highest that a client may ask for"] = 32
+    max_models: Annotated[int, "limits", "in training at once"] = 4
+    max_length: Annotated[int, "limits", "tokens in a sequence, if the model has room"] = 8192
+    session_timeout: Annotated[float, "limits", "seconds of silence that end a session"] = 600
+
+    engine: Annotated[Literal["auto", "vllm", "transformers"], "running", "auto is vllm on a GPU"] = "auto"
+    generators: Annotated[int | None, "running", "engines (default: as many as suit the hardware)"] = None
+    learners: Annotated[int, "running", "FSDP ranks"] = 1
+    tensor_parallel: Annotated[int, "running", "GPUs for each vLLM engine"] = 1
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], "running", "to compute in"] = "auto"
+    take_turns: Annotated[Literal["auto", "always", "never"], "running",
+        "engine and learner, on one GPU; auto is if they do not fit together"] = "auto"
+    address: Annotated[str | None, "running", "of a Ray cluster (default: start a private one)"] = None
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        require(self.model, "--model is needed: the base model to serve")
+        require(0 <= self.port < 1 << 16, f"--port must be from 0 to 65535, not {self.port}")
+        require_count(1, max_models=self.max_models, tensor_parallel=self.tensor_parallel)
+        require_count(2, max_length=self.max_length)
+        require_positive(session_timeout=self.session_timeout)
+        self.nodes()
+
+    def nodes(self) -> tuple[Generator, Learner]:
+        options = {"tensor_parallel_size": self.tensor_parallel} if self.tensor_parallel > 1 else {}
+        lora, turns = Lora(self.max_lora_rank), TURNS[self.take_turns]
+        return (
+            Generator(self.model, replicas=self.generators, engine=self.engine, options=options),
+            Learner(self.model, self.learners, lora, dtype=self.dtype, take_turns=turns),
+        )
+
+    def place(self, shape: ModelShape, hardware: Hardware) -> Placement:
+        longest = min(self.max_length, shape.context or self.max_length)
+        return place(*self.nodes(), 0, shape, hardware, longest, adapters=max(self.max_models, 4))
+
+
+def serve(flags: ServeFlags) -> None:
+    require(find_spec("tinker"), "the server needs the Tinker SDK; install asyncrl[tinker]")
+    from asyncrl.pipelines import cluster  # Ray is slow to import
+
+    key = os.environ.get(KEY) or None
+    with ExitStack() as held:
+        listener = held.enter_context(listen(flags.host, flags.port, key))
+        shape = read_shape(flags.model, {})
+        held.enter_context(RunFolder(flags.out).locked())
+        held.enter_context(cluster.connect(flags.address))
+        placement = flags.place(shape, cluster.survey())
+        print(f"starting {flags.model}: {placement.summary(flags.learners)}", flush=True)
+        host = held.enter_context(cluster.host(flags.learners * int(placement.learner_gpus), 60))
+        run_to_end(_until_signalled(flags, placement, host, listener, key))
+
+
+def listen(host: str, port: int, key: str | None) -> socket.socket:
+    """Bound at once, so that a port in use is known before the model loads."""
+    require(not key or key.startswith("tml-"), f"{KEY} must start with tml-, or the SDK will not send it")
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        require(
+            key or ipaddress.ip_address(address[0]).is_loopback,
+            f"other machines could reach {host}, so it needs a key: set {KEY} to tml- and a secret",
+        )
+        return socket.create_server(address, family=family, backlog=4096)
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
+
+
+@asynccontextmanager
+async def running(
+    flags: ServeFlags,
+    placement: Placement,
+    host: Host,
+    listener: socket.socket,
+    key: str | None,
+    warn: Callable[[str], None],
+) -> AsyncIterator["Service"]:
+    from aiohttp import web
+
+    from asyncrl.pipelines.crew import Crew
+    from asyncrl.serving.base import Base
+    from asyncrl.serving.routes import application
+    from asyncrl.serving.service import Service
+    from asyncrl.serving.store import Store
+
+    async with AsyncExitStack() as held:
+        crew = Crew(*flags.nodes(), placement, host, warn)
+        held.push_async_callback(crew.close)
+        layers, (context, vocabulary) = await crew.start()
+        base = Base(
+            name=flags.model,
+            fingerprint=fingerprint_model(flags.model, {}),
+            vocabulary=vocabulary,
+            max_length=min(flags.max_length, context),
+            max_rank=flags.max_lora_rank,
+            layers=layers,
+        )
+        service = Service(
+            base, crew, Store(Path(flags.out).resolve()), flags.max_models, flags.session_timeout
+        )
+        runner = web.AppRunner(application(service, key), access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        held.push_async_callback(runner.cleanup)
+        held.push_async_callback(service.close)  # first, so that clients still get their last answers
+        held.callback(asyncio.create_task(service.run()).cancel)
+        await web.SockSite(runner, listener, backlog=4096).start()
+        yield service
+
+
+async def _until_signalled(
+    flags: ServeFlags, placement: Placement, host: Host, listener: socket.socket, key: str | None
+) -> None:
+    """The first Ctrl-C or SIGTERM lets the accepted training calls end. A second ends the process."""
+    address, port = listener.getsockname()[:2]
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    async with running(flags, placement, host, listener, key, _warn):
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, lambda: os._exit(1) if stop.is_set() else stop.set())
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        print(f"ready; saving to {flags.out}. For a client:", flush=True)
+        print(
+            f"  export TINKER_BASE_URL={url} TINKER_API_KEY={f'${KEY}' if key else 'tml-local'}", flush=True
+        )
+        await stop.wait()
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,127 @@
+"""A real server in a thread, with the real engine and trainer but no Ray, for the real SDK to call."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import numpy as np
+import peft  # noqa: F401 (two threads that import it and transformers at once spoil each other)
+import pytest
+
+from asyncrl.pipelines.hub import read_shape
+from asyncrl.pipelines.placement import Hardware
+from asyncrl.pipelines.serve import ServeFlags, listen, running
+from asyncrl.testing.local import Local
+
+os.environ["TINKER_TELEMETRY"] = "0"
+tinker = pytest.importorskip("tinker")
+
+PROMPT = list(range(10, 20))
+
+
+class Server:
+    def __init__(self, flags, key):
+        self.flags, self.key, self.model = flags, key, flags.model
+        self.actors, self.warnings, self.clients = [], [], []
+        self.listener = listen(flags.host, 0, key)
+        self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
+
+    def spawn(self, role):
+        self.actors.append(actor := Local(role.kind(*role.arguments)))
+        return actor
+
+    def kill(self, actor):
+        actor.die()
+        self.actors.remove(actor)
+
+    def actor(self, kind):
+        return next(each for each in self.actors if isinstance(each.actor, kind))
+
+    def do(self, function, *arguments):
+        """On the server's loop."""
+
+        async def call():
+            return function(*arguments)
+
+        return asyncio.run_coroutine_threadsafe(call(), self.loop).result()
+
+    def client(self):
+        self.clients.append(tinker.ServiceClient(base_url=self.url, api_key=self.key or "tml-test"))
+        return self.clients[-1]
+
+    def trainer(self, **lora):
+        return self.client().create_lora_training_client(self.model, **{"rank": 4, "seed": 0} | lora).result()
+
+    def close_clients(self):
+        while self.clients:
+            self.clients.pop().close("success").result()
+
+    async def main(self, ready):
+        self.loop, self.stop = asyncio.get_running_loop(), asyncio.Event()
+        placement = self.flags.place(read_shape(self.model, {}), Hardware(cores=2))
+        try:
+            async with running(
+                self.flags, placement, self, self.listener, self.key, self.warnings.append
+            ) as self.service:
+                ready.set_result(None)
+                await self.stop.wait()
+        except Exception as error:
+            ready.set_exception(error)
+
+
+@contextmanager
+def serving(model, out, key=None, **flags):
+    server, ready = Server(ServeFlags(model=model, out=str(out), dtype="float32", **flags), key), Future()
+    thread = threading.Thread(target=asyncio.run, args=(server.main(ready),))
+    thread.start()
+    ready.result()
+    try:
+        yield server
+    finally:
+        server.close_clients()
+        server.loop.call_soon_threadsafe(server.stop.set)
+        thread.join()
+
+
+def datum(tokens, targets=None, **inputs):
+    """By default each token's target is the next, and has weight 1."""
+    tokens, targets = (tokens[:-1], tokens[1:]) if targets is None else (tokens, targets)
+    inputs = {
+        name: np.asarray(each, np.float32)
+        for name, each in (inputs or {"weights": [1] * len(tokens)}).items()
+    }
+    return tinker.Datum(
+        tinker.ModelInput.from_ints(list(tokens)), {"target_tokens": np.asarray(targets), **inputs}
+    )
+
+
+def logprobs(trainer, tokens):
+    return (
+        trainer.forward([datum(tokens)], "cross_entropy").result().loss_fn_outputs[0]["logprobs"].to_numpy()
+    )
+
+
+def scores(sampler, tokens):
+    first, *rest = sampler.compute_logprobs(tinker.ModelInput.from_ints(list(tokens))).result()
+    assert first is None
+    return np.array(rest)
+
+
+def sample(sampler, prompt=PROMPT, count=1, **parameters):
+    parameters = tinker.SamplingParams(**{"max_tokens": 8} | parameters)
+    return sampler.sample(tinker.ModelInput.from_ints(prompt), count, parameters).result().sequences
+
+
+def step(trainer, data, loss="cross_entropy", lr=1e-2):
+    passed, stepped = (
+        trainer.forward_backward(data, loss),
+        trainer.optim_step(tinker.AdamParams(learning_rate=lr)),
+    )
+    stepped.result()
+    return passed.result()
+
+
+def snapshot(trainer, **options):
+    return trainer.save_weights_and_get_sampling_client(**options).result()
