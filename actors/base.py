@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from asyncrl.actors.buffer import BufferActor
     from asyncrl.actors.generator import GeneratorActor
     from asyncrl.actors.learner import LearnerActor
+    from asyncrl.actors.outlet import Outlet
     from asyncrl.messages import Group
+    from asyncrl.queues import Depths
     from asyncrl.wire import Parcel
 
 Cargo = Literal["leases", "groups", "batches", "weights"]
@@ -58,6 +60,7 @@ class Peers(Struct, frozen=True):
     learners: Sequence[LearnerActor]
     generators: Mapping[int, GeneratorActor]
     routes: Sequence[Route] = ()  # this actor's own, with the default last
+    name: str = ""  # of this actor's node in the graph; given only to `start`
 
 
 class PeerLost(Exception):
@@ -68,6 +71,7 @@ class Actor:
     """Built, started, run and closed, in that order. No actor runs until all have started."""
 
     _peers: Peers
+    _outlet: Outlet  # only of those that pass groups on
 
     async def start(self, peers: Peers) -> None:
         """Load whatever is slow to load."""
@@ -94,6 +98,10 @@ class Actor:
     async def report(self) -> tuple[str, str]:
         """For the watchdog: what this actor waits for, and its stacks."""
         return self.describe() if hasattr(self, "_peers") else "has not started", stacks()
+
+    async def depths(self) -> Depths:
+        """For the live view."""
+        return {"outlet": self._outlet.depth} if hasattr(self, "_outlet") else {}
 
     def describe(self) -> str:
         raise NotImplementedError

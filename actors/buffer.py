@@ -16,12 +16,12 @@ from asyncrl.errors import RunError, require, require_choice, require_count
 from asyncrl.evaluation import Evaluation, Pins
 from asyncrl.ledger import OnStale
 from asyncrl.messages import Sampling
-from asyncrl.queues import Signal
-from asyncrl.records import SavedDesk
+from asyncrl.queues import Depths, Signal
+from asyncrl.records import SavedDesk, sample_line
 from asyncrl.runfolder import Log, RunFolder
 from asyncrl.wire import Batch, Grant, Parcel
 
-News = tuple[str, Any]  # a line of the metrics or the evals, or a "warning"
+News = tuple[str, Any]  # a line of the "metrics" or the "evals", a step's "samples", or a "warning"
 
 
 class Buffer(Node, frozen=True, eq=False):
@@ -206,6 +206,9 @@ class BufferActor(Actor):
     async def moves(self) -> int:
         return self._moves
 
+    async def depths(self) -> Depths:
+        return self._desk.depths()
+
     def describe(self) -> str:
         return self._desk.describe()
 
@@ -239,6 +242,11 @@ class BufferActor(Actor):
             await self._append(log, [line for name, line in lines if name == log])
         self._news.extend(("warning", text) for text in desk.health.warnings)
         self._news.extend(line for line in lines if line[0] != "groups")
+        trained = {line["step"]: line for name, line in lines if name == "groups" and line["step"]}
+        for group in trained.values():
+            sample = sample_line(group, desk.mix.rows[group["source"]][group["row"]])
+            if sample["trajectories"]:
+                self._news.append(("samples", sample))
         desk.health.warnings.clear()
         self._changed.fire()
 

@@ -35,6 +35,10 @@ class Outlet:
         self._peers = peers
         self._rewired.fire()
 
+    @property
+    def depth(self) -> tuple[int, int]:
+        return sum(map(len, self._queues)), CAPACITY * len(self._queues)
+
     def describe(self) -> str:
         return f"its outgoing queues hold {[len(queue) for queue in self._queues]} of {CAPACITY} groups"
 

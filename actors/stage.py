@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,8 @@ from asyncrl.actors.base import Actor, Cargo, Node, Peers, together
 from asyncrl.actors.outlet import Outlet
 from asyncrl.errors import require, require_count, require_positive
 from asyncrl.messages import Group
-from asyncrl.queues import Queue
+from asyncrl.queues import Depths, Queue
+from asyncrl.timers import Timer
 from asyncrl.usercode import explain, guarded, is_async
 from asyncrl.wire import Parcel
 
@@ -71,6 +73,7 @@ class StageActor(Actor):
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
         self._outlet = Outlet(peers)
+        self._name = peers.name or self._spec.label
         self._function = self._spec.function
         if isinstance(_unwrapped(self._function), type):
             self._function = await asyncio.to_thread(self._function)
@@ -84,6 +87,9 @@ class StageActor(Actor):
     async def rewire(self, peers: Peers) -> None:
         self._outlet.rewire(peers)
 
+    async def depths(self) -> Depths:
+        return {"inbox": (len(self._inbox), self._inbox.capacity), **await super().depths()}
+
     def describe(self) -> str:
         inbox = f"{len(self._inbox)} of {self._inbox.capacity} groups"
         return f"waits for {self._busy} calls; its inbox holds {inbox}; {self._outlet.describe()}"
@@ -93,39 +99,47 @@ class StageActor(Actor):
 
     async def _work(self) -> None:
         """Waits for a group, and then for room downstream."""
-        label = self._spec.label
+        label, slots = self._spec.label, self._spec.concurrency * self._spec.replicas
+        working, limited = f"stage/{self._name}", f"rate_limit/{self._name}"
+        throttled = Timer()
         while True:
             [parcel] = await self._inbox.take(1)
             self._busy += 1
+            began = time.monotonic()
             try:
-                group = await self._apply(parcel)
+                group = await self._apply(parcel, throttled)
             except Exception as error:
                 parcel, group = parcel.ended("failed", f"in the stage {label}: {explain(error)}"), None
             else:
                 if group is None:
                     parcel = parcel.ended("filtered", f"by the stage {label}")
             self._busy -= 1
+            seconds, held = time.monotonic() - began, throttled.take()
+            parcel = parcel.timed({working: seconds - held, limited: held}, {working: seconds / slots})
             await self._outlet.send(parcel, group)
 
-    async def _apply(self, parcel: Parcel) -> Group | None:
+    async def _apply(self, parcel: Parcel, throttled: Timer) -> Group | None:
         group = parcel.open()
         if isinstance(self._spec, Filter):
-            return group if parcel.lease.evaluation or await self._call_with_retries(group) else None
-        result = await self._call_with_retries(group)
+            return (
+                group if parcel.lease.evaluation or await self._call_with_retries(group, throttled) else None
+            )
+        result = await self._call_with_retries(group, throttled)
         if result is not None and not isinstance(result, Group):
             raise TypeError(f"a Map returns a Group or None, not a {type(result).__name__}")
         return result
 
-    async def _call_with_retries(self, group: Group) -> Any:
+    async def _call_with_retries(self, group: Group, throttled: Timer) -> Any:
         for attempt in range(self._spec.retries):
             with suppress(Exception):
-                return await self._attempt(group)
+                return await self._attempt(group, throttled)
             await asyncio.sleep(min(0.1 * 2**attempt, 10))  # a service that is failing needs a rest
-        return await self._attempt(group)
+        return await self._attempt(group, throttled)
 
-    async def _attempt(self, group: Group) -> Any:
+    async def _attempt(self, group: Group, throttled: Timer) -> Any:
         if self._throttler:
-            await self._throttler.acquire()
+            with throttled:
+                await self._throttler.acquire()
         return await guarded(self._call(group), self._spec.timeout)
 
     async def _call(self, group: Group) -> Any:

@@ -17,7 +17,8 @@ from asyncrl.evaluation import Evaluation, Evaluator, Tally
 from asyncrl.health import Health
 from asyncrl.ledger import Ledger, Rules, Settled
 from asyncrl.messages import Lease, Sampling, is_valid
-from asyncrl.metrics import Counts, Meter, by_source
+from asyncrl.metrics import Counts, Meter, Timesheet, by_source
+from asyncrl.queues import Depths
 from asyncrl.records import Leased, SavedDesk, SavedGroup, group_line
 from asyncrl.runfolder import Log
 from asyncrl.seeds import derive_seed
@@ -52,6 +53,7 @@ class _Generator(Struct):
     version: int = -1  # until it says
     episodes: int = 0  # leased to it, and not yet back
     cancelled: list[int] = []
+    behind_since: float | None = None  # when there came a version for it to load
 
 
 class Desk:
@@ -75,6 +77,7 @@ class Desk:
         groups = saved.groups if saved else {}
         self._leased = {t.id: groups[t.id].restore(self.mix.rows, t.deadline) for t in self._ledger.finished}
         self._meter = Meter(saved.counts, saved.elapsed) if saved else Meter(Counts(), 0)
+        self._times = Timesheet()
         self._evaluation_ids = itertools.count(-1, -1)  # the ledger's count up
         self._dropped: set[int] = set()  # cancelled as stale, and yet to say how far they got
         self._step_started: float | None = None
@@ -117,6 +120,9 @@ class Desk:
             holder.version = max(holder.version, version)
             if version:
                 self._meter.loaded(generator, version, paused, now)
+            if holder.behind_since is not None:
+                self._times.worked({"weights": now - holder.behind_since}, len(self._generators))
+                holder.behind_since = now if self._is_behind(generator) else None
 
     def grant(self, generator: int, now: float) -> Grant | None:
         """What this generator should start and give up. It gets at most an equal share of what may run."""
@@ -137,6 +143,7 @@ class Desk:
     def receive(self, parcel: Parcel, now: float) -> None:
         """Take any result. One for a lease that is closed changes nothing but the figures."""
         leased = self._leased.get(parcel.lease.id)
+        self._times.worked(parcel.busy, len(self._generators))
         if parcel.lease.id in self._dropped:
             self._dropped.remove(parcel.lease.id)
             self._meter.dropped(parcel)
@@ -153,14 +160,17 @@ class Desk:
         if leased.tally:
             self._receive_evaluation(leased, parcel, leased.tally)
         else:
+            self._times.travelled(parcel.spent, now - leased.leased_at)
             self._receive_training(leased, parcel)
 
     def release(self, now: float) -> Batch | None:
         """The next batch, if it can start. An evaluation holds it up if it has every generator, or would
         not be the only one."""
         if self.evaluator.tallies and (not self._free or self.evaluator.is_due(self._ledger.version + 1)):
+            self._times.wait("evaluation", now)
             return None
         tickets, stale = self._ledger.release()
+        self._times.wait(None if tickets else self._shortage(), now)
         if not tickets:
             return None
         self._step_started = now
@@ -184,12 +194,17 @@ class Desk:
         if len(self._work.shelves) > 1:
             line |= by_source([ticket.row.source for ticket, _ in settled], groups)
         line |= {"rows_leased": self._ledger.rows_leased, "max_staleness": self._work.rules.max_staleness}
+        line |= {"run_ahead": self._work.rules.run_ahead, **self._times.step()}
+        self._times.wait("saving", now)  # until the learner asks for a batch
         self.lines.append(("metrics", line | learner_metrics))
         self._step_started = None
         self.health.stepped(
             line | learner_metrics, groups[0][0], compares_rewards=self._work.rewards_needed > 1
         )
         self._evaluate()
+        for number, holder in self._generators.items():
+            if holder.behind_since is None and self._is_behind(number):
+                holder.behind_since = now
 
     def stop(self) -> None:
         self._write(self._ledger.stop())
@@ -211,6 +226,29 @@ class Desk:
             f"batch of {self._work.rules.groups_per_step}, and waits for {len(running)} more ({oldest}); "
             f"the generators hold the versions {versions}"
         ) + "".join(f"; it waits for a row from the iterator of {name}" for name in self.mix.waits_for)
+
+    def depths(self) -> Depths:
+        running, finished = self._ledger.open_counts
+        return {
+            "leased": (running, self._work.most_open),
+            "finished": (finished, self._work.most_open),
+            "behind": (sum(map(self._is_behind, self._generators)), len(self._generators)),
+            "evaluating": (len(self.evaluator.pins.generators), len(self._generators)),
+        }
+
+    def _shortage(self) -> str:
+        """Why there is no batch."""
+        running, finished = self._ledger.open_counts
+        if finished >= self._work.rules.groups_per_step:
+            return "straggler"
+        if self.mix.waits_for:
+            return "data"
+        return "weights" if not running and any(map(self._is_behind, self._generators)) else "groups"
+
+    def _is_behind(self, generator: int) -> bool:
+        pins = self.evaluator.pins
+        due = pins.version if generator in pins.generators else self._ledger.version
+        return self._generators[generator].version < (due or 0)
 
     @property
     def _free(self) -> int:

@@ -105,6 +105,11 @@ class Ledger:
     def finished(self) -> list[Ticket]:
         return list(self._finished.values())
 
+    @property
+    def open_counts(self) -> tuple[int, int]:
+        """How many groups are running, and how many finished."""
+        return len(self._running), len(self._finished)
+
     def capacity(self, version: int) -> int:
         """The most groups that may be running, counting a new lease at `version`."""
         batches = min(version - self.released + 1 + self.rules.run_ahead, self._batches_left)

@@ -70,6 +70,7 @@ class Trajectory(Struct, frozen=True, eq=False):
     reward: float | None = None
     parts: dict[str, float] = {}
     info: dict[str, Any] = {}
+    text_versions: Spans = ()  # (version, characters) runs over `text`, if several versions sampled it
 
     @property
     def versions(self) -> Spans:

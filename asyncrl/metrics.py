@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -73,6 +73,41 @@ class Counts(Struct):
         return 1 - self.trained_tokens / self.trained_episodes / offered
 
 
+class Timesheet:
+    """Where the time of a step went: what the learner waited for, who was busy, and where groups were."""
+
+    def __init__(self) -> None:
+        self._waits: defaultdict[str, float] = defaultdict(float)
+        self._busy: defaultdict[str, float] = defaultdict(float)
+        self._groups: defaultdict[str, float] = defaultdict(float)
+        self._cause: str | None = None
+        self._since = 0.0
+
+    def wait(self, cause: str | None, now: float) -> None:
+        """From now on the learner waits for this, or with None, trains."""
+        if self._cause:
+            self._waits[self._cause] += now - self._since
+        self._cause, self._since = cause, now
+
+    def worked(self, busy: Mapping[str, float], generators: int) -> None:
+        """A stage gives its seconds as a mean over its replicas already."""
+        for part, seconds in busy.items():
+            self._busy[part] += seconds if part.startswith("stage/") else seconds / max(generators, 1)
+
+    def travelled(self, spent: Mapping[str, float], seconds: float) -> None:
+        """A group has come back, `seconds` after its lease."""
+        for place, part in spent.items():
+            self._groups[place] += part
+        self._groups["queues"] += max(0, seconds - sum(spent.values()))
+
+    def step(self) -> dict[str, dict[str, float]]:
+        line = {}
+        for name, seconds in (("wait", self._waits), ("busy", self._busy), ("group", self._groups)):
+            line[f"{name}_seconds"] = {part: round(value, 4) for part, value in seconds.items() if value}
+            seconds.clear()
+        return line
+
+
 class Meter:
     """Counts what the buffer sees, and gives a line of metrics at each step's end."""
 
@@ -126,6 +161,7 @@ class Meter:
             **means.result(),
             "lag_mean": sum(lags) / len(lags),
             "lag_max": max(lags),
+            "lag_counts": [lags.count(lag) for lag in range(max(lags) + 1)],
             "mixed_versions": sum(len(each) > 1 for each in spans),
             "completion_tokens": tokens,
             "overlapped_tokens": self._overlapped,

@@ -14,8 +14,9 @@ from asyncrl.engines import Engine, Request, Sample
 from asyncrl.errors import require, require_count, require_positive
 from asyncrl.messages import Sampling, Trajectory, is_valid
 from asyncrl.seeds import derive_seed
+from asyncrl.timers import Timers
 from asyncrl.toolcalls import normalise, parse_calls
-from asyncrl.turns import Asked, Reply, Turn, carried_on, sequences
+from asyncrl.turns import Asked, Reply, Turn, carried_on, sequences, text_versions
 
 
 class Limits(Struct, frozen=True, kw_only=True):
@@ -46,11 +47,13 @@ class Policy:
         seed: int,
         limits: Limits = Limits(),
         serve: Callable[["Policy"], str] | None = None,
+        timers: Timers | None = None,
     ) -> None:
         self.info: dict[str, Any] = {}  # becomes the trajectory's info
         self._refusal: str | None = None  # why a turn was beyond the limits
         self._engine, self._sampling, self._seed = engine, sampling, seed
         self._limits, self._serve = limits, serve
+        self._timers = Timers(timers)
         self._began = time.monotonic()
         self._turns: list[Turn] = []
         self._requests: list[Request] = []
@@ -114,7 +117,8 @@ class Policy:
         if self._refusal and made:
             made[-1] = structs.replace(made[-1], finish="length")
         text = "\n".join(turn.reply.text for turn in self._turns)
-        self._built = Trajectory(tuple(made), text, info=self.info)
+        runs = text_versions(self._turns, self._engine.chat)
+        self._built = Trajectory(tuple(made), text, info=self.info, text_versions=runs)
         return self._built
 
     @property
@@ -179,7 +183,8 @@ class Policy:
 
         request = Request(prompt, sampling, derive_seed(self._seed, len(self._requests)))
         self._requests.append(request)
-        sample = await (self._sample_within_limit(request) if self._limits.tokens else engine.sample(request))
+        with self._timers.engine:
+            sample = await (self._sample_within_limit if self._limits.tokens else engine.sample)(request)
 
         text, stopped_by = engine.chat.decode(sample.tokens), None
         if ends := [(text.index(string) + len(string), string) for string in stop if string in text]:

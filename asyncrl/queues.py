@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+Depths = dict[str, tuple[int, int]]  # of queues, by name: what each holds, and the most that it may
 
 
 class Signal:

@@ -6,11 +6,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
+from asyncrl.data.columns import PROMPTS, find
 from asyncrl.evaluation import Tally
 from asyncrl.ledger import Saved, Settled
 from asyncrl.messages import Lease, Row
 from asyncrl.metrics import Counts
 from asyncrl.wire import Parcel, Summary
+
+SAMPLE_SIZE, SAMPLE_LENGTH = 8, 4000  # trajectories, and characters of each, that a step shows
 
 
 class Leased(Struct):
@@ -43,10 +46,35 @@ def group_line(settled: Settled, leased: Leased | None, version: int) -> dict[st
         "leased_at": leased.leased_at,
         "finished_at": leased.finished_at,
         "reason": leased.parcel.reason if leased.parcel else "",
-        "trajectories": [
-            {"text": t.text, "reward": t.reward, "versions": t.versions} for t in leased.trajectories
-        ],
+        "trajectories": list(map(_trajectory_line, leased.trajectories)),
     }
+
+
+def sample_line(group: Mapping[str, Any], row: Row) -> dict[str, Any]:
+    """An excerpt of a trained group's line, for the view and the loggers."""
+    _, prompt = find(row, PROMPTS) or ("", "")
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[-1], Mapping):
+        prompt = prompt[-1].get("content", "")
+    trajectories = [
+        {"text": _excerpt(t["text"]), "reward": t["reward"], "lag": group["step"] - 1 - min(t["versions"])[0]}
+        for t in group["trajectories"]
+        if t["versions"]
+    ][:SAMPLE_SIZE]
+    place = {name: group[name] for name in ("step", "source", "row")}
+    return place | {"prompt": _excerpt(str(prompt)), "trajectories": trajectories}
+
+
+def _excerpt(text: str) -> str:
+    half = SAMPLE_LENGTH // 2
+    return text if len(text) <= SAMPLE_LENGTH else f"{text[:half]} [...] {text[-half:]}"
+
+
+def _trajectory_line(trajectory: Summary) -> dict[str, Any]:
+    line = {"text": trajectory.text, "reward": trajectory.reward, "versions": trajectory.versions}
+    runs = trajectory.text_versions
+    if runs and sum(count for _, count in runs) == len(trajectory.text):  # a stage may have rewritten it
+        line["text_versions"] = runs
+    return line
 
 
 class SavedGroup(Struct, frozen=True):

@@ -2,10 +2,11 @@
 
 import asyncio
 import inspect
+import time
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from asyncrl.data.columns import AnyCase
 from asyncrl.endpoint import Endpoints
@@ -15,6 +16,7 @@ from asyncrl.messages import Group, Lease, Score, Trajectory
 from asyncrl.policy import Limits, Policy
 from asyncrl.rewards import RewardError
 from asyncrl.seeds import derive_seed
+from asyncrl.timers import Timers
 from asyncrl.usercode import explain, guarded, in_thread, is_async
 from asyncrl.wire import Parcel
 
@@ -28,6 +30,7 @@ class Setting(Struct, frozen=True):
     endpoints: Endpoints
     limits: Limits
     timeout: float
+    timers: Timers = field(default_factory=Timers)
 
 
 class GroupRollout:
@@ -37,11 +40,15 @@ class GroupRollout:
         self._is_async = is_async(self._rollout)
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
         self._policies = [
-            Policy(setting.engine, lease.sampling, seed, setting.limits, setting.endpoints.url)
+            Policy(
+                setting.engine, lease.sampling, seed, setting.limits, setting.endpoints.url, setting.timers
+            )
             for seed in seeds
         ]
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]
         self._given_up = False
+        self._began = time.monotonic()
+        self._slowest = self._policies[0]  # whose time is the group's
 
     @property
     def tokens_sampled(self) -> int:
@@ -57,7 +64,10 @@ class GroupRollout:
         """The episodes that ended well, and an empty parcel that gives the verdict."""
         ended: Sequence[Ended] = await asyncio.gather(*self._episodes, return_exceptions=True)
         if isinstance(self._env, SingleTurn) and self._env._rewards.need_group and not self._given_up:
-            ended = await self._score_together(ended)
+            with self._slowest._timers.reward:
+                ended = await self._score_together(ended)
+        spent = self._slowest._timers.take()
+        spent["environment"] = max(0, time.monotonic() - self._began - sum(spent.values()))
         group = Group(self._lease, tuple(each for each in ended if isinstance(each, Trajectory)))
         errors = [] if self._given_up else [each for each in ended if isinstance(each, BaseException)]
         of_rewards = [error for error in errors if isinstance(error, RewardError)]
@@ -68,6 +78,8 @@ class GroupRollout:
             sampled=self.tokens_sampled,
             reward_errors=sum(not error.invalid for error in of_rewards),
             rewards_invalid=sum(error.invalid for error in of_rewards),
+            spent=spent,
+            busy=self._setting.timers.take(),
         )
         return parcel, group
 
@@ -83,6 +95,7 @@ class GroupRollout:
             score = self._setting.limits.reward
         finally:
             endpoints.end(policy)
+            self._slowest = policy
         trajectory = policy.trajectory()
         if not trajectory.sequences:
             raise ValueError("the environment returned without sampling from the policy")

@@ -29,6 +29,7 @@ class RunFolder:
         self.path = Path(path).expanduser().resolve()
         self.model = self.path / "model"
         self.exports = self.path / "exports"
+        self.logs = self.path / "logs"
         self.checkpoints = Checkpoints(self.path / "checkpoints")
 
     def stored(self, identity: Mapping[str, Any], *, to_write: bool = True) -> dict[str, Any] | None:

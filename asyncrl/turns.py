@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from asyncrl.chat import Chat, Tools
 from asyncrl.engines import Sample
-from asyncrl.messages import Finish, TokenSequence, merge_spans
+from asyncrl.messages import Finish, Spans, TokenSequence, merge_spans
 from asyncrl.toolcalls import Message, ToolCall, calls_of, parse_calls
 
 
@@ -87,6 +87,25 @@ def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
         else:
             runs.append([turn])
     return [_sequence(run) for run in runs]
+
+
+def text_versions(turns: Sequence[Turn], chat: Chat) -> Spans:
+    """(version, characters) runs over the replies, joined by newlines. Empty if one version sampled all."""
+    if len({version for turn in turns for version, _ in turn.sample.versions}) < 2:
+        return ()
+    runs = []
+    for turn in turns:
+        *earlier, (last, _) = turn.sample.versions or [(0, 0)]
+        tokens = placed = 0
+        for version, count in earlier:
+            tokens += count
+            # A character that two versions share belongs to the one that completes it.
+            said = chat.decode(turn.sample.tokens[:tokens]).rstrip("\N{REPLACEMENT CHARACTER}")
+            end = min(max(len(said), placed), len(turn.reply.text))
+            runs.append((version, end - placed))
+            placed = end
+        runs.append((last, len(turn.reply.text) - placed + (turn is not turns[-1])))
+    return merge_spans(runs)
 
 
 def _sequence(turns: Sequence[Turn]) -> TokenSequence:

@@ -39,6 +39,7 @@ class Summary(Struct, frozen=True):
     reward: float | None
     parts: dict[str, float]
     info: dict[str, Any]
+    text_versions: Spans = ()
 
     @property
     def versions(self) -> Spans:
@@ -67,12 +68,17 @@ class Parcel(Struct, frozen=True):
     sampled: int = 0  # tokens, counting those of lost episodes
     reward_errors: int = 0  # episodes whose reward raised, overran or died
     rewards_invalid: int = 0  # or gave no finite number
+    spent: dict[str, float] = {}  # seconds, in each place on its way
+    busy: dict[str, float] = {}  # seconds of work that those places had yet to report
 
     def holding(self, group: Group) -> Self:
         return msgspec.structs.replace(self, trajectories=_encoder.encode(group.trajectories))
 
     def ended(self, verdict: Verdict, reason: str) -> Self:
         return msgspec.structs.replace(self, verdict=verdict, reason=reason)
+
+    def timed(self, spent: dict[str, float], busy: dict[str, float]) -> Self:
+        return msgspec.structs.replace(self, spent=self.spent | spent, busy=self.busy | busy)
 
     def open(self) -> Group:
         return Group(self.lease, _whole.decode(self.trajectories))

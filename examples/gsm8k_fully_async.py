@@ -59,4 +59,5 @@ graph.run(
     out=flags.out,
     address=flags.address,
     dry_run=flags.dry_run,
+    loggers=flags.loggers(),
 )

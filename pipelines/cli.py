@@ -101,4 +101,5 @@ def train(argv: Sequence[str]) -> None:
         out=flags.out,
         address=flags.address,
         dry_run=flags.dry_run,
+        loggers=flags.loggers(),
     )

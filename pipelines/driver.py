@@ -5,12 +5,15 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from asyncrl.actors.base import PeerLost, together
+from msgspec import structs
+
+from asyncrl.actors.base import PeerLost, Peers, together
 from asyncrl.errors import RunError
-from asyncrl.pipelines import watchdog
+from asyncrl.pipelines import gauges, watchdog
 from asyncrl.pipelines.cast import Cast, Job
 from asyncrl.pipelines.feeding import feed
 from asyncrl.pipelines.progress import Progress
+from asyncrl.terminal import inert, uncoloured
 from asyncrl.usercode import explain
 
 CLOSE_SECONDS = 20
@@ -65,11 +68,13 @@ class Driver:
             await asyncio.gather(*self._calls, return_exceptions=True)
 
     async def _play(self, on_ready: Callable[[], None]) -> None:
+        self._progress.phase("starting the actors and loading the model", list(self._cast.actors))
         await together(*map(self._start, self._cast.actors))
         on_ready()
         self._running = True
         feeds = (feed(name, stream, self._cast.buffer) for name, stream in self._cast.streams.items())
-        await _first(self._finished.wait(), *map(self._attend, self._cast.actors), *feeds)
+        polls = [gauges.poll(self._cast, self._progress.gauge)] if self._progress.wants_depths else []
+        await _first(self._finished.wait(), *map(self._attend, self._cast.actors), *feeds, *polls)
 
     async def _obey(self, stop: asyncio.Event) -> None:
         await stop.wait()
@@ -85,11 +90,15 @@ class Driver:
 
     async def _start(self, name: str) -> None:
         try:
-            await self._cast.actors[name].start(self._cast.peers(name))
+            await self._cast.actors[name].start(self._introduce(name))
         except Exception as error:
             await self._check_vitals()
             failure = _failure(name, error)
             raise Crash(failure) if isinstance(error, PeerLost) else failure from None
+        self._progress.started(name)
+
+    def _introduce(self, name: str) -> Peers:
+        return structs.replace(self._cast.peers(name), name=gauges.node_name(name))
 
     async def _attend(self, name: str) -> NoReturn:
         """One part, for the whole attempt, through however many actors."""
@@ -126,7 +135,7 @@ class Driver:
             cast.kill(actor)
             role, actor = cast.understudy(name)
             try:
-                await actor.start(cast.peers(name))
+                await actor.start(self._introduce(name))
                 break
             except Exception as error:
                 await self._check_vitals()
@@ -176,9 +185,13 @@ async def _first(*calls: Awaitable[Any]) -> None:
 
 
 def _failure(name: str, error: BaseException) -> RunError:
+    return RunError(inert(uncoloured(f"{name} {_fate(error)}")))  # it may quote the model
+
+
+def _fate(error: BaseException) -> str:
     if isinstance(error, PeerLost):
-        return RunError(f"{name} died: {error}")
+        return f"died: {error}"
     cause = getattr(error, "cause", error)  # Ray wraps an error, and keeps the traceback in its text
     if isinstance(cause, RunError):
-        return RunError(f"{name} ended the run: {cause}")
-    return RunError(f"{name} failed: {explain(error) if cause is error else error}")
+        return f"ended the run: {cause}"
+    return f"failed: {explain(error) if cause is error else error}"

@@ -19,7 +19,9 @@ from asyncrl.evaluation import Evaluation
 from asyncrl.ledger import OnStale
 from asyncrl.lora import Lora
 from asyncrl.messages import Row
+from asyncrl.pipelines.loggers import Logger
 from asyncrl.pipelines.parsing import Parser, report_plainly
+from asyncrl.pipelines.wandb_logger import Wandb
 from asyncrl.rewards import Reward
 
 GSM8K, WORD_PROBLEMS = "gsm8k", "word-problems"
@@ -93,6 +95,7 @@ class Flags(Struct, frozen=True, kw_only=True):
     out: Annotated[str | None, "running", "the folder to start or resume in (default: in runs/)"] = None
     checkpoint_every: Annotated[int, "running", "steps between checkpoints; 0 keeps none"] = 25
     export_every: Annotated[int | None, "running", "also write the model to exports/ every N steps"] = None
+    wandb: Annotated[str | None, "running", "also log to this Weights & Biases project"] = None
     dry_run: Annotated[bool, "running", "check everything, print the settings, and start nothing"] = False
     # fmt: on
 
@@ -125,6 +128,10 @@ class Flags(Struct, frozen=True, kw_only=True):
             )
             for place, name in zip(self.eval_data, names, strict=True)
         ]
+
+    def loggers(self) -> list[Logger]:
+        """What --wandb asks for."""
+        return [] if self.wandb is None else [Wandb(self.wandb)]
 
     def more_for(self, node: type[Generator | Buffer | Learner]) -> dict[str, Any]:
         """The settings of this node that the rarer flags give."""

@@ -13,6 +13,7 @@ from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
 from asyncrl.describe import describe
 from asyncrl.errors import require
 from asyncrl.pipelines import cluster
+from asyncrl.pipelines.actorlogs import actor_logs
 from asyncrl.pipelines.cast import Job, Plan
 from asyncrl.pipelines.graph import Graph
 from asyncrl.pipelines.hub import ModelShape
@@ -35,7 +36,9 @@ def launch(
     address: str | None,
     progress: Progress,
 ) -> None:
-    with cluster.connect(address) as can_grow, ExitStack() as held:
+    progress.phase("starting Ray")
+    with progress.watching(), cluster.connect(address) as can_grow, actor_logs(folder), ExitStack() as held:
+        progress.phase("finding room for the models")
         placement = _await_room(graph, shape, job.node_timeout if can_grow else 0, progress)
         _check_transport(graph.the(Broadcaster), placement)
         learner = graph.the(Learner)

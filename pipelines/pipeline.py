@@ -3,7 +3,9 @@
 import itertools
 import json
 import secrets
+import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ from asyncrl.pipelines import preflight
 from asyncrl.pipelines.cast import Job, resolve_rules
 from asyncrl.pipelines.graph import Condition, Graph
 from asyncrl.pipelines.hub import fingerprint_model
+from asyncrl.pipelines.loggers import Logger, check_loggers
 from asyncrl.pipelines.progress import Progress
 from asyncrl.pipelines.supervisor import is_finished
 from asyncrl.runfolder import RunFolder
@@ -69,6 +72,7 @@ class Pipeline:
         node_timeout: float = 900,
         dry_run: bool = False,
         quiet: bool = False,
+        loggers: Sequence[Logger] = (),
     ) -> Result:
         """Train until `steps` or `epochs`, whichever comes first; with neither, for one epoch.
 
@@ -81,7 +85,8 @@ class Pipeline:
         require_positive(or_zero=True, node_timeout=node_timeout)
         job = Job(steps, epochs or (None if steps else 1), seed, max_restarts, stall_timeout, node_timeout)
         folder = RunFolder(out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-        progress = Progress(steps, quiet=quiet)
+        progress = _progress(steps, quiet, loggers)
+        progress.phase("checking the settings, rows and rewards")
         preflight.check_wiring(self._graph)
         preflight.check_job(self._graph, job)
         shape = preflight.check_model(self._graph)
@@ -89,6 +94,7 @@ class Pipeline:
         record = {"identity": _identity(self._graph, job, left_out), "settings": _settings(self._graph, job)}
         stored = folder.stored(record["identity"])
         preflight.try_rewards(self._graph)
+        check_loggers(loggers)
         if dry_run:
             progress.say(json.dumps(record["settings"], indent=2))
             return Result(folder.path, [], [])
@@ -101,6 +107,14 @@ class Pipeline:
             with folder.locked():
                 launch(self._graph, job, shape, left_out, folder, record, address, progress)
         return Result(folder.path, folder.read("metrics"), folder.read("evals"))
+
+
+def _progress(steps: int | None, quiet: bool, loggers: Sequence[Logger]) -> Progress:
+    if quiet or not (sys.stdout and sys.stdout.isatty()):
+        return Progress(steps, quiet=quiet, loggers=loggers)
+    from asyncrl.pipelines.live import on_terminal  # rich would slow --help down
+
+    return on_terminal(steps, loggers)
 
 
 def _settings(graph: Graph, job: Job) -> dict[str, Any]:

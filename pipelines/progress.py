@@ -1,47 +1,87 @@
-"""What a run prints."""
+"""What a run tells whoever watches it. Here that is a line a step; `live` draws on a terminal."""
 
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from asyncrl.actors.buffer import News
+from asyncrl.pipelines.loggers import Logger, Loggers
+from asyncrl.queues import Depths
+from asyncrl.runfolder import RunFolder
+from asyncrl.terminal import inert
 
 
 class Progress:
-    def __init__(self, steps: int | None, *, quiet: bool) -> None:
+    wants_depths = False
+
+    def __init__(self, steps: int | None, *, quiet: bool, loggers: Sequence[Logger] = ()) -> None:
         self._of = f"/{steps}" if steps else ""
         self._quiet = quiet
+        self._loggers = Loggers(loggers, self.warn)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """From before the actors start until they have all gone."""
+        try:
+            yield
+        finally:
+            self._loggers.close()
+
+    def phase(self, text: str, parts: Sequence[str] = ()) -> None:
+        """A phase of start-up begins, which ends when each of its `parts` has `started`."""
+
+    def started(self, part: str) -> None:
+        pass
+
+    def begin(self, folder: RunFolder, settings: dict[str, Any], steps: int | None) -> None:
+        """Every actor is ready. `steps` is how long the run should be, if that is known."""
+        self._loggers.start(folder.path, settings)
+
+    def gauge(self, depths: dict[str, Depths]) -> None:
+        """The queues of each node, if it `wants_depths`."""
 
     def say(self, text: str) -> None:
         if not self._quiet:
-            print(text, flush=True)
+            print(inert(text), flush=True)
 
     def warn(self, text: str) -> None:
-        print(f"warning: {text}", file=sys.stderr, flush=True)
+        print(f"warning: {inert(text)}", file=sys.stderr, flush=True)
 
     def show(self, news: News) -> None:
+        if news[0] != "warning":
+            self._loggers.log(*news)
+        self._tell(news)
+
+    def _tell(self, news: News) -> None:
         kind, item = news
         if kind == "warning":
             self.warn(item)
-        else:
+        elif kind != "samples":
             self.say(self._step(item) if kind == "metrics" else evaluation_line(item))
 
     def _step(self, line: dict[str, Any]) -> str:
         parts = [
             f"step {line['step']}{self._of}",
-            f"reward {_figure(line['reward_mean'])}",
+            f"reward {figure(line['reward_mean'])}",
             f"lag {line['lag_mean']:.1f} (max {line['lag_max']})",
             f"gap {line['logprob_gap_mean']:.4f}",
             f"{line['completion_tokens'] / max(line['seconds'], 1e-4):,.0f} tokens/s",
             f"{line['elapsed']:.0f} s",
         ]
-        parts += [f"{n} {name}" for name in ("filtered", "stale", "failed") if (n := line[f"groups_{name}"])]
-        failures = {"reward_errors": "reward errors", "rewards_invalid": "invalid rewards"}
-        parts += [f"{line[name]} {words}" for name, words in failures.items() if line[name]]
-        if line["groups_stale"]:
-            parts.append(f"trained completions {line['drop_shortening']:.0%} shorter than offered")
-        if line["skipped"]:
-            parts.append("update skipped: the gradient was not finite")
-        return " | ".join(parts)
+        return " | ".join(parts + setbacks(line))
+
+
+def setbacks(line: dict[str, Any]) -> list[str]:
+    """What has gone untrained so far."""
+    parts = [f"{n} {name}" for name in ("filtered", "stale", "failed") if (n := line[f"groups_{name}"])]
+    failures = {"reward_errors": "reward errors", "rewards_invalid": "invalid rewards"}
+    parts += [f"{line[name]} {words}" for name, words in failures.items() if line[name]]
+    if line["groups_stale"]:
+        parts.append(f"trained completions {line['drop_shortening']:.0%} shorter than offered")
+    if line["skipped"]:
+        parts.append("update skipped: the gradient was not finite")
+    return parts
 
 
 def evaluation_line(line: dict[str, Any]) -> str:
@@ -49,7 +89,7 @@ def evaluation_line(line: dict[str, Any]) -> str:
     if line.get("missed"):
         return f"{head}: missed, since the run was stopped before it ended"
     error = f" ± {line['reward_stderr']:.3f}" if "reward_stderr" in line else ""
-    parts = [f"{head}: {_figure(line['reward_mean'])}{error} on {line['rows']} rows"]
+    parts = [f"{head}: {figure(line['reward_mean'])}{error} on {line['rows']} rows"]
     parts += [f"{name} {value:.3f}" for name, value in line.items() if name.startswith("pass@")]
     parts += [f"{name.partition('/')[2]} {value:.3f}" for name, value in line.items() if "/" in name]
     if line["rows_failed"]:
@@ -57,5 +97,5 @@ def evaluation_line(line: dict[str, Any]) -> str:
     return " | ".join(parts)
 
 
-def _figure(value: float | None) -> str:
+def figure(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"

@@ -8,7 +8,7 @@ from typing import Any
 from asyncrl.actors import Buffer
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.errors import require
-from asyncrl.pipelines.cast import Cast, Host, Job, Plan
+from asyncrl.pipelines.cast import Cast, Host, Job, Plan, planned_steps
 from asyncrl.pipelines.driver import Crash, Driver, Restarts
 from asyncrl.pipelines.feeding import catch_up
 from asyncrl.pipelines.progress import Progress
@@ -45,6 +45,8 @@ class Supervisor:
     def _starting_point(self) -> Checkpoint | None:
         folder = self._plan.folder
         stored = folder.stored(self._record["identity"])
+        if stored:
+            self._progress.phase("checking the last checkpoint")
         checkpoint = folder.checkpoints.latest(self._progress.warn)
         if checkpoint:
             self._progress.say(f"resuming from step {checkpoint.version}")
@@ -59,6 +61,8 @@ class Supervisor:
         def on_ready() -> None:
             # Only now, so that an attempt which fails to start changes nothing.
             folder.begin(self._record, checkpoint)
+            steps = planned_steps(self._plan.graph.the(Buffer), self._plan.job)
+            self._progress.begin(folder, self._record.get("settings", {}), steps)
             self._progress.say(f"ready after {time.monotonic() - began:.0f} s; writing to {folder.path}")
 
         await catch_up(self._plan.graph.the(Buffer).sources, checkpoint)

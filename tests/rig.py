@@ -62,8 +62,9 @@ def pipeline(data, *stages, **settings):
 
 
 class Run(Progress):
-    def __init__(self, graph, out, *, steps=None, epochs=None, seed=0, **limits):
-        super().__init__(steps, quiet=True)
+    def __init__(self, graph, out, *, steps=None, epochs=None, seed=0, loggers=(), progress=None, **limits):
+        super().__init__(steps, quiet=True, loggers=loggers)
+        self.progress = progress or self
         graph = graph._graph
         graph.check()
         self.folder = RunFolder(out)
@@ -72,7 +73,7 @@ class Run(Progress):
         plan = Plan(
             graph, Job(steps, epochs or (None if steps else 1), seed, **limits), placement, self.folder
         )
-        self.supervisor = Supervisor(plan, self, {"identity": {}}, self)
+        self.supervisor = Supervisor(plan, self, {"identity": {}}, self.progress)
 
     def spawn(self, role):
         return Local(role.kind(*role.arguments))
@@ -87,7 +88,7 @@ class Run(Progress):
         return self.finish().__await__()
 
     async def finish(self):
-        with self.folder.locked():
+        with self.folder.locked(), self.progress.watching():
             async with asyncio.timeout(60):
                 await self.supervisor.run()
         audit(self.folder.path)

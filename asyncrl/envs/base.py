@@ -58,7 +58,9 @@ class SingleTurn:
         await self._play(row, policy)
         if not self._rewards.all or self._rewards.need_group:
             return None
-        [score] = await self._score([policy.trajectory()], row)
+        trajectory = policy.trajectory()
+        with policy._timers.reward:
+            [score] = await self._score([trajectory], row)
         if isinstance(score, RewardError):
             raise score
         return score

@@ -1,0 +1,113 @@
+"""What holds a run back, and what would relieve it, from the latest lines of its metrics.
+
+A run goes as fast as its learner steps. So the learner is the bottleneck, or else whatever it waits for.
+Where that is groups, it is the place in which they spend the longest.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+WINDOW = 20  # steps
+SATURATED = 0.85  # a part this busy can do no more
+QUEUEING = 0.6  # groups that queue do so for a stage that is at least this busy
+
+
+class Verdict(Struct, frozen=True):
+    part: str  # a key of `wait_seconds` or `group_seconds`, or "learner"
+    sentence: str
+
+
+class Bottleneck:
+    def __init__(self, lines: Iterable[Mapping[str, Any]] = (), window: int | None = WINDOW) -> None:
+        self._lines: deque[Mapping[str, Any]] = deque(maxlen=window)
+        for line in lines:
+            self.add(line)
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        if self._lines and self._lines[-1]["step"] == 1:  # which filled the pipeline, and warmed up
+            self._lines.clear()
+        if "wait_seconds" in line:  # a run from before these figures has none
+            self._lines.append(line)
+
+    @property
+    def busy(self) -> dict[str, float]:
+        """Each part's share of the time."""
+        seconds = max(sum(line["seconds"] for line in self._lines), 1e-9)
+        totals = self._total("busy_seconds")
+        if self._lines:
+            totals["learner"] = sum(line["train_seconds"] for line in self._lines)
+        # Work is counted when its group arrives, which may be a step later.
+        return {part: min(total / seconds, 1) for part, total in totals.items()}
+
+    @property
+    def verdict(self) -> Verdict | None:
+        if not self._lines:
+            return None
+        in_turns, training = not self._lines[-1]["run_ahead"], self.busy["learner"]
+        waits = _shares(self._total("wait_seconds"), 1 - training)
+        if (for_groups := waits.pop("groups", 0)) and (places := self._places()):
+            slowest = max(places, key=places.__getitem__)
+            # In turns each place adds its own time. Otherwise they overlap, and the slowest sets the pace.
+            waits |= _shares(places, for_groups) if in_turns else {slowest: for_groups}
+        part = max(waits, key=waits.__getitem__, default="learner")
+        if part == "learner" or training >= (waits[part] if in_turns else SATURATED):
+            part = "learner"
+
+        name, remedy = self._advice(part, in_turns)
+        if in_turns:
+            share = training if part == "learner" else waits[part]
+            overlap = "" if self._lines[-1]["max_staleness"] else "; --max-staleness 1 would overlap them"
+            found = f"Sampling and training take turns, and the bottleneck is {name}, at {share:.0%}"
+            return Verdict(part, f"{found} of the time: {remedy}{overlap}.")
+        how = f"busy {training:.0%}" if part == "learner" else f"and the learner idles {1 - training:.0%}"
+        return Verdict(part, f"The bottleneck is {name}, {how} of the time: {remedy}.")
+
+    def _places(self) -> dict[str, float]:
+        """Where groups spend their time. A queue backs up through other stages, so it goes to the fullest."""
+        places = self._total("group_seconds")
+        stages = {part: share for part, share in self.busy.items() if part.startswith("stage/")}
+        if stages and stages[fullest := max(stages, key=stages.__getitem__)] >= QUEUEING:
+            limit = fullest.replace("stage/", "rate_limit/", 1)
+            culprit = limit if places.get(limit, 0) > places[fullest] else fullest
+            places[culprit] += places.pop("queues", 0)
+        return places
+
+    def _advice(self, part: str, in_turns: bool) -> tuple[str, str]:
+        last, busy = self._lines[-1], self.busy.get(part, 0)
+        held_back = last["run_ahead"] < (last["max_staleness"] + 1) // 2
+        ahead = "Buffer(run_ahead=)" if held_back else "--max-staleness"
+        faster = "make it faster" if in_turns else f"make it faster, or raise {ahead} to run more at once"
+        kind, _, stage = part.partition("/")
+        if kind == "stage":
+            return f"the stage {stage}", "raise its concurrency or replicas" if busy >= QUEUEING else faster
+        if kind == "rate_limit":
+            return f"the stage {stage}", "raise its rate_limit"
+        if kind == "engine" and not in_turns and busy < SATURATED:
+            return "the engine", f"raise {ahead} to sample more at once"
+        return {
+            "learner": ("the learner", "raise --learners, given the GPUs, or try --lora-rank"),
+            "engine": ("the engine", "raise --generators, given the GPUs, or lower --max-new-tokens"),
+            "reward": ("the reward", f"raise Reward(workers=), or if it is async, {faster}"),
+            "environment": ("the environment", faster),
+            "queues": ("the passing of groups between actors", "raise --groups-per-step, or free some cores"),
+            "straggler": ("the slowest group", "raise --max-staleness, or set --on-stale drop"),
+            "weights": ("the transfer of weights", "try --lora-rank, or raise --groups-per-step"),
+            "evaluation": ("evaluation", "raise --eval-every, or evaluate on fewer rows"),
+            "saving": ("saving", "raise --checkpoint-every or --export-every"),
+            "data": ("the iterator of rows", "make it faster, or give Buffer a list"),
+        }[kind]
+
+    def _total(self, name: str) -> dict[str, float]:
+        totals: defaultdict[str, float] = defaultdict(float)
+        for line in self._lines:
+            for part, seconds in line[name].items():
+                totals[part] += seconds
+        return totals
+
+
+def _shares(amounts: Mapping[str, float], whole: float) -> dict[str, float]:
+    total = sum(amounts.values())
+    return {name: whole * amount / total for name, amount in amounts.items() if amount}

@@ -1,0 +1,49 @@
+"""Clocks for work that overlaps."""
+
+from time import monotonic
+
+
+class Timer:
+    """Counts the seconds in which at least one `with` block is open. Those count for its parent too."""
+
+    __slots__ = ("_open", "_parent", "_seconds", "_since")
+
+    def __init__(self, parent: "Timer | None" = None) -> None:
+        self._parent = parent
+        self._open = 0
+        self._seconds = self._since = 0.0
+
+    def __enter__(self) -> None:
+        self._open += 1
+        if self._open == 1:
+            self._since = monotonic()
+            if self._parent:
+                self._parent.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._open -= 1
+        if not self._open:
+            self._seconds += monotonic() - self._since
+            if self._parent:
+                self._parent.__exit__()
+
+    def take(self) -> float:
+        """The seconds since it was last asked."""
+        seconds, self._seconds = self._seconds, 0.0
+        if self._open:
+            now = monotonic()
+            seconds, self._since = seconds + now - self._since, now
+        return seconds
+
+
+class Timers:
+    """Of one episode, or of all that a generator plays."""
+
+    __slots__ = ("engine", "reward")
+
+    def __init__(self, parent: "Timers | None" = None) -> None:
+        self.engine: Timer = Timer(parent.engine if parent else None)
+        self.reward: Timer = Timer(parent.reward if parent else None)
+
+    def take(self) -> dict[str, float]:
+        return {"engine": self.engine.take(), "reward": self.reward.take()}

@@ -1,0 +1,105 @@
+"""Loggers, each on a thread of its own, so that one which is slow or fails costs the run nothing."""
+
+import copy
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Protocol
+
+from asyncrl.errors import brief, require
+
+BACKLOG = 1000  # lines that a logger may fall behind
+CLOSE_SECONDS = 30.0
+
+
+class Logger(Protocol):
+    """It may also have `start(out, settings)`, called before the first line, and `close()`, after the last.
+
+    Its `check()`, if it has one, is called before anything starts, and raises ConfigError to refuse the run.
+    """
+
+    def log(self, kind: str, line: dict[str, Any]) -> None:
+        """`kind` is "metrics", "evals" or "samples". Ignore one that you do not know."""
+
+
+def check_loggers(loggers: Sequence[Logger]) -> None:
+    require(isinstance(loggers, list | tuple), f"loggers must be a list, not {loggers!r}")
+    for logger in loggers:
+        require(not isinstance(logger, type), f"a logger must be an instance, not the class {logger!r}")
+        require(callable(getattr(logger, "log", None)), f"{logger!r} is no logger: it has no log(kind, line)")
+        getattr(logger, "check", _nothing)()
+
+
+class Loggers:
+    def __init__(self, loggers: Sequence[Logger], warn: Callable[[str], None]) -> None:
+        self._loggers, self._warn = loggers, warn
+        self._couriers: list[_Courier] = []
+
+    def start(self, out: Path, settings: dict[str, Any]) -> None:
+        """They go on through a return to a checkpoint."""
+        self._couriers = self._couriers or [
+            _Courier(logger, self._warn, out, copy.deepcopy(settings)) for logger in self._loggers
+        ]
+
+    def log(self, kind: str, line: dict[str, Any]) -> None:
+        for courier in self._couriers:
+            courier.send(kind, line)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for courier in self._couriers:
+            courier.end()
+        for courier in self._couriers:
+            courier.join(deadline)
+
+
+class _Courier:
+    def __init__(
+        self, logger: Logger, warn: Callable[[str], None], out: Path, settings: dict[str, Any]
+    ) -> None:
+        self._logger, self._warn = logger, warn
+        self._warned: set[str] = set()
+        self._lines: SimpleQueue[tuple[str, dict[str, Any]] | None] = SimpleQueue()
+        # A daemon, so that a call which never returns does not keep the process.
+        self._thread = threading.Thread(target=partial(self._deliver, out, settings), daemon=True)
+        self._thread.start()
+
+    def send(self, kind: str, line: dict[str, Any]) -> None:
+        if self._lines.qsize() < BACKLOG:
+            self._lines.put((kind, line))
+        elif self._thread.is_alive():
+            self._warn_once("is too slow, and misses lines; the run's folder has them all")
+
+    def end(self) -> None:
+        self._lines.put(None)
+
+    def join(self, deadline: float) -> None:
+        self._thread.join(max(0, deadline - time.monotonic()))
+        if self._thread.is_alive():
+            self._warn_once(f"did not finish in {CLOSE_SECONDS:g} s, and is left behind")
+
+    def _deliver(self, out: Path, settings: dict[str, Any]) -> None:
+        if self._call("start", "could not start, and the run goes on without it", out, settings):
+            for kind, line in iter(self._lines.get, None):
+                self._call("log", "failed (later failures are not shown)", kind, copy.deepcopy(line))
+            self._call("close", "failed to close")
+
+    def _call(self, method: str, complaint: str, *arguments: Any) -> bool:
+        try:
+            getattr(self._logger, method, _nothing)(*arguments)
+        except BaseException as error:
+            self._warn_once(complaint, f": {brief(error)}")
+            return False
+        return True
+
+    def _warn_once(self, complaint: str, cause: str = "") -> None:
+        if complaint not in self._warned:
+            self._warned.add(complaint)
+            self._warn(f"the logger {type(self._logger).__name__} {complaint}{cause}")
+
+
+def _nothing(*_arguments: Any) -> None:
+    pass

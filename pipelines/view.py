@@ -1,0 +1,195 @@
+"""What the live view knows, and how it is laid out. It has no I/O, and is told the time."""
+
+import statistics
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from asyncrl.bottleneck import WINDOW, Bottleneck
+from asyncrl.pipelines.progress import figure, setbacks
+from asyncrl.queues import Depths
+from asyncrl.terminal import inert
+
+CURVE = 2000  # steps, at most, in the reward's curve
+SAMPLE_LINES = 2
+
+Line = dict[str, Any]
+
+_LABEL, _NAME = 8, 24  # columns
+# A bar's full and empty cell, and then the heights of a curve.
+_GLYPHS, _ASCII = "━─▁▂▃▄▅▆▇█", "#-_.,:=+*#"
+
+
+class View:
+    def __init__(self) -> None:
+        self.starting: list[str] = []  # the actors that are not ready
+        self.depths: dict[str, Depths] = {}  # by node
+        self.sample: Line | None = None
+        self.ended = False
+        self._phases: list[tuple[str, float]] = []  # with when each began; none once it trains
+        self._planned: int | None = None
+        self._recent: deque[Line] = deque(maxlen=WINDOW)
+        self._rewards: deque[float] = deque(maxlen=CURVE)
+        self._bottleneck = Bottleneck()
+        self._stepped_at = 0.0
+
+    def enter(self, phase: str, parts: Sequence[str], now: float) -> None:
+        self._phases.append((phase, now))
+        self.starting = list(parts)
+
+    def begin(self, earlier: Iterable[Line], planned: int | None, now: float) -> None:
+        """Training starts, or goes on after the `earlier` steps."""
+        self._phases, self._planned, self._stepped_at, self.sample = [], planned, now, None
+        self._recent.clear()
+        self._rewards.clear()
+        for line in earlier:
+            self.add(line, now)
+        self._bottleneck = Bottleneck()  # the settings may have changed
+
+    def add(self, line: Line, now: float) -> None:
+        self._recent.append(line)
+        self._bottleneck.add(line)
+        self._stepped_at = now
+        if line["reward_mean"] is not None:
+            self._rewards.append(line["reward_mean"])
+
+    def draw(self, width: int, now: float, ascii_only: bool = False) -> RenderableType:
+        glyphs = _ASCII if ascii_only else _GLYPHS
+        if self._phases:
+            return Group() if self.ended else _rows(self._start_up(now))
+        verdict = self._bottleneck.verdict
+        blocks = [_rows(["", self._progress(width, now, glyphs), *self._figures(width, glyphs)])]
+        blocks.append(_rows(["", *self._parts(width, glyphs)]))
+        if verdict:
+            blocks.append(Text(f"\n{inert(verdict.sentence)}", "bold"))
+        if self.sample:
+            blocks.append(_rows(["", *_sample(self.sample, width)]))
+        return Group(*blocks)
+
+    def _start_up(self, now: float) -> Iterator[Text]:
+        ends = [began for _, began in self._phases[1:]]
+        for (phase, began), ended in zip(self._phases, ends, strict=False):
+            yield Text(f"{_duration(ended - began):>9}  {phase}", "dim")
+        phase, began = self._phases[-1]
+        waits = f": waiting for {inert(', '.join(self.starting))}" if self.starting else ""
+        yield Text.assemble(f"{_duration(now - began):>9}  ", (phase, "bold"), waits)
+
+    def _progress(self, width: int, now: float, glyphs: str) -> Text:
+        last = self._recent[-1] if self._recent else {"step": 0, "elapsed": 0}
+        waited = 0 if self.ended else now - self._stepped_at
+        notes = [f"{_duration(last['elapsed'] + waited)} gone"]
+        if not self.ended:
+            if self._planned and last["step"] >= self._planned:
+                notes.append("finishing")
+            elif self._planned and (steady := self._steady):
+                pace = statistics.fmean(line["seconds"] for line in steady)
+                notes.append(f"{_duration((self._planned - last['step']) * pace - min(waited, pace))} left")
+            if any(each.get("evaluating", (0, 0))[0] for each in self.depths.values()):
+                notes.append("evaluating")
+        if not self._planned:
+            return _labelled("step", (f"{last['step']:,}", "bold"), f"  {', '.join(notes)}")
+        bar = _bar(last["step"] / self._planned, min(width // 4, 60), "green", glyphs)
+        count = f"{last['step']:,}/{self._planned:,}"
+        return _labelled("step", (count, "bold"), "  ", bar, f"  {', '.join(notes)}")
+
+    @property
+    def _steady(self) -> list[Line]:
+        """Without the first step, which filled the pipeline, unless there is no other."""
+        return [line for line in self._recent if line["step"] > 1] or list(self._recent)
+
+    def _figures(self, width: int, glyphs: str) -> Iterator[Text]:
+        if not self._recent:
+            return
+        last, steady = self._recent[-1], self._steady
+        curve, span = _curve(list(self._rewards), min(width - 42, 100), glyphs[2:])
+        yield _labelled("reward", (figure(last["reward_mean"]), "bold"), "  ", (curve, "cyan"), (span, "dim"))
+        lag = f" (max {last['lag_max']}, bound {last['max_staleness']})"
+        gap = f", logprob gap {last['logprob_gap_mean']:.4f}"
+        yield _labelled("lag", (f"{last['lag_mean']:.1f}", "bold"), lag, gap)
+        seconds = max(sum(line["seconds"] for line in steady), 1e-4)
+        rate = sum(line["completion_tokens"] for line in steady) / seconds
+        pace = f" tokens/s, {seconds / len(steady):.2f} s a step, {last['length_mean']:,.0f} tokens a sample"
+        yield _labelled("speed", (f"{rate:,.0f}", "bold"), pace)
+        if lost := setbacks(last):
+            yield _labelled("lost", (", ".join(lost), "yellow"))
+
+    def _parts(self, width: int, glyphs: str) -> Iterator[Text]:
+        """In the order in which a group meets them."""
+        queues = {"engine": "", "reward": ""}
+        buffer = next((each for each in self.depths.values() if "leased" in each), {})
+        for name, depths in self.depths.items():
+            if "inbox" in depths:
+                queues[f"stage/{name}"] = _held(depths, inbox="in", outlet="out")
+            elif "outlet" in depths:
+                queues["engine"] = _held(buffer | depths, leased="groups leased", outlet="out")
+        queues["learner"] = _held(buffer, finished="groups ready")
+        queues["weights"] = _held(buffer, behind="engines to update")
+
+        busy, verdict = self._bottleneck.busy, self._bottleneck.verdict
+        culprit = verdict and verdict.part.replace("rate_limit/", "stage/", 1)
+        names = {part: inert(part.replace("/", " ", 1))[:_NAME] for part in queues}
+        column, size = max(map(len, names.values())) + 1, min(width // 6, 40)
+        yield Text(f"{'':{column}}{'busy':{size + 7}}queues", "dim")
+        for part, held in queues.items():
+            if part != "reward" or part in busy:
+                share = busy.get(part, 0)
+                bar = _bar(share, size, "red" if part == culprit else "blue", glyphs)
+                label = (f"{names[part]:{column}}", "bold" if part == culprit else "")
+                yield Text.assemble(label, bar, f" {share:4.0%}  " if busy else " " * 7, held)
+
+
+def _sample(group: Line, width: int) -> Iterator[Text]:
+    """The end of the group's first trajectory, where an answer usually is."""
+    trajectory, room = group["trajectories"][0], max(width - _LABEL, 8)
+    yield _labelled("prompt", (_flat(group["prompt"]) or f"row {group['row']}", "dim"))
+    text = Text(_flat(trajectory["text"]))
+    if len(text) > (most := SAMPLE_LINES * room):
+        text = Text("...") + text[3 - most :]
+    for number, piece in enumerate(text.divide(range(room, len(text), room))):
+        yield _labelled("" if number else "sample", piece)
+    yield _labelled("", (f"reward {figure(trajectory['reward'])}, lag {trajectory['lag']}", "dim"))
+
+
+def _flat(text: str) -> str:
+    return " ".join(inert(text).split())
+
+
+def _rows(rows: Iterable[Text | str]) -> Text:
+    """A row that is too long is cut, so the view keeps its height."""
+    lines = (Text(row) if isinstance(row, str) else row for row in rows)
+    return Text("\n", no_wrap=True, overflow="crop").join(lines)
+
+
+def _labelled(label: str, *pieces: Text | str | tuple[str, str]) -> Text:
+    return Text.assemble((f"{label:{_LABEL}}", "dim"), *pieces)
+
+
+def _held(depths: Depths, **words: str) -> str:
+    return ", ".join("{}/{} {}".format(*depths[name], word) for name, word in words.items() if name in depths)
+
+
+def _bar(share: float, size: int, colour: str, glyphs: str) -> Text:
+    full = round(min(share, 1) * size)
+    return Text.assemble((glyphs[0] * full, colour), (glyphs[1] * (size - full), "dim"))
+
+
+def _curve(values: list[float], size: int, heights: str) -> tuple[str, str]:
+    """Averaged into at most `size` cells; and the range that those span."""
+    cells = min(len(values), size)
+    if cells < 2:
+        return "", ""
+    means = [
+        statistics.fmean(values[len(values) * n // cells : len(values) * (n + 1) // cells])
+        for n in range(cells)
+    ]
+    low, high = min(means), max(means)
+    levels = (round((mean - low) / (high - low or 1) * (len(heights) - 1)) for mean in means)
+    return "".join(heights[level] for level in levels), f"  {low:.3g} to {high:.3g}"
+
+
+def _duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"

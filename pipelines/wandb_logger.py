@@ -1,0 +1,111 @@
+"""A logger for Weights & Biases. The client is slow to import, so only a run that uses it does."""
+
+import math
+import secrets
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from asyncrl.errors import ConfigError, brief, require
+from asyncrl.runfolder import RunFolder
+
+FINISH_SECONDS = 20  # for the last upload; what is left can be sent with `wandb sync`
+TABLE_SECONDS = 30  # between two additions to the table of samples, each of which is a file
+TABLE_ROWS = 10_000  # after which the table starts afresh
+
+_COLUMNS = ["step", "source", "row", "prompt", "text", "reward", "lag"]
+
+
+class Wandb:
+    """`options` go to `wandb.init`. The run's folder keeps the id, so a resumed run goes on in W&B too."""
+
+    def __init__(self, project: str, **options: Any) -> None:
+        require(isinstance(project, str) and project, f"a W&B project needs a name, not {project!r}")
+        self._options: dict[str, Any] = {"project": project, **options}
+
+    def check(self) -> None:
+        """Without a key, the client would ask for one under the live view."""
+        import wandb
+
+        excepthook = sys.excepthook
+        try:
+            wandb.Settings(project=self._options["project"])
+            mode = self._options.get("mode", wandb.setup().settings.mode)
+            ready = mode not in ("online", "shared") or wandb.run or wandb.login(prompt=False, verify=False)
+        except (wandb.Error, ValueError) as error:
+            raise ConfigError(f"W&B cannot be used: {brief(error)}") from None
+        finally:
+            sys.excepthook = excepthook  # the client's own adds a traceback to every plain error
+        require(ready, "W&B has no key: run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
+
+    def start(self, out: Path, settings: dict[str, Any]) -> None:
+        import wandb
+
+        self._folder = RunFolder(out)
+        (folder := out / "wandb").mkdir(exist_ok=True)
+        if not (kept := folder / "id").exists():
+            kept.write_text(self._options.get("id") or secrets.token_hex(8))
+        given = self._options.get("settings") or {}
+        ours = {"silent": True, "console": "off", "finish_timeout": FINISH_SECONDS}
+        options: dict[str, Any] = {
+            "id": kept.read_text(),
+            "resume": "allow",
+            "name": out.name,
+            "dir": out,
+            "reinit": "create_new",  # beside any run of the user's own
+            "allow_val_change": True,
+            **self._options,
+            "config": settings | self._options.get("config", {}),
+            "settings": ours | (given if isinstance(given, dict) else given.model_dump(exclude_unset=True)),
+        }
+        self._run = wandb.init(**options)
+        # W&B's own step cannot go back, as a run does to its checkpoint, or as a late evaluation does.
+        self._run.define_metric("*", step_metric="step")
+        self._run.define_metric("eval/*", step_metric="version")
+        self._table: Any = None
+        self._tabled = -math.inf
+        self._latest: dict[str, Any] | None = None
+
+    def log(self, kind: str, line: dict[str, Any]) -> None:
+        import wandb
+
+        if kind == "metrics":
+            counts = np.array(line["lag_counts"][: wandb.Histogram.MAX_LENGTH])
+            edges = np.arange(len(counts) + 1) - 0.5
+            self._run.log({**dict(_numbers(line)), "lag": wandb.Histogram(np_histogram=(counts, edges))})
+        elif kind == "evals":
+            version = line.pop("version")
+            self._run.log({"version": version, **dict(_numbers(line, f"eval/{line['name']}/"))})
+        elif kind == "samples":
+            self._latest = line
+            if time.monotonic() - self._tabled >= TABLE_SECONDS:
+                self._tabulate(line)
+
+    def close(self) -> None:
+        try:
+            if self._latest:
+                self._tabulate(self._latest)
+        finally:
+            self._run.finish(exit_code=0 if "finished" in self._folder.record() else 1)
+
+    def _tabulate(self, group: dict[str, Any]) -> None:
+        import wandb
+
+        if self._table is None or len(self._table.data) >= TABLE_ROWS:
+            self._table = wandb.Table(columns=[*_COLUMNS], log_mode="INCREMENTAL")
+        for trajectory in group["trajectories"]:
+            self._table.add_data(*((group | trajectory)[column] for column in _COLUMNS))
+        self._run.log({"step": group["step"], "samples": self._table})
+        self._tabled, self._latest = time.monotonic(), None
+
+
+def _numbers(line: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in line.items():
+        if isinstance(value, Mapping):
+            yield from _numbers(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield f"{prefix}{name}", +value  # a truth value as a number, which can be drawn

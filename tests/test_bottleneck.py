@@ -1,0 +1,166 @@
+"""Each part is made slow in turn, and must be the one that is named."""
+
+import asyncio
+import time
+
+import pytest
+
+from asyncrl import Evaluation, SingleTurn, timers
+from asyncrl.actors import Map
+from asyncrl.bottleneck import Bottleneck
+from asyncrl.scripted import ScriptedTrainer
+from tests.rig import Run, pipeline, rows, varied
+from tests.test_scheduling import engine
+
+SLOW = 0.1  # seconds: many times what the runtime takes for a step
+
+
+async def slow_reward(completion, row):
+    await asyncio.sleep(SLOW)
+    return await varied(completion, row)
+
+
+async def slow_group_reward(completions, row):
+    await asyncio.sleep(SLOW)
+    return [await varied(completion, row) for completion in completions]
+
+
+async def slow_env(row, policy):
+    return await slow_reward((await policy.chat(row["prompt"])).text, row)
+
+
+async def judge(group):
+    await asyncio.sleep(SLOW)
+    return group
+
+
+async def quick(group):
+    return group
+
+
+class SlowSaver(ScriptedTrainer):
+    def save(self, folder):
+        time.sleep(SLOW)
+        super().save(folder)
+
+
+def slow_rows():
+    for row in rows(20):
+        time.sleep(SLOW / 2)
+        yield row
+
+
+MAIN = {
+    "reward": ({"env": SingleTurn(slow_reward)}, "Reward(workers=)"),
+    "learner": ({"step_seconds": SLOW}, "--learners"),
+    "engine": ({"generator": engine(seconds=lambda prompt: SLOW)}, "--generators"),
+}
+
+
+async def diagnose(out, *stages, data=40, steps=5, **settings):
+    return Bottleneck((await Run(pipeline(data, *stages, **settings), out, steps=steps)).metrics)
+
+
+@pytest.mark.parametrize("bound", [0, 2])
+@pytest.mark.parametrize("part", MAIN)
+async def test_the_slow_part_is_named_with_its_setting(tmp_path, part, bound):
+    settings, remedy = MAIN[part]
+    found = await diagnose(tmp_path, Map(quick), max_staleness=bound, **settings)
+    sentence = found.verdict.sentence
+    assert found.verdict.part == max(found.busy, key=found.busy.get) == part
+    assert f"bottleneck is the {part}" in sentence
+    assert remedy in sentence
+    assert ("take turns" in sentence) == ("--max-staleness 1" in sentence) == (bound == 0)
+
+
+@pytest.mark.parametrize(
+    ("stage", "part", "remedy"),
+    [
+        (Map(judge, concurrency=1, name="quick"), "stage/quick-2", "raise its concurrency"),
+        (Map(judge, concurrency=64), "stage/judge", "raise --max-staleness"),
+        (Map(quick, name="api", concurrency=1, rate_limit=0.99), "rate_limit/api", "raise its rate_limit"),
+    ],
+    ids=["full", "with room", "limited"],
+)
+async def test_a_slow_stage_is_told_from_its_neighbour(tmp_path, stage, part, remedy):
+    small = {"steps": 2, "groups_per_step": 1} if stage.rate_limit else {}
+    found = await diagnose(tmp_path, Map(quick, concurrency=1), stage, max_staleness=2, **small)
+    assert found.verdict.part == part
+    assert remedy in found.verdict.sentence
+
+
+@pytest.mark.parametrize(
+    ("part", "settings"),
+    [
+        ("reward", {"env": SingleTurn(slow_group_reward)}),
+        ("environment", {"env": slow_env}),
+        ("weights", {"generator": engine(load_seconds=SLOW)}),
+        ("saving", {"learner": {"trainer": SlowSaver, "checkpoint_every": 1}}),
+        ("data", {"data": slow_rows}),
+        ("straggler", {"generator": engine(seconds=lambda prompt: 3 * SLOW * (prompt == "row 4"))}),
+        (
+            "evaluation",
+            {
+                "generator": engine(seconds=lambda prompt: SLOW * (prompt == "held out")),
+                "evaluations": [Evaluation([{"prompt": "held out"}], every=1)],
+            },
+        ),
+    ],
+)
+async def test_a_rarer_cause_is_named(tmp_path, part, settings):
+    data = {"data": settings["data"]()} if "data" in settings else {}
+    assert (await diagnose(tmp_path, **settings | data)).verdict.part == part
+
+
+def line(step, training, **more):
+    """A step of one second, in which the learner otherwise waits for the engine."""
+    return {
+        "step": step,
+        "seconds": 1,
+        "train_seconds": training,
+        "max_staleness": 4,
+        "run_ahead": 2,
+        "wait_seconds": {"groups": 1 - training},
+        "busy_seconds": {"engine": 1},
+        "group_seconds": {"engine": 9, "reward": 1},
+    } | more
+
+
+def test_a_learner_that_waits_is_the_bottleneck_only_when_they_take_turns():
+    assert Bottleneck([line(2, 0.6)]).verdict.part == "engine"
+    verdict = Bottleneck([line(2, 0.6, run_ahead=0)]).verdict
+    assert verdict.part == "learner"
+    assert "take turns" in verdict.sentence
+    assert "60% of the time" in verdict.sentence
+    assert "max-staleness" not in verdict.sentence
+
+
+def test_an_idle_engine_needs_more_work_and_not_more_engines():
+    idle = {"busy_seconds": {"engine": 0.5}}
+    assert "raise --max-staleness" in Bottleneck([line(2, 0.5, **idle)]).verdict.sentence
+    assert "raise Buffer(run_ahead=)" in Bottleneck([line(2, 0.5, run_ahead=1, **idle)]).verdict.sentence
+
+
+def test_the_verdict_forgets_the_first_step_and_follows_a_change():
+    found = Bottleneck([{"step": 1}])
+    assert (found.verdict, found.busy) == (None, {})
+    found = Bottleneck([line(1, 0, seconds=100), line(2, 1)])
+    assert found.verdict.part == "learner"
+    for step in range(3, 10):
+        found.add(line(step, 0.2))
+    assert found.verdict.part == "engine"
+
+
+def test_a_timer_counts_overlapping_work_once(monkeypatch):
+    whole = timers.Timer()
+    first, second = timers.Timer(whole), timers.Timer(whole)
+
+    def at(now, call):
+        monkeypatch.setattr(timers, "monotonic", lambda: now)
+        return call()
+
+    at(1, first.__enter__), at(2, first.__enter__), at(3, second.__enter__)
+    at(4, first.__exit__), at(5, first.__exit__)
+    assert (at(6, first.take), at(6, whole.take)) == (4, 5)
+    at(8, second.__exit__)
+    assert (at(20, first.take), at(20, second.take), at(20, whole.take)) == (0, 5, 2)
