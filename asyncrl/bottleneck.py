@@ -39,6 +39,7 @@ class Bottleneck:
         totals = self._total("busy_seconds")
         if self._lines:
             totals["learner"] = sum(line["train_seconds"] for line in self._lines)
+            totals["weights"] = totals.pop("weights", 0)  # last, as in the pipeline
         # Work is counted when its group arrives, which may be a step later.
         return {part: min(total / seconds, 1) for part, total in totals.items()}
 
@@ -88,8 +89,8 @@ class Bottleneck:
         if kind == "engine" and not in_turns and busy < SATURATED:
             return "the engine", f"raise {ahead} to sample more at once"
         return {
-            "learner": ("the learner", "raise --learners, given the GPUs, or try --lora-rank"),
-            "engine": ("the engine", "raise --generators, given the GPUs, or lower --max-new-tokens"),
+            "learner": ("the learner", "raise --learners if you have the GPUs, or try --lora-rank"),
+            "engine": ("the engine", "raise --generators if there is room, or lower --max-new-tokens"),
             "reward": ("the reward", f"raise Reward(workers=), or if it is async, {faster}"),
             "environment": ("the environment", faster),
             "queues": ("the passing of groups between actors", "raise --groups-per-step, or free some cores"),

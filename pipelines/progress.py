@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from asyncrl.actors.buffer import News
+from asyncrl.bottleneck import Bottleneck
 from asyncrl.pipelines.loggers import Logger, Loggers
 from asyncrl.queues import Depths
 from asyncrl.runfolder import RunFolder
@@ -19,12 +20,15 @@ class Progress:
         self._of = f"/{steps}" if steps else ""
         self._quiet = quiet
         self._loggers = Loggers(loggers, self.warn)
+        self._bottleneck = Bottleneck()  # of the steps that were printed
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """From before the actors start until they have all gone."""
         try:
             yield
+            if verdict := self._bottleneck.verdict:
+                self.say(verdict.sentence)
         finally:
             self._loggers.close()
 
@@ -57,8 +61,11 @@ class Progress:
         kind, item = news
         if kind == "warning":
             self.warn(item)
-        elif kind != "samples":
-            self.say(self._step(item) if kind == "metrics" else evaluation_line(item))
+        elif kind == "evals":
+            self.say(evaluation_line(item))
+        elif kind == "metrics":
+            self._bottleneck.add(item)
+            self.say(self._step(item))
 
     def _step(self, line: dict[str, Any]) -> str:
         parts = [
@@ -76,7 +83,7 @@ def setbacks(line: dict[str, Any]) -> list[str]:
     """What has gone untrained so far."""
     parts = [f"{n} {name}" for name in ("filtered", "stale", "failed") if (n := line[f"groups_{name}"])]
     failures = {"reward_errors": "reward errors", "rewards_invalid": "invalid rewards"}
-    parts += [f"{line[name]} {words}" for name, words in failures.items() if line[name]]
+    parts += [f"{line[name]} {words}" for name, words in failures.items() if line.get(name)]
     if line["groups_stale"]:
         parts.append(f"trained completions {line['drop_shortening']:.0%} shorter than offered")
     if line["skipped"]:

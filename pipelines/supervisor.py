@@ -63,7 +63,8 @@ class Supervisor:
             folder.begin(self._record, checkpoint)
             steps = planned_steps(self._plan.graph.the(Buffer), self._plan.job)
             self._progress.begin(folder, self._record.get("settings", {}), steps)
-            self._progress.say(f"ready after {time.monotonic() - began:.0f} s; writing to {folder.path}")
+            where = f"writing to {folder.path}, where logs/ gets what the actors print"
+            self._progress.say(f"ready after {time.monotonic() - began:.0f} s; {where}")
 
         await catch_up(self._plan.graph.the(Buffer).sources, checkpoint)
         self.cast = Cast(self._plan, self._host, checkpoint)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from rich.cells import chop_cells
 from rich.console import Group, RenderableType
 from rich.text import Text
 
@@ -145,11 +146,10 @@ def _sample(group: Line, width: int) -> Iterator[Text]:
     """The end of the group's first trajectory, where an answer usually is."""
     trajectory, room = group["trajectories"][0], max(width - _LABEL, 8)
     yield _labelled("prompt", (_flat(group["prompt"]) or f"row {group['row']}", "dim"))
-    text = Text(_flat(trajectory["text"]))
-    if len(text) > (most := SAMPLE_LINES * room):
-        text = Text("...") + text[3 - most :]
-    for number, piece in enumerate(text.divide(range(room, len(text), room))):
-        yield _labelled("" if number else "sample", piece)
+    text = _flat(trajectory["text"])[-(SAMPLE_LINES + 1) * room :]
+    pieces = chop_cells(text, room) or [""]
+    for number, piece in enumerate(pieces[-SAMPLE_LINES:]):
+        yield _labelled("" if number else "sample" if len(pieces) <= SAMPLE_LINES else "ends", piece)
     yield _labelled("", (f"reward {figure(trajectory['reward'])}, lag {trajectory['lag']}", "dim"))
 
 

@@ -13,6 +13,8 @@ import numpy as np
 from asyncrl.errors import ConfigError, brief, require
 from asyncrl.runfolder import RunFolder
 
+# The client waits for both as the process exits.
+START_SECONDS = 30  # for the server's first answer
 FINISH_SECONDS = 20  # for the last upload; what is left can be sent with `wandb sync`
 TABLE_SECONDS = 30  # between two additions to the table of samples, each of which is a file
 TABLE_ROWS = 10_000  # after which the table starts afresh
@@ -50,7 +52,12 @@ class Wandb:
         if not (kept := folder / "id").exists():
             kept.write_text(self._options.get("id") or secrets.token_hex(8))
         given = self._options.get("settings") or {}
-        ours = {"silent": True, "console": "off", "finish_timeout": FINISH_SECONDS}
+        ours = {
+            "silent": True,
+            "console": "off",
+            "init_timeout": START_SECONDS,
+            "finish_timeout": FINISH_SECONDS,
+        }
         options: dict[str, Any] = {
             "id": kept.read_text(),
             "resume": "allow",
@@ -63,6 +70,8 @@ class Wandb:
             "settings": ours | (given if isinstance(given, dict) else given.model_dump(exclude_unset=True)),
         }
         self._run = wandb.init(**options)
+        if not self._run.offline and self._run.url:
+            print(f"logging to {self._run.url}", file=sys.stderr)
         # W&B's own step cannot go back, as a run does to its checkpoint, or as a late evaluation does.
         self._run.define_metric("*", step_metric="step")
         self._run.define_metric("eval/*", step_metric="version")

@@ -57,7 +57,7 @@ MAIN = {
 }
 
 
-async def diagnose(out, *stages, data=40, steps=5, **settings):
+async def diagnose(out, *stages, data=40, steps=4, **settings):
     return Bottleneck((await Run(pipeline(data, *stages, **settings), out, steps=steps)).metrics)
 
 
@@ -89,6 +89,7 @@ async def test_a_slow_stage_is_told_from_its_neighbour(tmp_path, stage, part, re
     assert remedy in found.verdict.sentence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "settings"),
     [

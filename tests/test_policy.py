@@ -24,6 +24,26 @@ class Canned:
         return Sample(tokens, [-0.5] * len(tokens), ((len(self.requests), len(tokens)),), "stop")
 
 
+async def test_version_boundaries_are_placed_in_the_text_across_turns_and_inside_a_character():
+    class Updated(Canned):
+        async def sample(self, request):
+            tokens, spans = self.turns.pop(0)
+            return Sample(tokens, [-0.5] * len(tokens), spans, "stop")
+
+    engine = Updated(
+        (ID(["he"]), ((0, 1),)),
+        (ID(["llo", "a", "Ã", "©", "he"]), ((0, 1), (1, 2), (2, 2))),
+        ([*ID(["a", "he", "llo"]), EOS], ((2, 1), (3, 2), (4, 1))),
+    )
+    await engine.policy.chat("hi")
+    assert engine.policy.trajectory().text_versions == ()
+    await engine.policy.chat("hi")
+    await engine.policy.chat("hi", stop=["h"])
+    trajectory = engine.policy.trajectory()
+    assert trajectory.text == "he\nlloaéhe\nah"
+    assert trajectory.text_versions == ((0, len("he\nllo")), (1, len("a")), (2, len("éhe\na")), (3, len("h")))
+
+
 def conversation(*contents):
     return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(contents)]
 

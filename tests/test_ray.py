@@ -4,11 +4,13 @@ import asyncio
 import ipaddress
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 import zlib
+from pathlib import Path
 
 import psutil
 import pytest
@@ -199,11 +201,33 @@ def test_a_background_task_that_raises_ends_the_run_with_its_traceback(tmp_path)
 
 def test_a_run_that_cannot_start_leaves_its_folder_free(tmp_path):
     def broken(settings):
+        print("looking for weights")
         raise OSError("no such weights")
 
-    with pytest.raises(RunError, match=r"(?s)^learner failed.*no such weights"):
+    with pytest.raises(RunError, match=r"(?s)^learner failed.*no such weights") as caught:
         pipeline(4, learner={"trainer": broken}).run(out=tmp_path / "run", quiet=True)
     assert not (tmp_path / "run").exists()
+    logs = Path(str(caught.value).rpartition(" is in ")[2])
+    assert "looking for weights" in (logs / "learner.log").read_text()
+    shutil.rmtree(logs.parent)
+
+
+def test_what_actors_print_goes_to_the_folder_and_an_error_shows_the_last_of_it(tmp_path, capfd):
+    def reward(completion, row):
+        print("scoring", row["prompt"])
+        return float(completion[0])
+
+    class Failing(ScriptedTrainer):
+        def export(self, folder):
+            os.write(2, b"\x1b[31mthe root cause\x1b[0m\n")
+            raise RuntimeError("see above")
+
+    graph = pipeline(2, env=SingleTurn(Reward(reward, trial=False)), learner={"trainer": Failing})
+    with pytest.raises(RunError, match=r"(?s)^learner failed.*see above.*learner.log:.*\] the root cause\n"):
+        graph.run(out=tmp_path, quiet=True)
+    assert (tmp_path / "logs/generator.log").read_text().count("scoring row 1\n") == 4
+    printed = "".join(capfd.readouterr())
+    assert ("scoring" in printed, "root cause" in printed) == (False, False)
 
 
 async def test_parked_puts_do_not_shut_out_other_calls():

@@ -1,11 +1,15 @@
 import json
 import shutil
 import sys
+from xml.etree import ElementTree
 
 import pytest
+from msgspec import structs
 
-from asyncrl import Evaluation
-from asyncrl.report import write_report
+from asyncrl import ConfigError, Evaluation
+from asyncrl.actors import Map
+from asyncrl.report import timeline_svg, write_report
+from asyncrl.report.graph import graph
 from tests.rig import Run, pipeline, rows
 from tests.test_cli import call
 from tests.test_scheduling import engine
@@ -18,7 +22,7 @@ async def make_run(out, **settings):
     slow = engine(seconds=lambda prompt: 0.01 * (1 + int(prompt[4:]) % 4), chunks=8, load_seconds=0.002)
     run = await Run(pipeline(20, generator=slow, step_seconds=0.01, **settings), out)
     groups = run.groups
-    groups[-1]["trajectories"][0] |= {"text": MARKUP, "versions": [[9, 8]]}
+    groups[-1]["trajectories"][0] |= {"text": MARKUP, "versions": [[9, 8]], "text_versions": []}
     (out / "groups.jsonl").write_text("".join(json.dumps(line) + "\n" for line in groups))
     return run
 
@@ -38,7 +42,69 @@ async def test_the_command_compares_runs_and_reads_an_unfinished_one(tmp_path):
     page = (tmp_path / "first/report.html").read_text()
     for shown in ("10, unfinished", "Evaluation: eval", "second, steps 1 to 10", "version 3 to generator 0"):
         assert shown in page
+    assert "The bottleneck is" in page
+    assert "Sampling and training take turns" in page
     assert (page.count("<script>"), page.count("&lt;script&gt;")) == (1, 2)
+
+
+async def test_colours_change_at_the_logged_character_or_else_say_that_they_do_not(tmp_path):
+    run = await make_run(tmp_path)
+    mixed = [t for group in run.groups for t in group["trajectories"] if len(t["versions"]) > 1]
+    assert mixed
+    assert all(t["text_versions"] == t["versions"] for t in mixed), "a token is a character here"
+
+    said = {"text": "a wonderful", "reward": 0, "versions": [[0, 1], [1, 1]]}
+    for more, first in (({"text_versions": [[0, 1], [1, 10]]}, "a"), ({}, "a won")):
+        (tmp_path / "groups.jsonl").write_text(
+            json.dumps(run.groups[0] | {"trajectories": [said | more]}) + "\n"
+        )
+        page = write_report([tmp_path]).read_text()
+        assert f'title="version 0">{first}</span>' in page
+        assert ("in proportion" in page) == (not more)
+
+
+async def test_text_that_a_stage_rewrites_loses_its_boundaries(tmp_path):
+    async def rewrite(group):
+        changed = (structs.replace(t, text="new", text_versions=((0, 4), (1, 4))) for t in group.trajectories)
+        return structs.replace(group, trajectories=tuple(changed))
+
+    run = await Run(pipeline(2, Map(rewrite)), tmp_path)
+    assert [set(t) for t in run.groups[0]["trajectories"]] == [{"text", "reward", "versions"}] * 4
+
+
+async def test_the_timeline_is_an_svg_file_of_its_own(tmp_path):
+    await make_run(tmp_path)
+    drawing = ElementTree.fromstring(timeline_svg(tmp_path))
+    tips = {each.text for each in drawing.iter("{http://www.w3.org/2000/svg}title")}
+    assert {"step 3", "version 3 to generator 0", "train row 0, trained in step 1"} <= tips
+    (tmp_path / "metrics.jsonl").write_text("")
+    with pytest.raises(ConfigError, match="no step to draw"):
+        timeline_svg(tmp_path)
+
+
+async def test_runs_are_compared_by_the_settings_that_differ(tmp_path):
+    for name, lr in (("a", 0.125), ("b", 0.25)):
+        await Run(pipeline(2), tmp_path / name)
+        settings = {"seed": 0, "nodes": {"learner": {"lr": lr}}}
+        (tmp_path / name / "run.json").write_text(
+            json.dumps({"format": 1, "identity": {}, "settings": settings})
+        )
+    page = write_report([tmp_path / "a", tmp_path / "b"]).read_text()
+    assert "<th>learner.lr</th><td>0.125</td><td>0.25</td>" in page
+    assert "<th>seed</th>" not in page
+
+
+def test_the_graph_shows_each_node_in_order_and_every_edge():
+    edges = ["buffer -> generator: leases", "buffer -> learner: batches", "learner -> generator: weights"]
+    edges += [
+        "generator -> <judge>: groups when hard",
+        "generator -> buffer: groups",
+        "<judge> -> buffer: groups",
+    ]
+    drawing = ElementTree.fromstring(graph("run", edges))
+    assert [each.text for each in drawing.iter("title")] == ["generator", "<judge>", "buffer", "learner"]
+    assert len({each.get("d") for each in drawing.iter("path")}) == len(edges)
+    assert "groups when hard" in [each.text for each in drawing.iter("text")]
 
 
 async def test_a_report_stays_small(tmp_path):

@@ -3,14 +3,19 @@
 import itertools
 import json
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from asyncrl.bottleneck import Bottleneck
 from asyncrl.errors import ConfigError
 from asyncrl.report import charts
 from asyncrl.report.digest import SAMPLE_LENGTH, SAMPLE_SIZE, Digest, Line, digest
+from asyncrl.report.graph import graph
+from asyncrl.report.svg import colour
+from asyncrl.report.timeline import timeline
 
 
 def write_report(folders: Sequence[str | Path]) -> Path:
@@ -22,14 +27,17 @@ def write_report(folders: Sequence[str | Path]) -> Path:
     try:
         runs = list(map(digest, folders, names))
         sections = {
-            "Runs": _summary(runs),
-            "Timeline": "".join(map(charts.timeline, runs)),
+            "Runs": _table(runs, [_figures(run) for run in runs]),
+            "Timeline": "".join(map(timeline, runs)),
+            "Where the time goes": _grid(_time(runs)),
             "Learning": _grid(_learning(runs)),
             "Staleness and outcomes": _grid(_staleness(runs)),
-            "Graph and settings": _grid(map(_graph, runs)),
+            "Graph and settings": _graphs(runs) + _differences(runs) + _grid(map(_settings, runs)),
             "Samples": _SAMPLES_HEAD + _grid(map(_samples, runs)),
         }
-    except (LookupError, TypeError) as error:
+    except ConfigError:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
         raise ConfigError(f"a run's logs are malformed ({error!r}); `asyncrl audit` may say where") from error
     body = "".join(f"<h2>{title}</h2>{content}" for title, content in sections.items() if content)
     before, _, after = Path(__file__).with_name("page.html").read_text("utf-8").partition("<!-- report -->")
@@ -41,24 +49,19 @@ def write_report(folders: Sequence[str | Path]) -> Path:
     return target
 
 
-_SAMPLES_HEAD = """<p>Groups drawn evenly from each run. Text has the colour of the version that sampled it.
-The logs count each version's tokens, so where one gives way to the next is placed in proportion.</p>
+_SAMPLES_HEAD = """<p>Groups drawn evenly from each run, coloured by the version that sampled them.</p>
 <input id="find" type="search" placeholder="Show only the groups that contain..." aria-label="Search">"""
 
 
-def _summary(runs: Sequence[Digest]) -> str:
-    columns = [_figures(run) for run in runs]
-    head = "".join(
-        f'<th style="color:{charts.colour(n)}">{escape(run.name)}</th>' for n, run in enumerate(runs)
-    )
+def _table(runs: Sequence[Digest], columns: Sequence[dict[str, str]]) -> str:
+    head = "".join(f'<th style="color:{colour(n)}">{escape(run.name)}</th>' for n, run in enumerate(runs))
     rows = (
-        f"<tr><th>{name}</th>{''.join(f'<td>{escape(each.get(name, _NONE))}</td>' for each in columns)}</tr>"
+        f"<tr><th>{escape(name)}</th>"
+        + "".join(f"<td>{escape(each.get(name, 'none yet'))}</td>" for each in columns)
+        + "</tr>"
         for name in max(columns, key=len)
     )
     return f"<table><tr><th></th>{head}</tr>{''.join(rows)}</table>"
-
-
-_NONE = "none yet"
 
 
 def _figures(run: Digest) -> dict[str, str]:
@@ -71,14 +74,23 @@ def _figures(run: Digest) -> dict[str, str]:
     ends = " \N{RIGHTWARDS ARROW} ".join(
         f"{statistics.fmean(each):.3f}" for each in (rewards[:4], rewards[-4:]) if each
     )
+    whole = Bottleneck(steps, window=None)
+    learner = whole.busy.get("learner", sum(step["train_seconds"] for step in steps) / seconds)
+    verdict = whole.verdict
     return figures | {
         "training time": f"{seconds:,.0f} s",
         "reward, first and last four steps": ends or "none",
         "trained tokens a second": f"{sum(step['completion_tokens'] for step in steps) / seconds:,.0f}",
-        "learner busy": f"{sum(step['train_seconds'] for step in steps) / seconds:.0%}",
+        "learner busy": f"{learner:.0%}",
         "lag": f"{statistics.fmean(step['lag_mean'] for step in steps):.2f} on average, "
         f"{max(step['lag_max'] for step in steps)} at most, within {steps[-1]['max_staleness']}",
+        **({"bottleneck": verdict.sentence} if verdict else {}),
     }
+
+
+def _time(runs: Sequence[Digest]) -> Iterator[str]:
+    yield charts.bars("Busy", [Bottleneck(run.steps, window=None).busy for run in runs])
+    yield _plot(runs, "Seconds a step", "seconds")
 
 
 def _learning(runs: Sequence[Digest]) -> Iterator[str]:
@@ -102,14 +114,34 @@ def _staleness(runs: Sequence[Digest]) -> Iterator[str]:
     yield charts.shares("Groups", [run.outcomes for run in runs])
 
 
-def _graph(run: Digest) -> str:
-    settings = run.record.get("settings", {})
-    edges = "".join(
-        f"<li>{escape(edge.replace('->', chr(0x2192)))}</li>" for edge in settings.get("edges", ())
-    )
-    dump = escape(json.dumps(settings, indent=2))
-    whole = f"<details><summary>All settings</summary><pre>{dump}</pre></details>"
-    return f"<div><h3>{escape(run.name)}</h3><ul>{edges}</ul>{whole}</div>"
+def _graphs(runs: Sequence[Digest]) -> str:
+    """Once for the runs that share one."""
+    names: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
+    for run in runs:
+        names[tuple(run.record.get("settings", {}).get("edges", ()))].append(run.name)
+    return "".join(graph(", ".join(each), edges) for edges, each in names.items())
+
+
+def _differences(runs: Sequence[Digest]) -> str:
+    flat = [dict(_flatten(run.record["settings"])) if "settings" in run.record else {} for run in runs]
+    known = [each for each in flat if each]
+    names = dict.fromkeys(name for each in known for name in each if name != "edges")
+    differing = [name for name in names if len({each.get(name) for each in known}) > 1]
+    columns = [{name: each.get(name, "") for name in differing} for each in flat]
+    return f"<h3>Settings that differ</h3>{_table(runs, columns)}" if differing else ""
+
+
+def _flatten(settings: Line, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, "" if name == "nodes" else f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", json.dumps(value)
+
+
+def _settings(run: Digest) -> str:
+    dump = escape(json.dumps(run.record.get("settings", {}), indent=2))
+    return f"<details><summary>All settings of {escape(run.name)}</summary><pre>{dump}</pre></details>"
 
 
 def _samples(run: Digest) -> str:
@@ -127,16 +159,19 @@ def _group(line: Line) -> str:
 
 def _trajectory(trajectory: Line) -> str:
     text, spans = trajectory["text"], trajectory["versions"]
-    total = sum(count for _, count in spans) or 1
+    runs = trajectory.get("text_versions") or spans  # in characters, which makes the proportion exact
+    total = sum(count for _, count in runs) or 1
     ends = [
-        min(len(text) * n // total, SAMPLE_LENGTH) for n in itertools.accumulate(count for _, count in spans)
+        min(len(text) * n // total, SAMPLE_LENGTH) for n in itertools.accumulate(count for _, count in runs)
     ]
     pieces = "".join(
-        f'<span style="background:{charts.colour(int(version))}40" title="version {int(version)}">'
+        f'<span style="background:{colour(int(version))}40" title="version {int(version)}">'
         f"{escape(text[start:end])}</span>"
-        for (version, _), (start, end) in zip(spans, itertools.pairwise([0, *ends]), strict=True)
+        for (version, _), (start, end) in zip(runs, itertools.pairwise([0, *ends]), strict=True)
     )
     versions = ", ".join(f"{count} tokens of version {version}" for version, count in spans)
+    if len(spans) > 1 and "text_versions" not in trajectory:
+        versions += "; the colours are placed in proportion"
     more = "\N{HORIZONTAL ELLIPSIS}" * (len(text) > SAMPLE_LENGTH)
     return f"<small>reward {_reward(trajectory)}; {escape(versions)}</small><pre>{pieces}{more}</pre>"
 
