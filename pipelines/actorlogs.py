@@ -35,7 +35,7 @@ def actor_logs(folder: RunFolder) -> Iterator[None]:
     logs = _Logs(folder.logs, printer)
     dispatcher.add_handler(_OURS, logs.take)
     dispatcher.remove_handler(_RAYS_OWN)
-    failure = None
+    failure, is_new = None, not folder.logs.exists()
     try:
         yield
     except RunError as error:
@@ -46,7 +46,8 @@ def actor_logs(folder: RunFolder) -> Iterator[None]:
         dispatcher.remove_handler(_OURS)
         dispatcher.add_handler(_RAYS_OWN, printer)
         kept = folder.logs
-        if kept.exists() and not (folder.path / "run.json").exists():  # it never started: leave nothing there
+        # A run that never started leaves nothing in its folder.
+        if is_new and kept.exists() and not (folder.path / "run.json").exists():
             kept = Path(shutil.move(kept, tempfile.mkdtemp(prefix="asyncrl-")))
         if failure and kept.exists():
             failure.args = (

@@ -14,6 +14,7 @@ from asyncrl import ConfigError, Evaluation
 from asyncrl.pipelines import Wandb, loggers, parse_flags
 from tests.rig import Run, pipeline, rows
 from tests.test_cli import TRAIN, call, make_project
+from tests.test_docs import run_page
 
 
 class Recorder:
@@ -62,6 +63,12 @@ async def test_a_logger_gets_every_line_whatever_another_does(tmp_path):
         "the logger Stillborn could not start, and the run goes on without it: SystemExit: no key",
         "the logger Vandal failed (later failures are not shown): OSError: no route",
     ]
+
+
+async def test_the_guides_logger_runs(tmp_path):
+    run = await Run(pipeline(8), tmp_path, loggers=run_page("docs/watching.md")["loggers"])
+    best = max(run.metrics, key=lambda line: line["reward_mean"])
+    assert (tmp_path / "best.txt").read_text() == f"step {best['step']}\n"
 
 
 async def test_a_logger_that_hangs_holds_up_neither_the_run_nor_its_end(tmp_path, monkeypatch):
