@@ -42,7 +42,7 @@ def actor_logs(folder: RunFolder) -> Iterator[None]:
         failure = error
         raise
     finally:
-        time.sleep(LINGER_SECONDS * (5 if failure else 1))
+        time.sleep(LINGER_SECONDS * (2 if failure else 1))
         dispatcher.remove_handler(_OURS)
         dispatcher.add_handler(_RAYS_OWN, printer)
         kept = folder.logs

@@ -65,7 +65,6 @@ def call(command, folder, **env):
         ("--reward reward.py", None, "FILE.py:NAME"),
         ("--reward reward.py:other", None, "no function named other"),
         ("--reward nowhere.py:score", None, "does not exist"),
-        ("--wandb=", None, "a W&B project needs a name"),
         ("--out data.jsonl/run", None, "cannot write to"),
         ("", b"", "has no rows"),
         ("", b'{"text": "a"}', "no 'prompt' or 'question' column; it has 'text'"),

@@ -99,6 +99,8 @@ def test_wandb_and_rich_are_imported_only_when_needed(monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     assert parse_flags([]).loggers() == []
     assert [type(each) for each in parse_flags(["--wandb", "p"]).loggers()] == [Wandb]
+    with pytest.raises(ConfigError, match="a W&B project needs a name"):
+        parse_flags(["--wandb="]).loggers()
     code = "import sys, asyncrl.pipelines.cli; print({'wandb', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
