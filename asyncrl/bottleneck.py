@@ -87,7 +87,7 @@ class Bottleneck:
         if kind == "rate_limit":
             return f"the stage {stage}", "raise its rate_limit"
         if kind == "engine" and not in_turns and busy < SATURATED:
-            return "the engine", f"raise {ahead} to sample more at once"
+            return "the engine", f"raise {ahead} to keep it busy, and then --generators"
         return {
             "learner": ("the learner", "raise --learners if you have the GPUs, or try --lora-rank"),
             "engine": ("the engine", "raise --generators if there is room, or lower --max-new-tokens"),

@@ -136,7 +136,8 @@ def test_a_learner_that_waits_is_the_bottleneck_only_when_they_take_turns():
     assert "max-staleness" not in verdict.sentence
 
 
-def test_an_idle_engine_needs_more_work_and_not_more_engines():
+def test_an_idle_engine_needs_more_work_before_more_engines():
+    assert ": raise --generators" in Bottleneck([line(2, 0.5)]).verdict.sentence
     idle = {"busy_seconds": {"engine": 0.5}}
     assert "raise --max-staleness" in Bottleneck([line(2, 0.5, **idle)]).verdict.sentence
     assert "raise Buffer(run_ahead=)" in Bottleneck([line(2, 0.5, run_ahead=1, **idle)]).verdict.sentence
