@@ -20,6 +20,7 @@ class Health:
         self._untrained = 0  # groups in a row
         self._warned: set[str] = set()
         self._varied = False
+        self._seen = 0  # groups, since this start: of earlier ones it knows nothing
 
     def warn(self, kind: str, text: str) -> None:
         if kind not in self._warned:
@@ -51,8 +52,9 @@ class Health:
                 "gap", f"on the same weights, the engine's logprobs and the learner's differ by {gap:.2f}"
             )
         self._varied |= line["groups_varied"] > 0 or not compares_rewards
-        if not self._varied and line["groups_trained"] >= FLAT_GROUPS_WARNING:
-            so_far = f"in all {line['groups_trained']} groups so far the rewards were equal"
+        self._seen += line["groups"]
+        if not self._varied and self._seen >= FLAT_GROUPS_WARNING:
+            so_far = f"in all {self._seen} groups so far the rewards were equal"
             self.warn("flat", f"{so_far}, so nothing is being learned. {_show(sample)}")
 
     def _count_errors(self, parcel: Parcel) -> None:

@@ -7,7 +7,7 @@ from asyncrl import Sampling
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.audit import Violation, check_run
 from asyncrl.errors import require
-from asyncrl.pipelines import Flags, Pipeline, parse_flags, scoring
+from asyncrl.pipelines import Flags, Pipeline, parse_flags, scoring, server
 from asyncrl.pipelines.flags import resolve
 from asyncrl.pipelines.parsing import Parser, report_plainly
 from asyncrl.report import write_report
@@ -16,6 +16,7 @@ USAGE = """usage: asyncrl COMMAND [flags]
 
   train    train a model on prompts and a reward
   eval     score a model or an adapter
+  serve    serve a model to scripts written for the Tinker SDK
   report   draw one or more runs as a page
   audit    check a run's staleness bound, and that each row was settled once
 
@@ -24,7 +25,7 @@ Each has its own --help."""
 
 def main(argv: Sequence[str] | None = None) -> None:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    commands = {"train": train, "eval": evaluate, "report": report, "audit": audit}
+    commands = {"train": train, "eval": evaluate, "serve": serve, "report": report, "audit": audit}
     report_plainly()
     if command in ("-h", "--help"):
         print(USAGE)
@@ -37,6 +38,12 @@ def evaluate(argv: Sequence[str]) -> None:
     parser = Parser("asyncrl eval", "--model MODEL --eval-data DATA [flags]")
     parser.add_fields(Flags, only=scoring.FLAGS)
     scoring.score(resolve(vars(parser.parse_args(argv))))
+
+
+def serve(argv: Sequence[str]) -> None:
+    parser = Parser("asyncrl serve", "--model MODEL [flags]")
+    parser.add_fields(server.ServeFlags)
+    server.serve(server.ServeFlags(**vars(parser.parse_args(argv))))
 
 
 def report(argv: Sequence[str]) -> None:

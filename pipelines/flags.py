@@ -21,6 +21,7 @@ from asyncrl.lora import Lora
 from asyncrl.messages import Row
 from asyncrl.pipelines.loggers import Logger
 from asyncrl.pipelines.parsing import Parser, report_plainly
+from asyncrl.pipelines.placement import TURNS
 from asyncrl.pipelines.wandb_logger import Wandb
 from asyncrl.rewards import Reward
 
@@ -91,6 +92,8 @@ class Flags(Struct, frozen=True, kw_only=True):
     tensor_parallel: Annotated[int, "running", "GPUs for each vLLM engine"] = 1
     activation_checkpointing: Annotated[bool, "running", "recompute activations even if they fit"] = False
     offload_optimizer: Annotated[bool, "running", "keep Adam's moments on the host"] = False
+    take_turns: Annotated[Literal["auto", "always", "never"], "running",
+        "engine and learner, on one GPU; auto is if they do not fit together"] = "auto"
     address: Annotated[str | None, "running", "of a Ray cluster (default: start a private one)"] = None
     out: Annotated[str | None, "running", "the folder to start or resume in (default: in runs/)"] = None
     checkpoint_every: Annotated[int, "running", "steps between checkpoints; 0 keeps none"] = 25
@@ -151,6 +154,7 @@ class Flags(Struct, frozen=True, kw_only=True):
         return {name: getattr(self, name) for name in same} | {
             "lora": self._lora(),
             "dtype": self.dtype,
+            "take_turns": TURNS[self.take_turns],
             "loss": self._loss(),
             "advantage": _ADVANTAGES[self.advantage],
             "schedule": self.lr_schedule,

@@ -42,8 +42,10 @@ def launch(
         placement = _await_room(graph, shape, job.node_timeout if can_grow else 0, progress)
         _check_transport(graph.the(Broadcaster), placement)
         learner = graph.the(Learner)
-        progress.say(f"starting {learner.model}: {_summary(placement, learner.ranks)}")
+        progress.say(f"starting {learner.model}: {placement.summary(learner.ranks)}")
         record["settings"]["placement"] = describe(placement)
+        if placement.takes_turns:
+            record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0
         host = held.enter_context(
             cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout)
         )
@@ -105,20 +107,10 @@ async def _until_signalled(supervisor: Supervisor, progress: Progress) -> int | 
 
 
 def _check_transport(broadcaster: Broadcaster, placement: Placement) -> None:
+    by_host = broadcaster.transport in ("auto", "object_store")
+    require(by_host or not placement.takes_turns, "while they take turns, weights go by the object store")
     shared = 0 < placement.learner_gpus < 1
     require(broadcaster.transport != "ipc" or shared, "the transport 'ipc' needs all models on one GPU")
     require(
         broadcaster.transport != "collective" or not shared, "the transport 'collective' needs separate GPUs"
     )
-
-
-def _summary(placement: Placement, ranks: int) -> str:
-    where = (
-        "the CPU"
-        if not placement.learner_gpus
-        else "one GPU"
-        if placement.learner_gpus < 1
-        else "their own GPUs"
-    )
-    engines = f"{placement.generators} {placement.engine} engine{'s' * (placement.generators > 1)}"
-    return f"{engines} and {ranks} learner rank{'s' * (ranks > 1)} on {where}"

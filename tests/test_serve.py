@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from asyncrl import ConfigError, Lora
 from asyncrl.actors.served import ServedGenerator, ServedRank
-from asyncrl.pipelines.serve import listen
+from asyncrl.pipelines.server import listen
 from asyncrl.serving.order import Order
 from asyncrl.serving.store import Saved, Store
 from asyncrl.serving.turns import Turns

@@ -12,7 +12,7 @@ import pytest
 
 from asyncrl.pipelines.hub import read_shape
 from asyncrl.pipelines.placement import Hardware
-from asyncrl.pipelines.serve import ServeFlags, listen, running
+from asyncrl.pipelines.server import ServeFlags, listen, running
 from asyncrl.testing.local import Local
 
 os.environ["TINKER_TELEMETRY"] = "0"
