@@ -21,11 +21,7 @@ def attach(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
     """Freeze the model, and add an adapter that changes nothing yet. Gives its config."""
     from peft import LoraConfig, inject_adapter_in_model  # it is slow to import
 
-    head = model.get_output_embeddings()
-    linear = (
-        name for name, each in model.named_modules() if isinstance(each, nn.Linear) and each is not head
-    )
-    names = sorted({name.rpartition(".")[2] for name in linear} - {*_NEVER})
+    names = adaptable(model)
     kind = type(model).__name__
     require(names, f"{kind} has no linear layers for LoRA to adapt")
     for target in lora.targets or ():
@@ -40,6 +36,15 @@ def attach(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
         parameter.data = parameter.data.to(dtype)
     model.eval()
     return config
+
+
+def adaptable(model: Any) -> list[str]:
+    """The last parts of its linear layers' names, but for the head."""
+    head = model.get_output_embeddings()
+    linear = (
+        name for name, each in model.named_modules() if isinstance(each, nn.Linear) and each is not head
+    )
+    return sorted({name.rpartition(".")[2] for name in linear} - {*_NEVER})
 
 
 def starting_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:

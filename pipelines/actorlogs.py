@@ -21,6 +21,7 @@ LINGER_SECONDS = 0.2  # Ray reads the actors' output ten times a second
 
 _RAYS_OWN, _OURS = "ray_print_logs", "asyncrl"
 _FILES = {f"{name.title()}Actor": name for name in ("generator", "stage", "buffer", "learner", "broadcaster")}
+_FILES |= {"ServedGenerator": "generator", "ServedRank": "learner"}
 
 Handler = Callable[[dict[str, Any]], None]
 
@@ -47,7 +48,7 @@ def actor_logs(folder: RunFolder) -> Iterator[None]:
         dispatcher.add_handler(_RAYS_OWN, printer)
         kept = folder.logs
         # A run that never started leaves nothing in its folder.
-        if is_new and kept.exists() and not (folder.path / "run.json").exists():
+        if is_new and kept.exists() and {each.name for each in folder.path.iterdir()} <= {kept.name, ".lock"}:
             kept = Path(shutil.move(kept, tempfile.mkdtemp(prefix="asyncrl-")))
         if failure and kept.exists():
             failure.args = (

@@ -75,6 +75,7 @@ class ServeFlags(Struct, frozen=True, kw_only=True):
 def serve(flags: ServeFlags) -> None:
     require(find_spec("tinker"), "the server needs the Tinker SDK; install asyncrl[tinker]")
     from asyncrl.pipelines import cluster  # Ray is slow to import
+    from asyncrl.pipelines.actorlogs import actor_logs
 
     key = os.environ.get(KEY) or None
     with ExitStack() as held:
@@ -82,6 +83,7 @@ def serve(flags: ServeFlags) -> None:
         shape = read_shape(flags.model, {})
         held.enter_context(RunFolder(flags.out).locked())
         held.enter_context(cluster.connect(flags.address))
+        held.enter_context(actor_logs(RunFolder(flags.out)))
         placement = flags.place(shape, cluster.survey())
         print(f"starting {flags.model}: {placement.summary(flags.learners)}", flush=True)
         host = held.enter_context(cluster.host(flags.learners * int(placement.learner_gpus), 60))

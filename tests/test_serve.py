@@ -26,6 +26,13 @@ from tests.tiny import GPU
 
 TEXT = list(range(30, 50))
 STORED = Path(__file__).parent / "stored" / "server-1"
+# As `python -m` runs it, but that it fetches no price list.
+RECIPE = """
+import runpy
+from tinker_cookbook.utils import cost_estimation
+cost_estimation._pricing_fetched = True
+runpy.run_module("tinker_cookbook.recipes.math_rl.train", run_name="__main__", alter_sys=True)
+"""
 PATH = f"tinker://{'0' * 32}:train:0/weights/name"
 
 
@@ -212,7 +219,7 @@ def test_the_cookbooks_math_recipe_runs_as_it_is(tmp_path):
     ahead = f"{'sampling_steps_ahead' if newer else 'max_steps_off_policy'}=1"
     with command(model, tmp_path / "server") as given:
         for name, more in {"sync": [], "async": [ahead]}.items():
-            arguments = ["-m", "tinker_cookbook.recipes.math_rl.train", f"log_path={tmp_path / name}", *more]
+            arguments = ["-c", RECIPE, f"log_path={tmp_path / name}", *more]
             subprocess.run([sys.executable, *arguments, *recipe.split()], env=os.environ | given, check=True)
             lines = [
                 json.loads(line) for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()

@@ -55,6 +55,10 @@ class VllmEngine:
         )
         if settings.slots:
             _enable_lora(arguments, settings.slot_rank, settings.slots)
+            # Not the head: there, vLLM's CPU kernels cannot score a prompt beside another request.
+            arguments.lora_target_modules = adapters.adaptable(
+                models.skeleton(settings.model, torch.float32, settings.options)
+            )
         self.chat = Chat(load_tokenizer(settings.model, settings.options), settings.template_options)
         self._llm = AsyncLLM.from_engine_args(arguments)
         gpu = models.locate(torch.device("cuda", 0)).gpu if settings.gpu else None
