@@ -61,12 +61,14 @@ def main() -> None:
         ballast.stdout.readline()
         with subprocess.Popen(WATCH.split(), **pipes) as watch:
             used = [int(watch.stdout.readline())]
-            threading.Thread(target=lambda: used.extend(map(int, watch.stdout)), daemon=True).start()
+            (reader := threading.Thread(target=lambda: used.extend(map(int, watch.stdout)))).start()
             try:
                 steps = train(flags.model, lora=flags.lora)
             finally:
                 watch.terminate()
+                reader.join()
     result = {name: [round(step[name], 4) for step in steps] for name in ("logprob_gap_mean", "seconds")}
+    result["learner_peak_gb"] = steps[-1]["learner_peak_bytes"] / 1e9
     print(json.dumps(result | {"peak_gb": (max(used) - used[0]) * 2**20 / 1e9}))
 
 
