@@ -117,7 +117,7 @@ class Crew:
             for last in (False, True):
                 engine = await self._engine(index)
                 try:
-                    return await engine.sample(ticket, adapter, requests, score)
+                    return await self._watched(index, engine.sample(ticket, adapter, requests, score))
                 except asyncio.CancelledError:
                     with suppress(PeerLost):
                         await engine.abort(ticket)
@@ -130,7 +130,7 @@ class Crew:
     async def refresh(self, adapter: Adapter) -> None:
         """An engine that misses this loads the adapter for its next request. So does one that sleeps."""
         if not self._turns:
-            calls = (engine.refresh(adapter) for engine in self._engines.values())
+            calls = [self._watched(index, self._engines[index].refresh(adapter)) for index in self._watches]
             await asyncio.gather(*calls, return_exceptions=True)
 
     def _turn(self, side: Side) -> AbstractAsyncContextManager[None]:
@@ -144,7 +144,7 @@ class Crew:
     async def _move_engine(self, side: Side) -> None:
         if engine := self._engines.get(0):
             try:
-                await (engine.wake() if side == "sampling" else engine.sleep())
+                await self._watched(0, engine.wake() if side == "sampling" else engine.sleep())
             except Exception as error:
                 self._note(f"the engine failed: {_cause(error)}")
                 await self._dismiss_engine(0)
@@ -191,6 +191,18 @@ class Crew:
                         self._note(f"the engine could not start: {_cause(error)}")
                     raise
             return self._engines[index]
+
+    async def _watched(self, index: int, call: Coroutine[Any, Any, T]) -> T:
+        """vLLM never answers some of the calls that it dies in."""
+        task, watch = asyncio.create_task(call), self._watches.get(index)
+        try:
+            if watch:
+                await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
+            if not task.done():
+                raise RunError("it has died")
+            return task.result()
+        finally:
+            task.cancel()
 
     async def _has_died(self, index: int, engine: ServedGenerator) -> bool:
         """Its loop may take a moment to notice what a request has met."""

@@ -113,13 +113,18 @@ def test_taking_turns_keeps_a_gradient_that_waits_and_never_has_both_awake(tiny,
     np.testing.assert_allclose(*results, atol=1e-4)
 
 
-@given(st.lists(st.tuples(st.sampled_from(["sampling", "training"]), st.integers(0, 5)), max_size=20))
-def test_turns_never_overlap_and_all_work_gets_one(jobs):
+@given(
+    st.lists(st.tuples(st.sampled_from(["sampling", "training"]), st.integers(0, 5)), max_size=20),
+    st.integers(0, 8),
+)
+def test_turns_never_overlap_and_all_work_gets_one_though_one_job_is_cancelled(jobs, moment):
     busy, holder, ended = [], ["sampling"], []
 
     async def hand_to(side):
-        assert not busy and side != holder[0]
-        await asyncio.sleep(0)
+        assert not busy and holder[0] not in (side, None)
+        holder[0] = None
+        for _ in range(3):
+            await asyncio.sleep(0)
         holder[0] = side
 
     async def work(turns, side, length):
@@ -130,9 +135,18 @@ def test_turns_never_overlap_and_all_work_gets_one(jobs):
             assert holder == [side] and set(busy) == {side}
             ended.append(busy.pop())
 
+    async def hold(turns):
+        async with turns.of("training"):
+            await asyncio.Future()
+
     async def main():
         turns = Turns(hand_to)
-        await asyncio.gather(*(work(turns, *job) for job in jobs))
+        cancelled = asyncio.create_task(hold(turns))
+        working = asyncio.gather(*(work(turns, *job) for job in jobs))
+        for _ in range(moment):
+            await asyncio.sleep(0)
+        cancelled.cancel()
+        await working
 
     asyncio.run(main())
     assert len(ended) == len(jobs)

@@ -318,7 +318,7 @@ def test_malformed_and_oversized_requests_are_refused(server):
 
 def test_snapshots_results_and_silent_sessions_expire(server, monkeypatch):
     monkeypatch.setattr(samplers, "KEPT", 2)
-    trainer, scratch = server.trainer(), Path(server.flags.out, "scratch")
+    trainer, scratch = server.trainer(), Path(server.flags.out, ".asyncrl-scratch")
     in_use, unused = snapshot(trainer), snapshot(trainer)
     sample(in_use)
     snapshot(trainer)
@@ -363,6 +363,19 @@ def test_the_end_of_a_session_aborts_its_samples(server, monkeypatch):
     assert begun.wait(30)
     server.close_clients()
     assert aborted.wait(30)
+
+
+def test_an_engine_that_dies_without_answering_is_replaced(server, monkeypatch):
+    sampler, engine = snapshot(server.trainer()), server.actor(ServedGenerator)._engine
+
+    async def die(*_):
+        engine._broken = RuntimeError("gone")
+        engine._changed.fire()
+        await asyncio.Future()
+
+    monkeypatch.setattr(engine, "load_adapter", die)
+    assert sample(sampler) and server.actor(ServedGenerator)._engine is not engine
+    assert "the engine failed" in server.warnings.pop()
 
 
 def test_a_dead_engine_costs_nothing_and_a_failed_learner_only_what_was_not_saved(server, monkeypatch):

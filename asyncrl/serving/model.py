@@ -100,9 +100,9 @@ class Model:
     async def save_for_sampler(self, body: bodies.Save) -> Value:
         if body.sampling_session_seq_id is None:  # the SDK has no way to ask for an overwrite here
             return await self._save_named("sampler_weights", body, overwrite=True)
-        if self._closing:
-            raise Missing("the model's session has ended")
         async with self._written(state=False) as folder:
+            if self._closing:
+                raise Missing("the model's session has ended")
             target = self._publish(folder) if body.kind == "inflight" else Target(Snapshot(folder))
         return {
             "sampling_session_id": self._shared.samplers.add(

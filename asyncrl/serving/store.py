@@ -17,6 +17,7 @@ from asyncrl.serving.results import Missing
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+SCRATCH = ".asyncrl-scratch"  # it is emptied, so no folder of the user's may have its name
 
 Kind = Literal["weights", "sampler_weights"]
 
@@ -51,7 +52,7 @@ def path_of(model_id: str, kind: Kind, name: str | None) -> str:
 class Store:
     def __init__(self, root: Path) -> None:
         """One server at a time: it clears up after the last."""
-        self._root, self._scratch = root, root / "scratch"
+        self._root, self._scratch = root, root / SCRATCH
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir(parents=True)
         for old in root.glob(f"*_train_*/*/{_REPLACED}*"):  # a kill in the middle of an overwrite
