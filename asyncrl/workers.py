@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from asyncrl.background import Background
 from asyncrl.usercode import explain
 
 START_SECONDS = 300  # for a worker's imports, which count toward no call's deadline
@@ -44,7 +45,7 @@ class Workers:
         self._all: set[_Worker] = set()
         self._idle: asyncio.Queue[_Worker | WorkerError] = asyncio.Queue()
         self._turn = asyncio.Lock()  # only the first in line may start a worker
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Background()
         self._starting = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -55,7 +56,7 @@ class Workers:
         request = cloudpickle.dumps((seconds, arguments))
         worker = await self._take()
         # A caller that gives up leaves the worker to finish: starting another would cost more.
-        return await asyncio.shield(self._begin(self._ask(worker, request, seconds)))
+        return await asyncio.shield(self._tasks.start(self._ask(worker, request, seconds)))
 
     async def start(self) -> None:
         """See that a worker is ready."""
@@ -63,9 +64,7 @@ class Workers:
 
     async def close(self) -> None:
         """It can be used again afterwards, on any event loop."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.close()
         for worker in list(self._all):
             await self._discard(worker)
         self._idle, self._turn, self._starting = asyncio.Queue(), asyncio.Lock(), False
@@ -78,7 +77,7 @@ class Workers:
                 wanted = not self._all or loop.time() >= patience
                 if wanted and self._idle.empty() and not self._starting and len(self._all) < self._limit:
                     self._starting = True
-                    self._begin(self._start())
+                    self._tasks.start(self._start())
                 with suppress(TimeoutError):
                     async with asyncio.timeout(GROW_SECONDS):
                         found = await self._idle.get()
@@ -113,16 +112,6 @@ class Workers:
     async def _discard(self, worker: "_Worker") -> None:
         self._all.discard(worker)
         await worker.kill()
-
-    def _begin(self, work: Any) -> asyncio.Task[Any]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._forget)
-        return task
-
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled():
-            task.exception()  # or asyncio would log it, if its caller has given up
 
 
 class _Worker:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from asyncrl.actors.base import Actor, PeerLost
+from asyncrl.background import Background
 
 
 class Local:
@@ -12,7 +13,7 @@ class Local:
 
     def __init__(self, actor: Actor) -> None:
         self.actor, self.dead = actor, False
-        self._calls: set[asyncio.Task[Any]] = set()
+        self._calls = Background()
 
     def __getattr__(self, name: str) -> Callable[..., Awaitable[Any]] | Any:
         if name.startswith("_"):
@@ -21,8 +22,7 @@ class Local:
         async def call(*arguments: Any) -> Any:
             await asyncio.sleep(0)
             if not self.dead:
-                self._calls.add(task := asyncio.create_task(getattr(self.actor, name)(*arguments)))
-                task.add_done_callback(self._forget)
+                task = self._calls.start(getattr(self.actor, name)(*arguments))
                 await asyncio.wait([task])  # a caller that gives up does not cancel the call
             if self.dead:
                 raise PeerLost("it was killed")
@@ -32,10 +32,4 @@ class Local:
 
     def die(self) -> None:
         self.dead = True
-        for task in self._calls:
-            task.cancel()
-
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._calls.discard(task)
-        if not task.cancelled():
-            task.exception()  # or asyncio would log it, if its caller has given up
+        self._calls.cancel()
