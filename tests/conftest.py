@@ -38,3 +38,11 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return get
+
+
+@pytest.fixture(scope="module")
+def embedded_ray():
+    from asyncrl.pipelines import cluster
+
+    with cluster.connect():
+        yield
