@@ -11,7 +11,7 @@ from asyncrl.actors.outlet import Outlet
 from asyncrl.actors.sampler import Sampler
 from asyncrl.endpoint import Endpoints
 from asyncrl.engines import EngineFactory, EngineSettings
-from asyncrl.envs import Env, Rollout, SingleTurn
+from asyncrl.envs import Env, Rollout
 from asyncrl.envs.base import check_env
 from asyncrl.errors import require, require_choice, require_count, require_positive
 from asyncrl.policy import Limits
@@ -85,10 +85,12 @@ class GeneratorActor(Sampler):
     async def close(self) -> None:
         for rollout in self._rollouts.values():
             rollout.cancel()
-        for env in self._envs.values():
-            if isinstance(env, SingleTurn):
-                await env._close()
-        await super().close()
+        try:
+            for env in {id(env): env for env in self._envs.values()}.values():  # tasks may share one
+                if aclose := getattr(env, "aclose", None):
+                    await aclose()
+        finally:
+            await super().close()
 
     async def rewire(self, peers: Peers) -> None:
         self._outlet.rewire(peers)

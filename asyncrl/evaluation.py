@@ -37,10 +37,10 @@ class Evaluation(Struct, frozen=True, eq=False):
         )
         require_count(1, group_size=self.group_size, every=self.every)
 
-    def resolve_sampling(self, training: Sampling) -> Sampling:
-        return self.sampling or (
-            training if self.group_size > 1 else structs.replace(training, temperature=0)
-        )
+
+def resolve_sampling(evaluation: Evaluation, training: Sampling) -> Sampling:
+    usual = training if evaluation.group_size > 1 else structs.replace(training, temperature=0)
+    return evaluation.sampling or usual
 
 
 class Tally:
@@ -73,7 +73,7 @@ class Tally:
             index=row,
             row=evaluation.rows[row],
             group_size=evaluation.group_size,
-            sampling=evaluation.resolve_sampling(training),
+            sampling=resolve_sampling(evaluation, training),
             seed=derive_seed(seed, evaluation.name, row),
             evaluation=evaluation.name,
             version=self.version,

@@ -11,7 +11,6 @@ from msgspec import Struct, field
 from asyncrl.data.columns import AnyCase
 from asyncrl.endpoint import Endpoints
 from asyncrl.engines import Engine
-from asyncrl.envs import SingleTurn
 from asyncrl.messages import Group, Lease, Score, Trajectory
 from asyncrl.policy import Limits, Policy
 from asyncrl.rewards import RewardError
@@ -35,8 +34,9 @@ class Setting(Struct, frozen=True):
 
 class GroupRollout:
     def __init__(self, lease: Lease, env: Any, setting: Setting) -> None:
-        self._lease, self._env, self._setting = lease, env, setting
+        self._lease, self._setting = lease, setting
         self._rollout = getattr(env, "rollout", env)
+        self._score_group: Any = getattr(env, "score_group", None)
         self._is_async = is_async(self._rollout)
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
         self._policies = [
@@ -63,7 +63,7 @@ class GroupRollout:
     async def result(self) -> tuple[Parcel, Group]:
         """The episodes that ended well, and an empty parcel that gives the verdict."""
         ended: Sequence[Ended] = await asyncio.gather(*self._episodes, return_exceptions=True)
-        if isinstance(self._env, SingleTurn) and self._env._rewards.need_group and not self._given_up:
+        if self._score_group and not self._given_up:
             with self._slowest._timers.reward:
                 ended = await self._score_together(ended)
         spent = self._slowest._timers.take()
@@ -99,7 +99,9 @@ class GroupRollout:
         trajectory = policy.trajectory()
         if not trajectory.sequences:
             raise ValueError("the environment returned without sampling from the policy")
-        return _scored(trajectory, score)
+        if isinstance(scored := _scored(trajectory, score), RewardError):
+            raise scored
+        return scored
 
     async def _play(self, policy: Policy) -> Score:
         row = AnyCase(self._lease.row)
@@ -112,17 +114,16 @@ class GroupRollout:
         if not played:
             return ended
         try:
-            scores = await guarded(self._env._score(played, self._lease.row), self._setting.timeout)
+            scores = await guarded(self._score_group(played, self._lease.row), self._setting.timeout)
+            pairs = list(zip(played, scores, strict=True))
         except Exception as error:
-            scores = [RewardError("a group's reward failed", explain(error))] * len(played)
-        scored = [
-            s if isinstance(s, RewardError) else t.scored(s) for t, s in zip(played, scores, strict=True)
-        ]
+            pairs = [(each, RewardError("a group's reward failed", explain(error))) for each in played]
+        scored = [_scored(trajectory, score) for trajectory, score in pairs]
         return [*scored, *(each for each in ended if isinstance(each, BaseException))]
 
 
-def _scored(trajectory: Trajectory, score: Score) -> Trajectory:
+def _scored(trajectory: Trajectory, score: Score | RewardError) -> Trajectory | RewardError:
     try:
-        return trajectory.scored(score)
+        return score if isinstance(score, RewardError) else trajectory.scored(score)
     except ValueError as error:
-        raise RewardError(f"from the environment: {error}", invalid=True) from None
+        return RewardError(f"from the environment: {error}", invalid=True)

@@ -17,11 +17,14 @@ from asyncrl.actors.stage import StageActor
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.data import Source
 from asyncrl.data.mix import Shelf, count_rows
+from asyncrl.data.sources import Stream, streams_of
 from asyncrl.desk import Work
 from asyncrl.ledger import Rules
 from asyncrl.pipelines.graph import Graph
 from asyncrl.pipelines.placement import Placement
 from asyncrl.runfolder import RunFolder
+
+LeftOut = dict[str, frozenset[int]]  # rows, by the name of their source or evaluation
 
 
 class Job(Struct, frozen=True):
@@ -38,7 +41,11 @@ class Plan(Struct, frozen=True):
     job: Job
     placement: Placement
     folder: RunFolder
-    left_out: dict[str, frozenset[int]] = {}  # rows, by source or evaluation
+    left_out: LeftOut = {}
+
+    @property
+    def steps(self) -> int | None:
+        return planned_steps(self.graph.the(Buffer), self.job, self.left_out)
 
 
 class Role(Struct, frozen=True):
@@ -69,7 +76,7 @@ class Cast:
 
     def __init__(self, plan: Plan, host: Host, checkpoint: Checkpoint | None = None) -> None:
         self._plan, self._host, self._checkpoint = plan, host, checkpoint
-        self.streams = {s.name: s.stream for s in plan.graph.the(Buffer).sources if s.stream}
+        self.streams = streams_of(plan.graph.the(Buffer).sources)
         self._generator_ids = itertools.count()
         self._spawned: list[Any] = []
         self.roles = self._roles()
@@ -133,7 +140,7 @@ class Cast:
     def _work(self) -> Work:
         buffer, job = self._plan.graph.the(Buffer), self._plan.job
         return Work(
-            shelves=[self._shelf(source) for source in buffer.sources],
+            shelves=[_shelf(source, self._plan.left_out) for source in buffer.sources],
             shuffle=buffer.shuffle,
             epochs=job.epochs,
             seed=job.seed,
@@ -149,13 +156,6 @@ class Cast:
             generators=self._plan.placement.generators,
         )
 
-    def _shelf(self, source: Source) -> Shelf:
-        if stream := source.stream:
-            return Shelf(source.name, stream.rows, source.weight, growing=True, ended=stream.ended)
-        return Shelf(
-            source.name, source.rows, source.weight, self._plan.left_out.get(source.name, frozenset())
-        )
-
     def _generator(self) -> Role:
         generator, placement = self._plan.graph.the(Generator), self._plan.placement
         settings = placement.engine_settings(generator, self._plan.graph.the(Learner))
@@ -163,9 +163,7 @@ class Cast:
             generator if callable(generator.engine) else structs.replace(generator, engine=placement.engine)
         )
         number = next(self._generator_ids)
-        buffer = self._plan.graph.the(Buffer)
-        tasks: list[Any] = [*buffer.sources, *buffer.evaluations]
-        envs = {task.name: task.env or generator.env for task in tasks}
+        envs = {task.name: task.env for task in self._plan.graph.tasks()}
         return Role(
             generator, GeneratorActor, (number, spec, settings, envs), placement.generator_gpus, number
         )
@@ -173,13 +171,7 @@ class Cast:
     def _rank(self, rank: int) -> Role:
         learner, placement = self._plan.graph.the(Learner), self._plan.placement
         settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
-        arguments = (
-            learner,
-            settings,
-            self._plan.folder,
-            self._checkpoint,
-            planned_steps(self._plan.graph.the(Buffer), self._plan.job),
-        )
+        arguments = (learner, settings, self._plan.folder, self._checkpoint, self._plan.steps)
         return Role(learner, LearnerActor, arguments, placement.learner_gpus)
 
 
@@ -188,13 +180,17 @@ def rewards_needed(learner: Learner) -> int:
     return 0 if "rewards" not in loss.needs else 2 if advantage.needs_group else 1
 
 
-def planned_steps(buffer: Buffer, job: Job) -> int | None:
+def _shelf(source: Source, left_out: LeftOut) -> Shelf:
+    if isinstance(stream := source.rows, Stream):
+        return Shelf(source.name, stream.rows, source.weight, growing=True, ended=stream.ended)
+    return Shelf(source.name, source.rows, source.weight, left_out.get(source.name, frozenset()))
+
+
+def planned_steps(buffer: Buffer, job: Job, left_out: LeftOut) -> int | None:
     """If no group is lost. None if only an iterator's end would tell."""
-    shelves = [
-        Shelf(source.name, source.rows, source.weight) for source in buffer.sources if not source.stream
-    ]
-    if job.epochs is None or len(shelves) < len(buffer.sources):
+    if job.epochs is None or streams_of(buffer.sources):
         return job.steps
+    shelves = [_shelf(source, left_out) for source in buffer.sources]
     return min(math.ceil(count_rows(shelves, job.epochs) / buffer.groups_per_step), job.steps or sys.maxsize)
 
 

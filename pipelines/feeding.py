@@ -9,7 +9,7 @@ from asyncrl.actors.base import PeerLost
 from asyncrl.actors.buffer import BufferActor
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.data import Source
-from asyncrl.data.sources import Stream
+from asyncrl.data.sources import Stream, streams_of
 from asyncrl.errors import RunError, require
 from asyncrl.records import SavedDesk
 from asyncrl.usercode import explain, in_thread
@@ -19,7 +19,7 @@ _ROUND_SECONDS = 0.05  # a slow iterator's rows are handed over as they come
 
 async def catch_up(sources: Sequence[Source], checkpoint: Checkpoint | None) -> None:
     """Draw again what the checkpoint's run had drawn, which the iterator is taken to repeat."""
-    streams = {source.name: source.stream for source in sources if source.stream}
+    streams = streams_of(sources)
     if not streams or not checkpoint:
         return
     for name, count in SavedDesk.decode(checkpoint.desk.read_bytes()).drawn.items():

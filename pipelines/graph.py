@@ -1,15 +1,17 @@
 """Nodes and edges, and the checks that refuse a wrong graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.actors.base import Node, Port
+from asyncrl.data.sources import Stream
 from asyncrl.errors import ConfigError, require
-from asyncrl.messages import Group
+from asyncrl.evaluation import resolve_sampling
+from asyncrl.messages import Group, Row, Sampling
 from asyncrl.usercode import is_async
 
 N = TypeVar("N", bound=Node)
@@ -20,6 +22,15 @@ class Edge(Struct, frozen=True):
     source: Port
     target: Port
     when: Condition | None
+
+
+class Task(Struct, frozen=True):
+    """A source or an evaluation, with the defaults filled in."""
+
+    name: str
+    rows: Sequence[Row]  # of an iterator, those drawn so far
+    env: Any
+    sampling: Sampling
 
 
 class Graph:
@@ -82,6 +93,14 @@ class Graph:
 
     def the(self, kind: type[N]) -> N:
         return self.all(kind)[0]
+
+    def tasks(self) -> Iterator[Task]:
+        default, buffer = self.the(Generator).env, self.the(Buffer)
+        for source in buffer.sources:
+            rows = source.rows.rows if isinstance(source.rows, Stream) else source.rows
+            yield Task(source.name, rows, source.env or default, buffer.sampling)
+        for each in buffer.evaluations:
+            yield Task(each.name, each.rows, each.env or default, resolve_sampling(each, buffer.sampling))
 
     def routes(self, node: Node) -> list[Edge]:
         """The edges by which groups leave, in the order in which they are tried."""

@@ -14,7 +14,7 @@ from asyncrl.describe import describe
 from asyncrl.errors import require
 from asyncrl.pipelines import cluster
 from asyncrl.pipelines.actorlogs import actor_logs
-from asyncrl.pipelines.cast import Job, Plan
+from asyncrl.pipelines.cast import Job, LeftOut, Plan
 from asyncrl.pipelines.graph import Graph
 from asyncrl.pipelines.hub import ModelShape
 from asyncrl.pipelines.loops import run_to_end
@@ -30,7 +30,7 @@ def launch(
     graph: Graph,
     job: Job,
     shape: ModelShape | None,
-    left_out: dict[str, frozenset[int]],
+    left_out: LeftOut,
     folder: RunFolder,
     record: dict[str, Any],
     address: str | None,

@@ -17,7 +17,7 @@ from asyncrl.data.sources import fingerprint
 from asyncrl.describe import describe
 from asyncrl.errors import require_count, require_positive
 from asyncrl.pipelines import preflight
-from asyncrl.pipelines.cast import Job, resolve_rules
+from asyncrl.pipelines.cast import Job, LeftOut, resolve_rules
 from asyncrl.pipelines.graph import Condition, Graph
 from asyncrl.pipelines.hub import fingerprint_model
 from asyncrl.pipelines.loggers import Logger, check_loggers
@@ -91,15 +91,16 @@ class Pipeline:
         preflight.check_job(self._graph, job)
         shape = preflight.check_model(self._graph)
         left_out = preflight.check_rows(self._graph, shape, progress)
-        record = {"identity": _identity(self._graph, job, left_out), "settings": _settings(self._graph, job)}
-        stored = folder.stored(record["identity"])
-        preflight.try_rewards(self._graph)
+        record = _record(self._graph, job, left_out)
+        finished = is_finished(folder.stored(record["identity"]), job)
+        if dry_run or not finished:
+            preflight.try_envs(self._graph)
         check_loggers(loggers)
         if dry_run:
             progress.say(json.dumps(record["settings"], indent=2))
             return Result(folder.path, [], [])
 
-        if is_finished(stored, job):
+        if finished:
             progress.say(f"this run has finished already; the model is in {folder.model}")
         else:
             from asyncrl.pipelines.launch import launch  # Ray is slow to import
@@ -117,6 +118,10 @@ def _progress(steps: int | None, quiet: bool, loggers: Sequence[Logger]) -> Prog
     return on_terminal(steps, loggers)
 
 
+def _record(graph: Graph, job: Job, left_out: LeftOut) -> dict[str, Any]:
+    return {"identity": _identity(graph, job, left_out), "settings": _settings(graph, job)}
+
+
 def _settings(graph: Graph, job: Job) -> dict[str, Any]:
     nodes = {name: describe(node) for node, name in graph.names.items()}
     buffer = graph.the(Buffer)
@@ -124,7 +129,7 @@ def _settings(graph: Graph, job: Job) -> dict[str, Any]:
     return {**describe(job), "nodes": nodes, "edges": graph.arrows()}
 
 
-def _identity(graph: Graph, job: Job, left_out: preflight.LeftOut) -> dict[str, Any]:
+def _identity(graph: Graph, job: Job, left_out: LeftOut) -> dict[str, Any]:
     """What a resume may not change: the model, and what fixes the order of the rows."""
     buffer, learner = graph.the(Buffer), graph.the(Learner)
     lora, adapted = learner.lora, ""

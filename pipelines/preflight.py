@@ -1,17 +1,17 @@
 """Everything that can be found wrong before Ray starts or a model loads."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.data.rows import Rows
-from asyncrl.envs import SingleTurn
+from asyncrl.data.sources import streams_of
 from asyncrl.envs.base import check_env
 from asyncrl.errors import ConfigError, require
 from asyncrl.lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes
 from asyncrl.messages import Row, Sampling
-from asyncrl.pipelines.cast import Job, planned_steps, rewards_needed
+from asyncrl.pipelines.cast import Job, LeftOut, planned_steps, rewards_needed
 from asyncrl.pipelines.graph import Graph
 from asyncrl.pipelines.hub import ModelShape, read_shape
 from asyncrl.pipelines.loops import run_to_end
@@ -19,8 +19,6 @@ from asyncrl.pipelines.placement import require_vllm
 from asyncrl.pipelines.progress import Progress
 
 TRIAL_ROWS = 4
-
-LeftOut = dict[str, frozenset[int]]  # rows, by the name of their source or evaluation
 
 
 def check_wiring(graph: Graph) -> None:
@@ -34,14 +32,14 @@ def check_wiring(graph: Graph) -> None:
         buffer.group_size >= rewards_needed(learner),
         "a group of one cannot train: the advantage compares samples, so group_size must be 2 or more",
     )
-    for name, _, env, _ in _tasks(graph):
-        require(env is not None, f"{name} has no environment; give one to it or to the Generator")
-        check_env(env)
+    for task in graph.tasks():
+        require(task.env is not None, f"{task.name} has no environment; give one to it or to the Generator")
+        check_env(task.env)
 
 
 def check_job(graph: Graph, job: Job) -> None:
     buffer, learner = graph.the(Buffer), graph.the(Learner)
-    known = learner.schedule == "constant" or planned_steps(buffer, job)
+    known = learner.schedule == "constant" or planned_steps(buffer, job, {})
     require(known, "the learning rate's schedule needs the run's length; give steps")
     require(
         learner.updates_per_batch <= buffer.groups_per_step,
@@ -65,29 +63,30 @@ def check_model(graph: Graph) -> ModelShape | None:
 def check_rows(graph: Graph, shape: ModelShape | None, progress: Progress) -> LeftOut:
     """Shows each row to its environment, and finds the prompts that leave too little room for a reply."""
     generator, buffer = graph.the(Generator), graph.the(Buffer)
-    streams = {source.name for source in buffer.sources if source.stream}
+    streams = streams_of(buffer.sources)
     require(
         not (streams and buffer.max_prompt_tokens), "max_prompt_tokens cannot be held for an iterator's rows"
     )
     left_out: LeftOut = {}
-    for name, rows, env, sampling in _tasks(graph):
+    for task in graph.tasks():
+        name, rows, env = task.name, task.rows, task.env
         longest = inspect_rows(name, rows, env)
         if shape and longest and name not in streams:
-            limit = prompt_limit(generator, shape, sampling, buffer.max_prompt_tokens)
+            limit = prompt_limit(generator, shape, task.sampling, buffer.max_prompt_tokens)
             if numbers := too_long(name, rows, env, generator, limit, longest, buffer.on_too_long, progress):
                 left_out[name] = numbers
     return left_out
 
 
-def try_rewards(graph: Graph) -> None:
-    for _, rows, env, _ in _tasks(graph):
-        try_reward(rows, env)
+def try_envs(graph: Graph) -> None:
+    for task in graph.tasks():
+        try_env(task.rows, task.env)
 
 
-def try_reward(rows: Sequence[Row], env: Any) -> None:
-    if isinstance(env, SingleTurn):
+def try_env(rows: Sequence[Row], env: Any) -> None:
+    if try_out := getattr(env, "try_out", None):
         spread = sorted({len(rows) * number // TRIAL_ROWS for number in range(TRIAL_ROWS)})
-        run_to_end(env._trial([rows[number] for number in spread]))
+        run_to_end(try_out([rows[number] for number in spread]))
 
 
 def inspect_rows(name: str, rows: Sequence[Row], env: Any) -> int:
@@ -103,7 +102,7 @@ def inspect_rows(name: str, rows: Sequence[Row], env: Any) -> int:
             if check:
                 check(row)
         except ValueError as error:
-            where = rows.where(number) if isinstance(rows, Rows) and rows._place else name
+            where = (isinstance(rows, Rows) and rows.where(number)) or name
             raise ConfigError(f"{where}, row {number}: {error}") from None
     return longest
 
@@ -128,7 +127,7 @@ def too_long(
     policy: str,
     progress: Progress,
 ) -> frozenset[int]:
-    tools = getattr(env, "tools", ()) if isinstance(env, SingleTurn) else ()
+    tools = getattr(env, "tool_schemas", ())
     if limit is None or longest + len(str(tools)) + TEMPLATE_ALLOWANCE <= limit:
         return frozenset()
     numbers = run_to_end(
@@ -143,17 +142,3 @@ def too_long(
     if numbers:
         progress.warn(f"{found}, and are left out")
     return frozenset(numbers)
-
-
-def _tasks(graph: Graph) -> Iterator[tuple[str, Sequence[Row], Any, Sampling]]:
-    """Each source and evaluation: its name, rows, environment and sampling."""
-    default, buffer = graph.the(Generator).env, graph.the(Buffer)
-    for source in buffer.sources:
-        yield (
-            source.name,
-            source.stream.rows if source.stream else source.rows,
-            source.env or default,
-            buffer.sampling,
-        )
-    for each in buffer.evaluations:
-        yield each.name, each.rows, each.env or default, each.resolve_sampling(buffer.sampling)

@@ -15,7 +15,7 @@ from asyncrl.actors.base import together
 from asyncrl.endpoint import Endpoints
 from asyncrl.engines import EngineSettings, build_engine
 from asyncrl.errors import ConfigError, require
-from asyncrl.evaluation import Evaluation, Tally
+from asyncrl.evaluation import Evaluation, Tally, resolve_sampling
 from asyncrl.messages import Sampling
 from asyncrl.pipelines import preflight
 from asyncrl.pipelines.flags import Flags
@@ -51,14 +51,14 @@ def score(flags: Flags) -> None:
         left_out[each.name] = preflight.too_long(
             each.name, each.rows, generator.env, generator, limit, longest, "skip", progress
         )
-        preflight.try_reward(each.rows, generator.env)
+        preflight.try_env(each.rows, generator.env)
 
     for name, value in LOOPBACK_ONLY.items():
         os.environ.setdefault(name, value)
     settings = EngineSettings(
         model=base, adapter=adapter, dtype=flags.dtype, gpu=gpu, options=generator.options
     )
-    evaluations = [structs.replace(each, sampling=each.resolve_sampling(sampling)) for each in evaluations]
+    evaluations = [structs.replace(each, sampling=resolve_sampling(each, sampling)) for each in evaluations]
     print(json.dumps(run_to_end(_score(generator, settings, evaluations, left_out, flags.seed, progress))))
 
 
@@ -108,5 +108,5 @@ async def _score(
             decoding.cancel()
         return results
     finally:
-        await env._close()
+        await env.aclose()
         await asyncio.to_thread(engine.close)

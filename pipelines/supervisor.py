@@ -8,7 +8,7 @@ from typing import Any
 from asyncrl.actors import Buffer
 from asyncrl.checkpoints import Checkpoint
 from asyncrl.errors import require
-from asyncrl.pipelines.cast import Cast, Host, Job, Plan, planned_steps
+from asyncrl.pipelines.cast import Cast, Host, Job, Plan
 from asyncrl.pipelines.driver import Crash, Driver, Restarts
 from asyncrl.pipelines.feeding import catch_up
 from asyncrl.pipelines.progress import Progress
@@ -61,8 +61,7 @@ class Supervisor:
         def on_ready() -> None:
             # Only now, so that an attempt which fails to start changes nothing.
             folder.begin(self._record, checkpoint)
-            steps = planned_steps(self._plan.graph.the(Buffer), self._plan.job)
-            self._progress.begin(folder, self._record.get("settings", {}), steps)
+            self._progress.begin(folder, self._record.get("settings", {}), self._plan.steps)
             where = f"writing to {folder.path}, where logs/ gets what the actors print"
             self._progress.say(f"ready after {time.monotonic() - began:.0f} s; {where}")
 

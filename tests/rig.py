@@ -12,6 +12,7 @@ from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.audit import check_run
 from asyncrl.pipelines import Pipeline
 from asyncrl.pipelines.cast import Job, Plan
+from asyncrl.pipelines.pipeline import _record
 from asyncrl.pipelines.placement import Hardware, place
 from asyncrl.pipelines.progress import Progress
 from asyncrl.pipelines.supervisor import Supervisor
@@ -61,8 +62,26 @@ def pipeline(data, *stages, **settings):
     return graph
 
 
+def record_of(graph):
+    """What `graph.run()` would write into run.json."""
+    return _record(graph._graph, Job(None, 1, 0), {})
+
+
 class Run(Progress):
-    def __init__(self, graph, out, *, steps=None, epochs=None, seed=0, loggers=(), progress=None, **limits):
+    def __init__(
+        self,
+        graph,
+        out,
+        *,
+        steps=None,
+        epochs=None,
+        seed=0,
+        loggers=(),
+        progress=None,
+        record=None,
+        left_out=None,
+        **limits,
+    ):
         super().__init__(steps, quiet=True, loggers=loggers)
         self.progress = progress or self
         graph = graph._graph
@@ -71,9 +90,13 @@ class Run(Progress):
         self.warnings = []
         placement = place(graph.the(Generator), graph.the(Learner), 0, None, Hardware(cores=2))
         plan = Plan(
-            graph, Job(steps, epochs or (None if steps else 1), seed, **limits), placement, self.folder
+            graph,
+            Job(steps, epochs or (None if steps else 1), seed, **limits),
+            placement,
+            self.folder,
+            left_out or {},
         )
-        self.supervisor = Supervisor(plan, self, {"identity": {}}, self.progress)
+        self.supervisor = Supervisor(plan, self, record or {"identity": {}}, self.progress)
 
     def spawn(self, role):
         return Local(role.kind(*role.arguments))

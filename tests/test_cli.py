@@ -204,7 +204,7 @@ def test_flags_mix_files_add_rewards_and_name_columns(monkeypatch, tmp_path):
 
     async def score():
         scores = await env._score([Trajectory((), "It is 4")], sources[0].rows[0])
-        await env._close()
+        await env.aclose()
         return scores
 
     assert asyncio.run(score()) == [{"math": 0.5, "gsm8k": 1}]

@@ -113,7 +113,7 @@ def test_a_tool_may_take_a_dataclass_and_one_that_cannot_travel_is_refused():
         return call("double", point={"x": 4}) if len(messages) == 2 else messages[-1]["content"]
 
     env = ToolUse([double], lambda completion, row: float("8" in completion))
-    assert "Point" in env.tools[0]["function"]["parameters"]["$defs"]
+    assert "Point" in env.tool_schemas[0]["function"]["parameters"]["$defs"]
     assert play(env, replies)[0].reward == 1
 
     lock = threading.Lock()
@@ -279,3 +279,41 @@ def test_an_endpoint_is_private_refuses_plainly_and_closes_with_its_episode():
     assert [line["outcome"] for line in run_scripted(graph).groups] == ["trained"] * 2
     assert len(set(urls)) == 8
     assert all(url.startswith("http://127.0.0.1:") and len(url.split("/")[3]) >= 32 for url in urls)
+
+
+class Ranking:
+    """It has the optional hooks, and is no SingleTurn."""
+
+    def __init__(self, scores=(0, 1)):
+        self.scores, self.calls = scores, []
+
+    async def try_out(self, rows):
+        self.calls.append(rows)
+
+    async def rollout(self, row, policy):
+        await policy.chat(row["prompt"])
+
+    async def score_group(self, trajectories, row):
+        self.calls.append([trajectory.text for trajectory in trajectories])
+        return self.scores
+
+    async def aclose(self):
+        self.calls.append("closed")
+
+
+def test_any_environment_may_have_the_hooks():
+    env = Ranking()
+    assert [trajectory.reward for trajectory in play(env, ["5"])] == [0, 1]
+    assert env.calls == [[ROW], ["5", "5"], "closed"]
+
+    env.aclose = lambda: None
+    with pytest.raises(ConfigError, match="aclose must be `async def`"):
+        play(env, ["5"])
+
+
+@pytest.mark.parametrize(
+    ("scores", "cause"), [([1], "a group's reward failed"), ([1, "good"], "finite number, not 'good'")]
+)
+def test_wrong_scores_for_a_group_cost_the_group_and_not_the_generator(scores, cause):
+    with pytest.raises(RunError, match=f"(?s)before one group was trained.*{cause}"):
+        play(Ranking(scores), ["5"])

@@ -18,7 +18,7 @@ from asyncrl.losses import ppo
 from asyncrl.training.batching import Truncation, prepare
 from asyncrl.workers import WorkerError, Workers
 from tests.batches import make_group
-from tests.rig import Run, pipeline, rows
+from tests.rig import Run, pipeline, record_of, rows
 
 
 def workers():
@@ -83,6 +83,21 @@ def test_a_trial_comes_before_the_run_and_forgives_one_bad_row(tmp_path):
     assert run(lambda completion, row: 1 / row["n"])
     assert run(lambda completion, row: "good", trial=False)
     assert workers() == []
+
+
+async def test_a_finished_run_calls_no_reward(tmp_path):
+    calls = []
+
+    async def reward(completion, row):
+        calls.append(completion)
+        return 1
+
+    graph = pipeline(4, env=SingleTurn(reward))
+    await Run(graph, tmp_path, record=record_of(graph))
+    calls.clear()
+    assert (len(graph.run(out=tmp_path, quiet=True).metrics), calls) == (2, [])
+    graph.run(out=tmp_path, quiet=True, dry_run=True)
+    assert len(calls) == 1
 
 
 async def test_rewards_of_every_style_add_up_by_weight(tmp_path):

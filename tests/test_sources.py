@@ -138,3 +138,9 @@ async def test_an_iterator_that_gives_less_on_a_resume_is_refused(tmp_path):
     await Run(pipeline(endless()), tmp_path, steps=3)
     with pytest.raises(ConfigError, match="ended after 2 rows"):
         await Run(pipeline(iter(rows(2))), tmp_path, steps=6)
+
+
+async def test_a_schedule_reaches_its_end_when_rows_are_left_out(tmp_path):
+    learner = {"lr": 1, "schedule": "linear", "warmup_steps": 0}
+    run = await Run(pipeline(16, learner=learner), tmp_path, left_out={"train": frozenset(range(8))})
+    assert [line["lr"] for line in run.metrics] == [1, 0.75, 0.5, 0.25]

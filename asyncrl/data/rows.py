@@ -54,7 +54,8 @@ class Rows(Sequence[dict[str, Any]]):
         return f"<{len(self)} rows>"
 
     def where(self, number: int) -> str:
-        return f"{self._place} {self._entries(number, 1)[0][2]}"
+        """The row's file and line, or nothing if it came from no file."""
+        return self._place and f"{self._place} {self._entries(number, 1)[0][2]}"
 
     def _extend(self, numbered: Iterable[tuple[int, dict[str, Any]]]) -> None:
         rows = iter(numbered)

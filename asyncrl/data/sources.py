@@ -53,9 +53,10 @@ class Source(Struct, frozen=True, eq=False):
         require_positive(weight=self.weight)
         structs.force_setattr(self, "rows", adopt(self.rows, f"the data {self.name!r}"))
 
-    @property
-    def stream(self) -> Stream | None:
-        return self.rows if isinstance(self.rows, Stream) else None
+
+def streams_of(sources: Iterable[Source]) -> dict[str, Stream]:
+    """The iterators among them, by name."""
+    return {source.name: source.rows for source in sources if isinstance(source.rows, Stream)}
 
 
 def adopt(rows: Any, name: str) -> Any:

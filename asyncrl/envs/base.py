@@ -12,15 +12,17 @@ from asyncrl.errors import ConfigError, require
 from asyncrl.messages import Row, Score, Trajectory
 from asyncrl.policy import Policy
 from asyncrl.rewards import RewardError, Rewards, RewardSpec
+from asyncrl.usercode import is_async
 
 Rollout = Callable[[Row, Policy], Awaitable[Score] | Score]
+GroupScorer = Callable[[Sequence[Trajectory], Row], Awaitable[Sequence[Score | RewardError]]]
 
 
 class Env(Protocol):
     """One instance serves all of a generator's episodes at once, so keep an episode's state in locals.
 
-    Before the run, its `check(row)`, if it has one, sees every row and raises ValueError to refuse one, and
-    its `prompt(row)` shows which prompts are too long.
+    It may also have `check`, `prompt`, `tool_schemas`, `try_out`, `score_group` and `aclose`, which
+    docs/environments.md describes.
     """
 
     async def rollout(self, row: Row, policy: Policy) -> Score:
@@ -34,6 +36,9 @@ def check_env(env: Any) -> None:
         inspect.signature(getattr(env, "rollout", env)).bind("row", "policy")
     except TypeError:
         raise ConfigError(f"env must be, or have, `async def rollout(row, policy)`, not {env!r}") from None
+    for name in ("try_out", "score_group", "aclose"):
+        hook = getattr(env, name, None)
+        require(hook is None or is_async(hook), f"an environment's {name} must be `async def`, not {hook!r}")
 
 
 class SingleTurn:
@@ -65,18 +70,23 @@ class SingleTurn:
             raise score
         return score
 
+    @property
+    def score_group(self) -> GroupScorer | None:
+        """Only if a reward compares a group's completions. Otherwise each is scored as soon as it ends."""
+        return self._score if self._rewards.need_group else None
+
+    async def try_out(self, rows: Sequence[Row]) -> None:
+        await self._rewards.trial([(self._shown(row), self._bare_prompt(row)) for row in rows])
+
+    async def aclose(self) -> None:
+        await self._rewards.close()
+
     async def _play(self, row: Row, policy: Policy) -> None:
         await policy.chat(self.prompt(row))
 
     async def _score(self, trajectories: Sequence[Trajectory], row: Row) -> Sequence[Score | RewardError]:
         prompt = self._bare_prompt(row) if self._rewards.need_group else ""
         return await self._rewards.score(trajectories, self._shown(row), prompt)
-
-    async def _trial(self, rows: Sequence[Row]) -> None:
-        await self._rewards.trial([(self._shown(row), self._bare_prompt(row)) for row in rows])
-
-    async def _close(self) -> None:
-        await self._rewards.close()
 
     def _shown(self, row: Row) -> Row:
         if self._answer_column is None:

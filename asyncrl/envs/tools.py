@@ -59,7 +59,7 @@ class ToolUse(SingleTurn):
         require_count(1, max_result_length=max_result_length)
         self._tools = {tool.name: tool for tool in map(_Tool, tools)}
         require(len(self._tools) == len(tools), "tools need names of their own")
-        self.tools = [tool.schema for tool in self._tools.values()]
+        self.tool_schemas = [tool.schema for tool in self._tools.values()]
         self._timeout, self._max_result_length = timeout, max_result_length
         self._settings_ |= {"tools": list(self._tools)}
 
@@ -69,7 +69,7 @@ class ToolUse(SingleTurn):
         policy.info |= {"tool_calls": 0, "tool_errors": 0}
         with policy.until_limit():
             while True:
-                reply = await policy.chat(messages, tools=self.tools)
+                reply = await policy.chat(messages, tools=self.tool_schemas)
                 results = await asyncio.gather(*(self._result(call, policy) for call in reply.tool_calls))
                 if has_broken_call(reply.text):
                     policy.info["tool_calls"] += 1
@@ -85,13 +85,13 @@ class ToolUse(SingleTurn):
         answers = [structs.replace(each, text=each.info.get("answer", "")) for each in trajectories]
         return await super()._score(answers, row)
 
-    async def _trial(self, rows: Sequence[Row]) -> None:
+    async def try_out(self, rows: Sequence[Row]) -> None:
         try:
             for tool in self._tools.values():
                 await tool.check()
-            await super()._trial(rows)
+            await super().try_out(rows)
         finally:
-            await self._close()
+            await self.aclose()
 
     async def _result(self, call: ToolCall, policy: Policy) -> dict[str, Any]:
         policy.info["tool_calls"] += 1
@@ -106,8 +106,8 @@ class ToolUse(SingleTurn):
             text = f"Error: {error.last_line if isinstance(error, WorkerError) else brief(error)}"
         return {"role": "tool", "name": call.name, "content": text[: self._max_result_length]}
 
-    async def _close(self) -> None:
-        await super()._close()
+    async def aclose(self) -> None:
+        await super().aclose()
         for tool in self._tools.values():
             await tool.workers.close()
 

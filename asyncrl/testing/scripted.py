@@ -57,7 +57,7 @@ def run_scripted(
     graph, progress = pipeline._graph, Progress(steps, quiet=True)
     preflight.check_wiring(graph)
     preflight.check_rows(graph, None, progress)
-    preflight.try_rewards(graph)
+    preflight.try_envs(graph)
     job = Job(steps, epochs or (None if steps else 1), seed, stall_timeout=stall_timeout)
     generators = graph.the(Generator).replicas or 1
     placement = Placement(engine="auto", generators=generators, token_budget=CPU_TOKEN_BUDGET)
