@@ -21,7 +21,15 @@ class Verdict(Struct, frozen=True):
 
 
 class Bottleneck:
-    def __init__(self, lines: Iterable[Mapping[str, Any]] = (), window: int | None = WINDOW) -> None:
+    def __init__(
+        self,
+        lines: Iterable[Mapping[str, Any]] = (),
+        window: int | None = WINDOW,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`settings` are the run's, as in run.json."""
+        placement = (settings or {}).get("placement", {})
+        self._must_take_turns = placement.get("why_turns") is not None  # whatever the bound is
         self._lines: deque[Mapping[str, Any]] = deque(maxlen=window)
         for line in lines:
             self.add(line)
@@ -60,7 +68,8 @@ class Bottleneck:
         name, remedy = self._advice(part, in_turns)
         if in_turns:
             share = training if part == "learner" else waits[part]
-            overlap = "" if self._lines[-1]["max_staleness"] else "; --max-staleness 1 would overlap them"
+            could_overlap = not self._must_take_turns and not self._lines[-1]["max_staleness"]
+            overlap = "; --max-staleness 1 would overlap them" if could_overlap else ""
             found = f"Sampling and training take turns, and the bottleneck is {name}, at {share:.0%}"
             return Verdict(part, f"{found} of the time: {remedy}{overlap}.")
         how = f"busy {training:.0%}" if part == "learner" else f"and the learner idles {1 - training:.0%}"
@@ -86,6 +95,8 @@ class Bottleneck:
             return f"the stage {stage}", "raise its concurrency or replicas" if busy >= QUEUEING else faster
         if kind == "rate_limit":
             return f"the stage {stage}", "raise its rate_limit"
+        if kind == "engine" and self._must_take_turns:  # which allows only one
+            return "the engine", "lower --max-new-tokens, or give it a GPU of its own"
         if kind == "engine" and not in_turns and busy < SATURATED:
             return "the engine", f"raise {ahead} to keep it busy, and then --generators"
         return {

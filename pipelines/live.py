@@ -56,7 +56,7 @@ class LiveProgress(Progress):
     def begin(self, folder: RunFolder, settings: dict[str, Any], steps: int | None) -> None:
         super().begin(folder, settings, steps)
         with self._lock:
-            self._view.begin(folder.lines("metrics"), steps, time.monotonic())
+            self._view.begin(folder.lines("metrics"), steps, time.monotonic(), settings)
 
     def gauge(self, depths: dict[str, Depths]) -> None:
         with self._lock:

@@ -40,6 +40,7 @@ class Progress:
 
     def begin(self, folder: RunFolder, settings: dict[str, Any], steps: int | None) -> None:
         """Every actor is ready. `steps` is how long the run should be, if that is known."""
+        self._bottleneck = Bottleneck(settings=settings)
         self._loggers.start(folder.path, settings)
 
     def gauge(self, depths: dict[str, Depths]) -> None:

@@ -41,14 +41,18 @@ class View:
         self._phases.append((phase, now))
         self.starting = list(parts)
 
-    def begin(self, earlier: Iterable[Line], planned: int | None, now: float) -> None:
+    def begin(
+        self, earlier: Iterable[Line], planned: int | None, now: float, settings: Line | None = None
+    ) -> None:
         """Training starts, or goes on after the `earlier` steps."""
         self._phases, self._planned, self._stepped_at, self.sample = [], planned, now, None
         self._recent.clear()
         self._rewards.clear()
         for line in earlier:
             self.add(line, now)
-        self._bottleneck = Bottleneck()  # the settings may have changed
+        self._bottleneck = Bottleneck(
+            settings=settings
+        )  # without the earlier steps, whose settings may differ
 
     def add(self, line: Line, now: float) -> None:
         self._recent.append(line)

@@ -6,11 +6,17 @@ import time
 import pytest
 
 from asyncrl import Evaluation, SingleTurn, timers
-from asyncrl.actors import Map
+from asyncrl.actors import Generator, Learner, Map
 from asyncrl.bottleneck import Bottleneck
+from asyncrl.describe import describe
+from asyncrl.pipelines.placement import Hardware, place
+from asyncrl.pipelines.progress import Progress
+from asyncrl.pipelines.view import View
+from asyncrl.report import write_report
 from asyncrl.scripted import ScriptedTrainer
-from tests.rig import Run, pipeline, rows, varied
+from tests.rig import Run, pipeline, read, rows, varied
 from tests.test_scheduling import engine
+from tests.test_view import screen
 
 SLOW = 0.1  # seconds: many times what the runtime takes for a step
 
@@ -134,6 +140,19 @@ def test_a_learner_that_waits_is_the_bottleneck_only_when_they_take_turns():
     assert "take turns" in verdict.sentence
     assert "60% of the time" in verdict.sentence
     assert "max-staleness" not in verdict.sentence
+
+
+async def test_no_overlap_is_suggested_where_they_take_turns_on_one_device(tmp_path, capsys):
+    graph = pipeline(4, max_staleness=0, learner={"take_turns": True}, **MAIN["engine"][0])
+    placement = place(graph._graph.the(Generator), graph._graph.the(Learner), 0, None, Hardware(cores=2))
+    record = {"identity": {}, "settings": {"placement": describe(placement)}}
+    await Run(graph, tmp_path, record=record, progress=Progress(None, quiet=False))
+    view = View()
+    view.begin([], None, 0, record["settings"])
+    view.add(read(tmp_path, "metrics")[-1], 0)
+    for shown in capsys.readouterr().out, write_report([tmp_path]).read_text(), screen(view, width=200):
+        assert "take turns" in shown
+        assert ("--max-staleness" in shown, "--generators" in shown) == (False, False)
 
 
 def test_an_idle_engine_needs_more_work_before_more_engines():

@@ -74,7 +74,7 @@ def _figures(run: Digest) -> dict[str, str]:
     ends = " \N{RIGHTWARDS ARROW} ".join(
         f"{statistics.fmean(each):.3f}" for each in (rewards[:4], rewards[-4:]) if each
     )
-    whole = Bottleneck(steps, window=None)
+    whole = Bottleneck(steps, window=None, settings=run.record.get("settings"))
     learner = whole.busy.get("learner", sum(step["train_seconds"] for step in steps) / seconds)
     verdict = whole.verdict
     return figures | {
