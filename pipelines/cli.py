@@ -14,6 +14,9 @@ from asyncrl.report import write_report
 
 USAGE = """usage: asyncrl COMMAND [flags]
 
+Fully asynchronous reinforcement learning for language models.
+
+commands:
   train    train a model on prompts and a reward
   eval     score a model or an adapter
   serve    serve a model to scripts written for the Tinker SDK
@@ -35,19 +38,25 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def evaluate(argv: Sequence[str]) -> None:
-    parser = Parser("asyncrl eval", "--model MODEL --eval-data DATA [flags]")
+    parser = Parser(
+        "asyncrl eval",
+        "--model MODEL --eval-data DATA [flags]",
+        "Score a model, an adapter's folder or a run's folder. The last line printed is JSON.",
+    )
     parser.add_fields(Flags, only=scoring.FLAGS)
     scoring.score(resolve(vars(parser.parse_args(argv))))
 
 
 def serve(argv: Sequence[str]) -> None:
-    parser = Parser("asyncrl serve", "--model MODEL [flags]")
+    parser = Parser(
+        "asyncrl serve", "--model MODEL [flags]", "Serve a model to scripts written for the Tinker SDK."
+    )
     parser.add_fields(server.ServeFlags)
     server.serve(server.ServeFlags(**vars(parser.parse_args(argv))))
 
 
 def report(argv: Sequence[str]) -> None:
-    parser = Parser("asyncrl report", "RUN [RUN...]")
+    parser = Parser("asyncrl report", "RUN [RUN...]", "Draw one or more runs as a self-contained page.")
     parser.add_argument(
         "runs", metavar="RUN", nargs="+", help="runs' folders; report.html goes into the first"
     )
@@ -55,7 +64,11 @@ def report(argv: Sequence[str]) -> None:
 
 
 def audit(argv: Sequence[str]) -> None:
-    parser = Parser("asyncrl audit", "RUN")
+    parser = Parser(
+        "asyncrl audit",
+        "RUN",
+        "Check a run's staleness bound, and that each row was settled once. Exits 1 at the first violation.",
+    )
     parser.add_argument("run", metavar="RUN", help="the run's folder")
     try:
         outcomes = check_run(parser.parse_args(argv).run)

@@ -56,19 +56,21 @@ class Flags(Struct, frozen=True, kw_only=True):
     epochs: Annotated[int | None, "training", "or this many epochs (default: 1, without --steps)"] = None
     groups_per_step: Annotated[int, "training", "prompts in a batch"] = 64
     group_size: Annotated[int, "training", "samples of each prompt"] = 8
-    max_new_tokens: Annotated[int, "training", "the longest completion"] = 512
-    temperature: Annotated[float, "training", "for sampling"] = 1.0
     lr: Annotated[float | None, "training", "the learning rate (default: 3e-6; with LoRA, 3e-5)"] = None
     lr_schedule: Annotated[Literal["constant", "linear", "cosine"], "training", "after warm-up"] = "constant"
-    seed: Annotated[int, "training", "for the order of rows, and for sampling"] = 0
+
+    max_new_tokens: Annotated[int, "sampling", "the longest completion"] = 512
+    temperature: Annotated[float, "sampling", "higher gives more varied samples"] = 1.0
+    seed: Annotated[int, "sampling", "fixes the samples and the order of rows (default: 0)"] = 0
 
     lora_rank: Annotated[int, "LoRA", "train an adapter of this rank, and not the whole model"] = 0
     lora_alpha: Annotated[float, "LoRA", "the adapter is scaled by alpha / rank"] = 32
     lora_targets: Annotated[str | None, "LoRA", "as q_proj,v_proj (default: all linear layers)"] = None
     lora_merge: Annotated[bool, "LoRA", "export the merged model, and not the adapter"] = False
 
-    loss: Annotated[LossName, "algorithm", "see docs/algorithms.md"] = "ppo"
-    advantage: Annotated[Literal["grpo", "dr_grpo", "leave_one_out"], "algorithm", "likewise"] = "grpo"
+    loss: Annotated[LossName, "algorithm", "the objective; see docs/algorithms.md"] = "ppo"
+    advantage: Annotated[Literal["grpo", "dr_grpo", "leave_one_out"], "algorithm",
+        "how a group's rewards are compared"] = "grpo"
     reduction: Annotated[Literal["token_mean", "sequence_mean", "constant"] | None, "algorithm",
         "constant divides by --max-new-tokens (default: the loss's own)"] = None
     kl: Annotated[float, "algorithm", "the weight of a KL penalty to the starting model"] = 0
@@ -80,9 +82,11 @@ class Flags(Struct, frozen=True, kw_only=True):
     max_staleness: Annotated[int, "staleness", "how many versions a sample may lag; 0 is synchronous"] = 4
     on_stale: Annotated[OnStale, "staleness", "wait for a slow group, or drop it"] = "wait"
 
-    eval_data: Annotated[Names, "evaluation", "as --data; scored before and after training"] = ()
+    eval_data: Annotated[Names, "evaluation",
+        f"held-out rows to score: a file, folder or hub name, {GSM8K} or {WORD_PROBLEMS}; may repeat"] = ()
     eval_split: Annotated[str | None, "evaluation", "of a hub data set or a folder (default: test)"] = None
-    eval_every: Annotated[int | None, "evaluation", "also after every N steps"] = None
+    eval_every: Annotated[int | None, "evaluation",
+        "score every N steps, and not only before and after training"] = None
     eval_samples: Annotated[int, "evaluation", "of each row, for pass@k; a single one is greedy"] = 1
 
     engine: Annotated[Literal["auto", "vllm", "transformers"], "running", "auto is vllm on a GPU"] = "auto"
@@ -95,11 +99,12 @@ class Flags(Struct, frozen=True, kw_only=True):
     take_turns: Annotated[Literal["auto", "always", "never"], "running",
         "engine and learner, on one GPU; auto is if they do not fit together"] = "auto"
     address: Annotated[str | None, "running", "of a Ray cluster (default: start a private one)"] = None
-    out: Annotated[str | None, "running", "the folder to start or resume in (default: in runs/)"] = None
-    checkpoint_every: Annotated[int, "running", "steps between checkpoints; 0 keeps none"] = 25
-    export_every: Annotated[int | None, "running", "also write the model to exports/ every N steps"] = None
-    wandb: Annotated[str | None, "running", "also log to this Weights & Biases project"] = None
-    dry_run: Annotated[bool, "running", "check everything, print the settings, and start nothing"] = False
+
+    out: Annotated[str | None, "output", "the folder to start or resume in (default: in runs/)"] = None
+    checkpoint_every: Annotated[int, "output", "steps between checkpoints; 0 keeps none"] = 25
+    export_every: Annotated[int | None, "output", "also write the model to exports/ every N steps"] = None
+    wandb: Annotated[str | None, "output", "also log to this Weights & Biases project"] = None
+    dry_run: Annotated[bool, "output", "check everything, print the settings, and start nothing"] = False
     # fmt: on
 
     def env(self) -> SingleTurn:
@@ -208,7 +213,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 def parse_flags(argv: Sequence[str] | None = None, *, prog: str | None = None) -> Flags:
     """Read the command line. From here on, a ConfigError or RunError is printed without a traceback."""
     report_plainly()
-    parser = Parser(prog)
+    parser = Parser(prog, "[flags]", "Train a model on prompts and a reward, sampling and learning at once.")
     parser.add_argument(
         "--preset", choices=PRESETS, help="laptop: a small model and task, for a few minutes on a CPU"
     )

@@ -13,8 +13,10 @@ from asyncrl.errors import ConfigError, RunError
 class Parser(argparse.ArgumentParser):
     """It gives only the flags that were passed."""
 
-    def __init__(self, prog: str | None, usage: str = "[flags]") -> None:
-        super().__init__(prog, f"%(prog)s {usage}", allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    def __init__(self, prog: str | None, usage: str, description: str) -> None:
+        super().__init__(
+            prog, f"%(prog)s {usage}", description, allow_abbrev=False, argument_default=argparse.SUPPRESS
+        )
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
