@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from asyncrl.messages import Array, Group
 
+__all__ = ["Advantage", "centred", "group_relative", "leave_one_out"]
+
 AdvantageFunction = Callable[[Group], Sequence[float | Sequence[Array]]]
 
 

@@ -15,6 +15,21 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     LossFunction = Callable[[Tensor, "MicroBatch"], Tensor | tuple[Tensor, dict[str, Tensor]]]
+else:
+    LossFunction = Callable  # `inspect.signature(Loss)` looks the name up
+
+__all__ = [
+    "Loss",
+    "MicroBatch",
+    "cispo",
+    "decoupled_ppo",
+    "gspo",
+    "masked_is",
+    "ppo",
+    "truncated_is",
+    "with_kl",
+    "with_reduction",
+]
 
 Need = Literal["rewards", "start_logprobs", "reference_logprobs", "entropy", "every_group"]
 Reduction = Literal["token_mean", "sequence_mean", "sum"]

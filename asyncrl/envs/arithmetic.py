@@ -3,6 +3,8 @@
 import random
 from typing import Any
 
+__all__ = ["word_problems"]
+
 _NAMES = ("Ada", "Ben", "Cleo", "Dev", "Eva", "Finn", "Gita", "Hugo", "Iris", "Jon")
 _THINGS = ("apples", "books", "coins", "eggs", "marbles", "pencils", "shells", "stamps")
 

@@ -56,8 +56,8 @@ class SingleTurn:
         self._settings_ = {"rewards": self._rewards.all, "prompt": self.prompt, "answer": answer_column}
 
     def check(self, row: Row) -> None:
-        for reward in self._rewards.all:
-            reward.check(self._shown(row))
+        if self._rewards.all:
+            self._rewards.check(self._shown(row))
 
     async def rollout(self, row: Row, policy: Policy) -> Score:
         await self._play(row, policy)

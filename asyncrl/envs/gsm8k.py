@@ -9,6 +9,8 @@ from asyncrl.data import columns
 from asyncrl.errors import ConfigError, brief
 from asyncrl.messages import Row, Trajectory
 
+__all__ = ["load", "reward", "score"]
+
 # A minus sign counts unless it joins two things, as in "10-3". A comma counts only before three digits.
 _NUMBER = r"(?:(?<![\w)])-)?(?:\\?\$)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 _ANY = re.compile(_NUMBER)

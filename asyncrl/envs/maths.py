@@ -8,6 +8,8 @@ from asyncrl.data import columns
 from asyncrl.errors import require
 from asyncrl.messages import Row
 
+__all__ = ["reward", "score"]
+
 
 def score(completion: str, answer: str | float) -> float:
     """1.0 if the completion's final answer equals `answer`: an expression, or a solution that marks one.

@@ -41,6 +41,10 @@ class Rewards:
         names = [reward.name for reward in self.all]
         self._names = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
 
+    def check(self, row: Row) -> None:
+        for reward in self.all:
+            reward._check(row)
+
     async def score(
         self, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages
     ) -> list[float | Parts | RewardError]:
@@ -71,7 +75,7 @@ class Rewards:
 
     async def close(self) -> None:
         for reward in self.all:
-            await reward.close()
+            await reward._close()
 
     async def _apply(
         self, reward: Reward, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages
@@ -82,7 +86,7 @@ class Rewards:
             return [result for [result] in singly]
         failed = f"the reward {reward.name}"
         try:
-            values = await reward(trajectories, row, prompt)
+            values = await reward._call(trajectories, row, prompt)
         except WorkerError as error:
             return [
                 RewardError(f"{failed} failed: {error.last_line}", str(error) * ("\n" in str(error)))

@@ -72,12 +72,12 @@ class Reward:
             "timeout": timeout,
         }
 
-    def check(self, row: Row) -> None:
+    def _check(self, row: Row) -> None:
         """A function with a `check(row)` attribute is asked about every row before the run."""
         if check := getattr(getattr(self._function, "function", self._function), "check", None):
             check(row)
 
-    async def __call__(self, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages) -> Any:
+    async def _call(self, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages) -> Any:
         """Whatever the function returns. Unless it is `per_group`, it is given a single trajectory."""
         arguments, named = self._arguments(trajectories, AnyCase(row), prompt)
         if self._workers is None:
@@ -90,7 +90,7 @@ class Reward:
             trajectory.info.update(info)
         return result
 
-    async def close(self) -> None:
+    async def _close(self) -> None:
         if self._workers:
             await self._workers.close()
 
