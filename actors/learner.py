@@ -199,7 +199,6 @@ class LearnerActor(Rank[Trainer]):
             if self._skipped == MAX_SKIPPED_STEPS:
                 raise RuntimeError(f"the gradient was not finite in {self._skipped} steps in a row")
             metrics = summarise([totals for rank in results for totals, _ in rank], len(updates))
-            metrics["loss/clipped"] = metrics["clip_fraction"]  # format 1 has it under this name too
             metrics |= {"entropy": entropy, "learner_peak_bytes": self._trainer.peak_memory()}
             return metrics | {"lr": lr, "grad_norm": grad_norm, "skipped": self._skipped > 0}
 

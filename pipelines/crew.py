@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -85,23 +85,23 @@ class Crew:
     async def add(self, model: str, lora: Lora, seed: int, state: Path | None, *, moments: bool) -> None:
         async with self._learner(None) as ranks:
             self._models[model] = None
-            await _on_all(rank.add(model, lora, seed, state, moments) for rank in ranks)
+            await together(*(rank.add(model, lora, seed, state, moments) for rank in ranks))
 
     async def compute(self, model: str, work: Pass) -> tuple[float, Array, Array]:
         shares = await asyncio.to_thread(work.share_out, self._placement.token_budget, len(self._rank_roles))
         async with self._learner(model) as ranks:
             pairs = zip(ranks, shares, strict=True)
             return work.gather(
-                await _on_all(r.compute(model, packs, work.loss, work.backward) for r, packs in pairs)
+                await together(*(r.compute(model, packs, work.loss, work.backward) for r, packs in pairs))
             )
 
     async def optim_step(self, model: str, adam: AdamParams) -> float:
         async with self._learner(model) as ranks:
-            return (await _on_all(rank.optim_step(model, adam) for rank in ranks))[0]
+            return float((await together(*(rank.optim_step(model, adam) for rank in ranks)))[0])
 
     async def save(self, model: str, folder: Path, *, state: bool) -> None:
         async with self._learner(model) as ranks:
-            await _on_all(rank.save(model, folder, state) for rank in ranks)
+            await together(*(rank.save(model, folder, state) for rank in ranks))
 
     async def remove(self, model: str) -> None:
         async with self._stepping:
@@ -161,16 +161,16 @@ class Crew:
         async with self._stepping:
             if model and (lost := self._models.get(model, "it could not be made")):
                 raise Missing(f"the model is lost: {lost}; make it anew from its last saved state")
+            if not (started := bool(self._ranks)):
+                self._check_restarts()
             try:
-                if not self._ranks:
-                    self._check_restarts()
+                if not started:
                     await self._start_ranks()
+                    started = True
                 yield self._ranks
-            except OSError as error:
-                raise OSError(_cause(error)) from None
-            except _GaveUp:
-                raise
             except Exception as error:
+                if started and isinstance(error, OSError):
+                    raise RunError(_cause(error)) from None
                 self._note(cause := f"the learner failed: {_cause(error)}")
                 self._models = {name: lost or cause for name, lost in self._models.items()}
                 await self._dismiss_ranks()
@@ -248,17 +248,9 @@ class Crew:
 
     def _check_restarts(self) -> None:
         if len(self._causes) > MAX_RESTARTS:
-            raise _GaveUp(
+            raise RunError(
                 f"the server has given up after {MAX_RESTARTS} restarts. The first cause: {self._causes[0]}"
             )
-
-
-class _GaveUp(RunError):
-    pass
-
-
-async def _on_all(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    return await together(*calls)
 
 
 def _cause(error: BaseException | None) -> str:

@@ -5,6 +5,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -39,7 +40,8 @@ class Service:
         while True:
             await asyncio.sleep(min(SWEEP_SECONDS, self._session_timeout))
             self.expire(time.monotonic())
-            await asyncio.to_thread(self.store.expire, time.time())
+            with suppress(OSError):  # sessions must go on expiring, whatever the disk does
+                await asyncio.to_thread(self.store.expire, time.time())
 
     async def close(self) -> None:
         """Waits for the training calls that were accepted."""

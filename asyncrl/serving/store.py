@@ -124,4 +124,5 @@ class Store:
     def expire(self, now: float) -> None:
         for saved in self.list():
             if saved.expires and saved.expires < now:
-                self.delete(saved.path)
+                with suppress(Missing, OSError):  # a client has just deleted it, or the next sweep will
+                    self.delete(saved.path)

@@ -36,6 +36,6 @@ def summarise(parts: Sequence[Totals], updates: int) -> dict[str, Any]:
         "logprob_gap_max": max(part.gap_max for part in parts),
         "logprob_gap_by_lag": {str(lag): gaps[lag] / counts[lag] for lag in sorted(counts)},
         "effective_sample_size": weight**2 / square / counts.total() if square else 0.0,
-        "clip_fraction": sums.pop("clipped", 0.0) / scored,
+        "clip_fraction": sums["clipped"] / scored,
         **{f"loss/{name}": total / scored for name, total in sums.items()},
     }
