@@ -33,7 +33,7 @@ class Workload(Struct, frozen=True):
         if self.data == "word-problems":
             rows = arithmetic.word_problems(1000)
         else:
-            rows = gsm8k.load() if self.data == "gsm8k" else load_rows(self.data)
+            rows = list(gsm8k.load() if self.data == "gsm8k" else load_rows(self.data))
         random.Random(0).shuffle(rows)
         real, count = (self.groups_per_step * steps for steps in (real_steps, real_steps + varying_steps))
         return [
