@@ -34,7 +34,13 @@ class Bench:
         self.lora = Lora(4, alpha=2) if variant == "lora" else None
         dtype = str(self.dtype).removeprefix("torch.")
         settings = EngineSettings(
-            model=folder, dtype=dtype, gpu=gpu, cache_bytes=1 << 28, options=options, lora=self.lora
+            model=folder,
+            dtype=dtype,
+            gpu=gpu,
+            cache_bytes=1 << 28,
+            options=options,
+            lora=self.lora,
+            sleeps=True,
         )
         self.engine = build_engine(kind, settings)
         self.start = load(folder).requires_grad_(False)
@@ -131,6 +137,18 @@ async def test_logprobs_are_those_of_the_tempered_model_after_large_updates(benc
     for prompt, sample in zip(prompts, samples, strict=True):
         assert bench.gaps(sample, prompt, temperature).max() < bench.tolerance / min(temperature, 1)
         assert sample.versions == ((bench.engine.version, len(sample.tokens)),)
+
+
+async def test_it_drains_before_it_sleeps_and_wakes_with_its_weights(bench):
+    await bench.update()
+    early = asyncio.create_task(bench.sample())
+    await asyncio.sleep(0)
+    await bench.engine.sleep()
+    assert early.done()
+    late = asyncio.create_task(bench.sample())
+    assert not (await asyncio.wait([late], timeout=0.1))[0]
+    await bench.engine.wake()
+    assert max(bench.gaps(sample).max() for sample in (await early, await late)) < bench.tolerance
 
 
 @pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=[VLLM, SLOW])])
