@@ -138,8 +138,12 @@ class Crew:
 
     async def _hand_to(self, side: Side) -> None:
         """Whoever fails here is dismissed, which frees the GPU too, and replaced in its own turn."""
-        for step in (self._move_engine, self._move_learner)[:: 1 if side == "training" else -1]:
-            await step(side)
+        if side == "training":
+            await self._move_engine(side)
+            await self._move_learner(side)
+        else:
+            await self._move_learner(side)
+            await self._move_engine(side)
 
     async def _move_engine(self, side: Side) -> None:
         if engine := self._engines.get(0):
@@ -236,9 +240,11 @@ class Crew:
         await asyncio.gather(*map(self._dismiss, ranks))
 
     async def _dismiss(self, actor: ServedGenerator | ServedRank) -> None:
-        with suppress(Exception):
-            await asyncio.wait_for(actor.close(), CLOSE_SECONDS)
-        self._host.kill(actor)
+        try:
+            with suppress(Exception):
+                await asyncio.wait_for(actor.close(), CLOSE_SECONDS)
+        finally:  # even for a caller that is cancelled, or it would keep its GPU
+            self._host.kill(actor)
 
     def _note(self, cause: str) -> None:
         self._causes.append(cause)
