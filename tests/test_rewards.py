@@ -222,6 +222,75 @@ async def test_workers_are_added_for_calls_that_wait(tmp_path):
     await pool.close()
 
 
+async def warm(pool):
+    """After many quick calls, its batches are large."""
+    await asyncio.gather(*(pool.call("quick", seconds=50) for _ in range(500)))
+    return pool
+
+
+async def test_quick_calls_do_not_take_a_turn_of_the_event_loop_each():
+    async def engine():
+        while True:
+            turns.append(time.sleep(0.005))  # noqa: ASYNC251
+            await asyncio.sleep(0)
+
+    turns, pool = [], await warm(Workers(str, 1))
+    busy = asyncio.create_task(engine())
+    assert await asyncio.gather(*(pool.call(n, seconds=50) for n in range(500))) == [*map(str, range(500))]
+    busy.cancel()
+    await pool.close()
+    assert len(turns) < 250
+
+
+async def test_a_hang_a_death_or_an_error_in_a_batch_costs_only_that_call(tmp_path):
+    def act(name):
+        with (tmp_path / "calls").open("a") as calls:
+            print(name, file=calls)
+        return {"hang": signal.pause, "die": lambda: os._exit(3), "raise": lambda: 1 / 0}.get(
+            name, name.upper
+        )()
+
+    for bad, cause in {"hang": "timed out", "die": "exit code 3", "raise": "ZeroDivisionError"}.items():
+        pool, names = await warm(Workers(act, 1)), ["a", "b", bad, "c", "d"]
+        (tmp_path / "calls").unlink()
+        results = await asyncio.gather(
+            *(pool.call(name, seconds=1) for name in names), return_exceptions=True
+        )
+        await pool.close()
+        assert cause in str(results.pop(2))
+        assert results == ["A", "B", "C", "D"]
+        assert (tmp_path / "calls").read_text().split() == names  # each ran once
+
+
+async def test_a_batch_that_turns_slow_is_shared_out(tmp_path):
+    def meet(name):
+        if name == "slow":
+            time.sleep(0.1)
+        elif name != "quick":
+            (tmp_path / name).touch()
+            while len(list(tmp_path.iterdir())) < 2:
+                time.sleep(0.01)
+        return os.getpid()
+
+    pool = await warm(Workers(meet, 2))
+    _, a, b = await asyncio.gather(*(pool.call(name, seconds=50) for name in ("slow", "a", "b")))
+    await pool.close()
+    assert a != b
+
+
+async def test_a_worker_that_died_while_idle_and_a_caller_that_gave_up_cost_no_call():
+    pool = Workers(lambda seconds: (time.sleep(seconds), os.getpid())[1], 1)
+    os.kill(first := await pool.call(0, seconds=50), signal.SIGKILL)
+    assert gone(first)
+    second = await pool.call(0, seconds=50)
+    for seconds in (0.3, 100):  # the first is left to finish, and the second never begins
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(pool.call(seconds, seconds=200), 0.01)
+    assert await pool.call(0, seconds=50) == second != first
+    await pool.close()
+    assert workers() == []
+
+
 @pytest.mark.parametrize(
     ("completion", "answer", "expected"),
     [

@@ -1,0 +1,141 @@
+"""Sharing calls out among workers. One that overruns or dies is killed and replaced."""
+
+import asyncio
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+from msgspec import Struct
+
+from asyncrl.background import Background
+from asyncrl.queues import Signal
+from asyncrl.workers.process import Worker, WorkerError
+
+GROW_SECONDS = 0.25  # a call that has waited this long for a worker starts another
+MAX_BATCH = 64
+
+
+class StartError(WorkerError):
+    """The function could not be sent to a worker."""
+
+
+class _Call(Struct, frozen=True):
+    request: bytes
+    seconds: float
+    since: float
+    answer: asyncio.Future[bytes]
+
+    def settle(self, answer: bytes | Exception) -> None:
+        if self.answer.done():  # its caller has given up
+            return
+        if isinstance(answer, Exception):
+            self.answer.set_exception(answer)
+        else:
+            self.answer.set_result(answer)
+
+
+class Workers:
+    """Calls `function` on the main thread of one of up to `limit` processes, which start as needed.
+
+    Quick calls travel in batches. One at a time, each would take a turn of the event loop, and beside a
+    busy engine a turn is far longer than the call.
+    """
+
+    def __init__(self, function: Callable[..., Any], limit: int) -> None:
+        self._function, self._limit = function, limit
+        self._reset()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workers, (self._function, self._limit)
+
+    def _reset(self) -> None:
+        self._workers: set[Worker] = set()
+        self._waiting: deque[_Call] = deque()
+        self._batch_size = 1
+        self._changed = Signal()
+        self._tasks = Background()
+        self._growing: asyncio.Task[None] | None = None
+
+    async def call(self, *arguments: Any, seconds: float) -> Any:
+        """The deadline counts from when a worker begins the call.
+
+        A caller that gives up leaves the worker to finish: starting another would cost more.
+        """
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append(_Call(cloudpickle.dumps(arguments), seconds, time.monotonic(), answer))
+        if self._growing is None or self._growing.done():
+            self._growing = self._tasks.start(self._grow())
+        self._changed.fire()
+        return pickle.loads(await answer)
+
+    async def start(self) -> None:
+        """See that a worker is ready."""
+        if not self._workers:
+            await self._add_worker()
+
+    async def close(self) -> None:
+        """It can be used again afterwards, on any event loop."""
+        await self._tasks.close()
+        for worker in self._workers:
+            await worker.kill()
+        for call in self._waiting:
+            call.answer.cancel()
+        self._reset()
+
+    def _first(self) -> _Call | None:
+        while self._waiting and self._waiting[0].answer.done():
+            self._waiting.popleft()
+        return self._waiting[0] if self._waiting else None
+
+    async def _grow(self) -> None:
+        """Waits for a call that no worker has taken, and for room for one more."""
+        while True:
+            call = await self._changed.until(
+                lambda: self._first() if len(self._workers) < self._limit else None
+            )
+            if self._workers and (patience := call.since + GROW_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(patience)
+                continue
+            try:
+                await self._add_worker()
+            except StartError as error:
+                if first := self._first():
+                    first.settle(error)
+
+    async def _add_worker(self) -> None:
+        try:
+            worker = await Worker.start(self._function)
+        except Exception as error:
+            raise StartError(f"its worker process could not start: {error}") from error
+        self._workers.add(worker)
+        self._tasks.start(self._feed(worker))
+
+    async def _feed(self, worker: Worker) -> None:
+        """Waits for calls, for as long as the worker lives."""
+        try:
+            while await self._changed.until(self._first) and worker.alive:
+                await self._run_batch(worker)
+        finally:
+            await worker.kill()
+            self._workers.discard(worker)
+            self._changed.fire()
+
+    async def _run_batch(self, worker: Worker) -> None:
+        """Batches double while they are quick. After a slow call or a death, the rest go back in line."""
+        batch: deque[_Call] = deque()
+        while len(batch) < self._batch_size and self._first():
+            batch.append(self._waiting.popleft())
+        size, quick = len(batch), True
+        try:
+            worker.send([(call.request, call.seconds) for call in batch])
+            while batch and quick:
+                answer, quick = await worker.answer(batch[0].seconds)
+                batch.popleft().settle(answer)
+        finally:
+            self._batch_size = min(MAX_BATCH, max(self._batch_size, 2 * size)) if quick else 1
+            if batch:
+                self._waiting.extendleft(reversed(batch))
+                self._changed.fire()
