@@ -1,5 +1,6 @@
 """LoRA adapters on peft. Their tensors go by the names that they have in PEFT's files."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -79,6 +80,11 @@ def write(folder: Path, config: Any, weights: Mapping[str, Tensor]) -> None:
     config.save_pretrained(folder)
     copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
     save_file(copies, folder / WEIGHTS_FILE)
+
+
+def read_config(folder: str) -> Any:
+    """As plain JSON, which spares an engine the import of peft."""
+    return json.loads(Path(folder, "adapter_config.json").read_bytes())
 
 
 def merged(name: str, base: Tensor, adapter: Mapping[str, Tensor], lora: Lora) -> tuple[str, Tensor]:

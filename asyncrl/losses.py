@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from msgspec import Struct
 
+from asyncrl import ratios
 from asyncrl.errors import require, require_choice, require_positive
 
 if TYPE_CHECKING:
@@ -125,36 +126,42 @@ def with_reduction(loss: Loss, reduction: Reduction | float) -> Loss:
 
 
 def _ppo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, cap: float) -> Result:
-    return _clipped(_ratio(logprobs, batch.sampler_logprobs), batch.advantages, low, high, cap)
+    return ratios.clipped(
+        ratios.of_tokens(logprobs, batch.sampler_logprobs), batch.advantages, low, high, cap
+    )
 
 
 def _masked_is(
     logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, floor: float, cap: float
 ) -> Result:
-    losses, metrics = _clipped(_ratio(logprobs, batch.start_logprobs), batch.advantages, low, high)
-    weights = _ratio(batch.start_logprobs, batch.sampler_logprobs)
+    losses, metrics = ratios.clipped(
+        ratios.of_tokens(logprobs, batch.start_logprobs), batch.advantages, low, high
+    )
+    weights = ratios.of_tokens(batch.start_logprobs, batch.sampler_logprobs)
     outside = (weights < floor) | (weights > cap)
     return losses * weights.masked_fill(outside, 0), {"clipped": metrics["clipped"] | outside}
 
 
 def _truncated_is(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, cap: float) -> Result:
-    losses, metrics = _clipped(_ratio(logprobs, batch.start_logprobs), batch.advantages, low, high)
-    weights = _ratio(batch.start_logprobs, batch.sampler_logprobs)
+    losses, metrics = ratios.clipped(
+        ratios.of_tokens(logprobs, batch.start_logprobs), batch.advantages, low, high
+    )
+    weights = ratios.of_tokens(batch.start_logprobs, batch.sampler_logprobs)
     return losses * weights.clamp(max=cap), {"clipped": metrics["clipped"] | (weights > cap)}
 
 
 def _cispo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> Result:
-    ratio = _ratio(logprobs.detach(), batch.sampler_logprobs)
+    ratio = ratios.of_tokens(logprobs.detach(), batch.sampler_logprobs)
     weights = ratio.clamp(low, high)
     return -weights * batch.advantages * logprobs, {"clipped": weights != ratio}
 
 
 def _gspo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> Result:
     assert batch.start_logprobs is not None
-    ratio = _sequence_ratio(
+    ratio = ratios.of_sequences(
         logprobs, batch.start_logprobs, batch.boundaries, logprobs.new_ones(len(logprobs))
     )
-    return _clipped(ratio, batch.advantages, low, high)
+    return ratios.clipped(ratio, batch.advantages, low, high)
 
 
 def _with_kl(logprobs: Tensor, batch: MicroBatch, *, inner: LossFunction, weight: float) -> Result:
@@ -164,28 +171,6 @@ def _with_kl(logprobs: Tensor, batch: MicroBatch, *, inner: LossFunction, weight
     difference = (batch.reference_logprobs - logprobs).clamp(max=20)
     kl = difference.expm1() - difference
     return losses + weight * kl, metrics | {"kl": kl}
-
-
-def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float, cap: float | None = None) -> Result:
-    clipped = ratio.clamp(max=high).where(advantages >= 0, ratio.clamp(low, cap))
-    return -advantages * clipped, {"clipped": clipped != ratio}
-
-
-def _sequence_ratio(logprobs: Tensor, against: Tensor, boundaries: Tensor, mask: Tensor) -> Tensor:
-    """The geometric mean of each sequence's ratios under `mask`, at each of its tokens."""
-    lengths = boundaries.diff()
-    owners = (lengths.new_ones(len(lengths)).cumsum(0) - 1).repeat_interleave(lengths)
-    zeros = logprobs.new_zeros(len(lengths))
-    sums = zeros.index_add(0, owners, (logprobs.detach() - against) * mask)
-    means = sums / zeros.index_add(0, owners, mask).clamp(min=1)
-    # Its value is the sequence's and its gradient the token's own, so advantages may differ by token.
-    return _ratio(means[owners] + logprobs, logprobs.detach())
-
-
-def _ratio(logprobs: Tensor | None, against: Tensor | None) -> Tensor:
-    assert logprobs is not None and against is not None
-    # Clamped before exp, which would overflow and turn a zero advantage into NaN.
-    return (logprobs - against).clamp(max=20).exp()
 
 
 def _check_bounds(*pairs: tuple[float, float]) -> None:

@@ -1,6 +1,5 @@
 """Adapters in numbered slots, for the transformers engine. Each row of a batch may use another."""
 
-import json
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from asyncrl.adapters import PREFIX, WEIGHTS_FILE
+from asyncrl.adapters import PREFIX, WEIGHTS_FILE, read_config
 
 
 class SlottedAdapters:
@@ -22,7 +21,7 @@ class SlottedAdapters:
         self._hooked: set[str] = set()
 
     def load(self, slot: int, folder: str) -> None:
-        config = json.loads(Path(folder, "adapter_config.json").read_bytes())
+        config = read_config(folder)
         stored = load_file(Path(folder, WEIGHTS_FILE))
         pairs = {}
         for name in stored:

@@ -2,13 +2,12 @@
 
 import asyncio
 import itertools
-import json
 import math
 import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
@@ -30,6 +29,7 @@ from asyncrl import adapters, models
 from asyncrl.chat import Chat, load_tokenizer
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.engines.gate import Gate
+from asyncrl.engines.vllm_worker import EXPERTS_BY_NAME, WorkerExtension
 from asyncrl.errors import ConfigError, require
 from asyncrl.messages import Array, Sampling, merge_spans
 from asyncrl.queues import Signal
@@ -39,7 +39,6 @@ from asyncrl.weights.receive import receive
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Requests name no folder that exists, so vLLM could never quietly read an old adapter again.
 _LOADED = "/asyncrl/has/loaded/this/adapter"
-_EXPERTS_BY_NAME = ("qwen2_moe", "qwen3_moe", "olmoe")  # whose experts `_as_stored` knows how to name
 
 
 class VllmEngine:
@@ -205,7 +204,7 @@ class _Adapter:
             self._config = adapters.attach(model, settings.lora, torch.float32)
             self.shapes, rank = models.shapes(adapters.tensors(model)), settings.lora.rank
         else:
-            rank = json.loads(Path(settings.adapter or "", "adapter_config.json").read_bytes())["r"]
+            rank = adapters.read_config(settings.adapter or "")["r"]
         _enable_lora(arguments, rank, slots=1)
         self.request = LoRARequest("live", 1, _LOADED)
 
@@ -237,49 +236,9 @@ def _enable_lora(arguments: AsyncEngineArgs, rank: int, slots: int) -> None:
 def _full_shapes(settings: EngineSettings) -> dict[str, tuple[int, ...]]:
     model = models.skeleton(settings.model, torch.float32, settings.options)
     shapes = models.parameter_shapes(model)
-    known = model.config.model_type in _EXPERTS_BY_NAME or not any(".experts." in name for name in shapes)
+    known = model.config.model_type in EXPERTS_BY_NAME or not any(".experts." in name for name in shapes)
     require(known, f"asyncrl cannot send the experts of {type(model).__name__} to vLLM; train it with LoRA")
     return shapes
-
-
-def _as_stored(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    """transformers stacks a layer's experts. vLLM reads them singly, as checkpoints have them."""
-    for name, tensor in tensors:
-        layer, stacked, kind = name.partition(".experts.")
-        if not stacked or tensor.ndim != 3:
-            yield name, tensor
-            continue
-        kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-        for number, expert in enumerate(tensor):
-            for part, weight in zip(kinds, expert.chunk(len(kinds)), strict=True):
-                yield f"{layer}.experts.{number}.{part}.weight", weight
-
-
-class WorkerExtension:
-    """vLLM mixes this into each of its workers."""
-
-    def asyncrl_load(self: Any, encoded: str) -> float:
-        began = time.monotonic()
-        _load(self, _as_stored(receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank)))
-        return time.monotonic() - began
-
-
-def _load(worker: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
-    config, model = worker.vllm_config.model_config, worker.get_model()
-    if worker.device.type == "cuda" and not config.is_moe and config.quantization is None:
-        with torch.no_grad():
-            model.load_weights(tensors)  # these kernels read the weights as they are
-        return
-    worker.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
-    if worker.device.type != "cpu":
-        return
-    for layer in model.modules():  # it leaves experts unpacked, and their kernel would misread them
-        if hasattr(layer, "w13_weight"):
-            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
-    if getattr(config.hf_text_config, "tie_word_embeddings", False):
-        # It passes over a tied head, which would go on sampling from its packed copy of version 0.
-        head = getattr(model, "lm_head", None) or model.model.embed_tokens
-        head.quant_method.process_weights_after_loading(head)
 
 
 def _arguments(settings: EngineSettings) -> AsyncEngineArgs:
@@ -300,7 +259,7 @@ def _arguments(settings: EngineSettings) -> AsyncEngineArgs:
         dtype=str(models.compute_dtype(settings.dtype, device)).removeprefix("torch."),
         generation_config="vllm",
         logprobs_mode="processed_logprobs",
-        worker_extension_cls=f"{__name__}.{WorkerExtension.__name__}",
+        worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
     )
 
 

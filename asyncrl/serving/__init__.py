@@ -1,1 +1,1 @@
-"""A front that speaks the Tinker SDK's protocol. Only `protobuf` and `routes` need the SDK installed."""
+"""A front that speaks the Tinker SDK's protocol. `protobuf` takes its schema from the SDK."""

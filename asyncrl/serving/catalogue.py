@@ -35,7 +35,7 @@ def training_run(service: Service, model_id: str) -> Json:
     saved = service.store.list(model_id)
     if not saved:
         raise Missing(f"{model_id} has saved no checkpoint")
-    newest = {kind: checkpoint(each) for each in reversed(saved) for kind in [each.path.split("/")[3]]}
+    newest = {each.path.split("/")[-2]: checkpoint(each) for each in reversed(saved)}  # by kind
     return {
         "training_run_id": model_id,
         "base_model": saved[0].base_model,
