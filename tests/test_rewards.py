@@ -291,6 +291,15 @@ async def test_a_worker_that_died_while_idle_and_a_caller_that_gave_up_cost_no_c
     assert workers() == []
 
 
+def test_a_pool_that_was_not_closed_works_on_the_next_event_loop():
+    async def use():
+        return [await asyncio.wait_for(pool.call(n, seconds=20), 20) for n in range(3)]
+
+    pool = Workers(str, 1)
+    assert asyncio.run(use()) == asyncio.run(use()) == ["0", "1", "2"]
+    assert workers() == []
+
+
 @pytest.mark.parametrize(
     ("completion", "answer", "expected"),
     [

@@ -59,20 +59,25 @@ class Workers:
         self._tasks = Background()
         self._growing: asyncio.Task[None] | None = None
 
+    def _open(self) -> None:
+        if self._growing is None or self._growing.done():  # an event loop's end takes the workers with it
+            self._reset()
+            self._growing = self._tasks.start(self._grow())
+
     async def call(self, *arguments: Any, seconds: float) -> Any:
         """The deadline counts from when a worker begins the call.
 
         A caller that gives up leaves the worker to finish: starting another would cost more.
         """
+        self._open()
         answer = asyncio.get_running_loop().create_future()
         self._waiting.append(_Call(cloudpickle.dumps(arguments), seconds, time.monotonic(), answer))
-        if self._growing is None or self._growing.done():
-            self._growing = self._tasks.start(self._grow())
         self._changed.fire()
         return pickle.loads(await answer)
 
     async def start(self) -> None:
         """See that a worker is ready."""
+        self._open()
         if not self._workers:
             await self._add_worker()
 
