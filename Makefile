@@ -14,7 +14,7 @@ test-vllm: setup-vllm  ## the tests that need vLLM, on a CPU build of it
 	$(VLLM_BIN)/pytest -m "vllm and not slow"
 
 test-slow: setup setup-vllm  ## needs the laptop preset's model in the cache, as `make run` leaves it
-	$(BIN)/python -m pip install --quiet "tinker-cookbook[math-rl]"
+	$(BIN)/python -m pip install --quiet "ray[default]" "tinker-cookbook[math-rl]"
 	$(BIN)/pytest -m "slow and not vllm"
 	$(VLLM_BIN)/pytest -m "slow and vllm"
 

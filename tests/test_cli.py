@@ -66,6 +66,7 @@ def call(command, folder, **env):
         ("--reward reward.py:other", None, "no function named other"),
         ("--reward nowhere.py:score", None, "does not exist"),
         ("--out data.jsonl/run", None, "cannot write to"),
+        ("--out runtime_resources/working_dir_files/_ray_pkg_0/run", None, "which Ray may delete"),
         ("", b"", "has no rows"),
         ("", b'{"text": "a"}', "no 'prompt' or 'question' column; it has 'text'"),
         ("", b'{"prompt": "a"}', "no 'answer' column"),
