@@ -268,6 +268,36 @@ def test_recomputing_and_offloading_change_nothing(tiny, architecture):
     assert results[0] == pytest.approx(results[1], rel=1e-4)
 
 
+def test_one_rank_saves_and_loads_without_a_collective(tiny, tmp_path, recwarn):
+    with trainer_for(tiny()) as trainer:
+        trainer.save(str(tmp_path))
+        expected = three_steps(trainer, 1000)
+        before = torch.distributed.group.WORLD._get_sequence_number_for_group()
+        trainer.load(str(tmp_path))
+        trainer.save(str(tmp_path / "again"))
+        assert torch.distributed.group.WORLD._get_sequence_number_for_group() == before
+        assert three_steps(trainer, 1000) == pytest.approx(expected)
+    assert not [warning for warning in recwarn if "distributed" in str(warning.message)]
+
+
+@pytest.mark.gpu
+def test_a_step_gives_back_a_cache_that_has_outgrown_its_use(tiny):
+    def step():
+        trainer.forward_backward(packs_for("uneven"), ppo())
+        trainer.optim_step(1e-3, None)
+        return torch.cuda.memory_reserved() >> 20
+
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    with trainer_for(tiny(), gpu=True) as trainer:
+        torch.empty(1024 << 20, dtype=torch.uint8, device="cuda")
+        assert step() >= 1024
+        for mib in (1100, 1200):  # neither fits the block before it
+            torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+        assert torch.cuda.memory_reserved() >> 20 > 3000
+        assert step() < 1500
+
+
 def test_ranks_skip_a_bad_gradient_together_and_a_tied_head_stays_tied(tiny, two_ranks):
     results, out = two_ranks
     assert all(math.isnan(rank["poisoned norm"]) for rank in results)

@@ -1,5 +1,6 @@
 """One rank of the learner: fp32 master weights under FSDP2, computed in the engine's dtype."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +18,7 @@ from asyncrl.losses import Loss, MicroBatch
 from asyncrl.messages import Array
 from asyncrl.training import TrainerSettings
 from asyncrl.training.attention import has_flash, to_device
+from asyncrl.training.cache import trim_cache
 from asyncrl.training.export import export
 from asyncrl.training.optimizer import Adam, Optimizer, local
 from asyncrl.training.packing import Datum, Pack, pack_for_ranks
@@ -86,7 +88,9 @@ class FsdpTrainer:
         return sums.totals()
 
     def optim_step(self, lr: float, max_grad_norm: float | None) -> float:
-        return self._optimizer.step(lr, max_grad_norm)
+        norm = self._optimizer.step(lr, max_grad_norm)
+        trim_cache(self._device)
+        return norm
 
     def peak_memory(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self._settings.gpu else None
@@ -165,8 +169,10 @@ class FsdpTrainer:
 
 
 def _on_every_rank(operation: Callable[..., Any], state: dict[str, Any], folder: str) -> None:
+    """A single rank does without collectives. Its first would start NCCL, which needs room on the GPU."""
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # what torch makes of `no_dist`
     try:
-        operation(state, checkpoint_id=folder)
+        operation(state, checkpoint_id=folder, no_dist=dist.get_world_size() == 1)
     except dcp.CheckpointException as error:  # not an Exception, so it would pass every handler
         raise OSError(f"the checkpoint in {folder} failed: {error}") from None
 
