@@ -10,6 +10,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from asyncrl.engines import MAX_ENGINES_PER_GPU
+
 WINDOW = 20  # steps
 SATURATED = 0.85  # a part this busy can do no more
 QUEUEING = 0.6  # groups that queue do so for a stage that is at least this busy
@@ -30,6 +32,9 @@ class Bottleneck:
         """`settings` are the run's, as in run.json."""
         placement = (settings or {}).get("placement", {})
         self._must_take_turns = placement.get("why_turns") is not None  # whatever the bound is
+        sharing = 0 < placement.get("generator_gpus", 0) < 1
+        self._crowded = sharing and placement["generators"] >= MAX_ENGINES_PER_GPU
+        self._has_lora = any(node.get("lora") for node in (settings or {}).get("nodes", {}).values())
         self._lines: deque[Mapping[str, Any]] = deque(maxlen=window)
         for line in lines:
             self.add(line)
@@ -99,14 +104,17 @@ class Bottleneck:
             return "the engine", "lower --max-new-tokens, or give it a GPU of its own"
         if kind == "engine" and not in_turns and busy < SATURATED:
             return "the engine", f"raise {ahead} to keep it busy, and then --generators"
+        if kind == "engine" and self._crowded:
+            return "the engine", "lower --max-new-tokens, since more engines on one GPU would not help"
+        lora = "lower --lora-rank" if self._has_lora else "try --lora-rank"
         return {
-            "learner": ("the learner", "raise --learners if you have the GPUs, or try --lora-rank"),
+            "learner": ("the learner", f"raise --learners if you have the GPUs, or {lora}"),
             "engine": ("the engine", "raise --generators if there is room, or lower --max-new-tokens"),
             "reward": ("the reward", f"raise Reward(workers=), or if it is async, {faster}"),
             "environment": ("the environment", faster),
             "queues": ("the passing of groups between actors", "raise --groups-per-step, or free some cores"),
             "straggler": ("the slowest group", "raise --max-staleness, or set --on-stale drop"),
-            "weights": ("the transfer of weights", "try --lora-rank, or raise --groups-per-step"),
+            "weights": ("the transfer of weights", f"{lora}, or raise --groups-per-step"),
             "evaluation": ("evaluation", "raise --eval-every, or evaluate on fewer rows"),
             "saving": ("saving", "raise --checkpoint-every or --export-every"),
             "data": ("the iterator of rows", "make it faster, or give Buffer a list"),

@@ -68,7 +68,7 @@ class Driver:
             await asyncio.gather(*self._calls, return_exceptions=True)
 
     async def _play(self, on_ready: Callable[[], None]) -> None:
-        self._progress.phase("starting the actors and loading the model", list(self._cast.actors))
+        self._progress.phase("loading the model", list(self._cast.actors))
         await together(*map(self._start, self._cast.actors))
         on_ready()
         self._running = True

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from asyncrl.actors import Generator, Learner
 from asyncrl.actors.learner import objective
-from asyncrl.engines import EngineSettings
+from asyncrl.engines import MAX_ENGINES_PER_GPU, EngineSettings
 from asyncrl.errors import ConfigError, require
 from asyncrl.pipelines.hub import ModelShape
 from asyncrl.pipelines.memory import MIN_CACHE_TOKENS, Memory, TooLarge
@@ -17,7 +17,6 @@ from asyncrl.training import TrainerSettings
 
 CPU_TOKEN_BUDGET = 1024
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
-MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more only take turns
 ROOMY_CACHE_TOKENS = 98_304  # one more engine is added only if each gets this many
 TURNS = {"auto": None, "always": True, "never": False}  # a flag's words for `take_turns`
 _ASKED = "as asked"

@@ -50,9 +50,8 @@ class View:
         self._rewards.clear()
         for line in earlier:
             self.add(line, now)
-        self._bottleneck = Bottleneck(
-            settings=settings
-        )  # without the earlier steps, whose settings may differ
+        # Without the earlier steps, whose settings may differ.
+        self._bottleneck = Bottleneck(settings=settings)
 
     def add(self, line: Line, now: float) -> None:
         self._recent.append(line)

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from asyncrl import Evaluation, SingleTurn, timers
+from asyncrl import Evaluation, Lora, SingleTurn, timers
 from asyncrl.actors import Generator, Learner, Map
 from asyncrl.bottleneck import Bottleneck
 from asyncrl.describe import describe
@@ -160,6 +160,18 @@ def test_an_idle_engine_needs_more_work_before_more_engines():
     idle = {"busy_seconds": {"engine": 0.5}}
     assert "raise --max-staleness" in Bottleneck([line(2, 0.5, **idle)]).verdict.sentence
     assert "raise Buffer(run_ahead=)" in Bottleneck([line(2, 0.5, run_ahead=1, **idle)]).verdict.sentence
+
+
+@pytest.mark.parametrize(("engines", "gpus", "more"), [(4, 0.2, False), (2, 0.33, True), (4, 1, True)])
+def test_no_more_engines_are_suggested_for_a_gpu_that_has_enough(engines, gpus, more):
+    settings = {"placement": {"generators": engines, "generator_gpus": gpus}}
+    assert ("--generators" in Bottleneck([line(2, 0.5)], settings=settings).verdict.sentence) == more
+
+
+@pytest.mark.parametrize(("lora", "advice"), [(None, "try --lora-rank"), (Lora(), "lower --lora-rank")])
+def test_lora_is_not_suggested_to_a_run_that_has_it(lora, advice):
+    settings = {"nodes": {"learner": describe(Learner("model", lora=lora))}}
+    assert advice in Bottleneck([line(2, 1)], settings=settings).verdict.sentence
 
 
 def test_the_verdict_forgets_the_first_step_and_follows_a_change():

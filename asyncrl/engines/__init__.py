@@ -11,6 +11,8 @@ from asyncrl.lora import Lora
 from asyncrl.messages import Array, Finish, Sampling, Spans
 from asyncrl.weights import Device, Weights
 
+MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more only take turns
+
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
     model: str
