@@ -103,7 +103,8 @@ class Bottleneck:
         if kind == "engine" and self._must_take_turns:  # which allows only one
             return "the engine", "lower --max-new-tokens, or give it a GPU of its own"
         if kind == "engine" and not in_turns and busy < SATURATED:
-            return "the engine", f"raise {ahead} to keep it busy, and then --generators"
+            then = "" if self._crowded else ", and then --generators"
+            return "the engine", f"raise {ahead} to keep it busy{then}"
         if kind == "engine" and self._crowded:
             return "the engine", "lower --max-new-tokens, since more engines on one GPU would not help"
         lora = "lower --lora-rank" if self._has_lora else "try --lora-rank"

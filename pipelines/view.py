@@ -78,7 +78,7 @@ class View:
         for (phase, began), ended in zip(self._phases, ends, strict=False):
             yield Text(f"{_duration(ended - began):>9}  {phase}", "dim")
         phase, began = self._phases[-1]
-        waits = f": waiting for {inert(', '.join(self.starting))}" if self.starting else ""
+        waits = f": waiting for {inert(_counted(self.starting))}" if self.starting else ""
         yield Text.assemble(f"{_duration(now - began):>9}  ", (phase, "bold"), waits)
 
     def _progress(self, width: int, now: float, glyphs: str) -> Text:
@@ -191,6 +191,14 @@ def _curve(values: list[float], size: int, heights: str) -> tuple[str, str]:
     low, high = min(means), max(means)
     levels = (round((mean - low) / (high - low or 1) * (len(heights) - 1)) for mean in means)
     return "".join(heights[level] for level in levels), f"  {low:.3g} to {high:.3g}"
+
+
+def _counted(actors: Sequence[str]) -> str:
+    """A node's replicas are counted, since their names would not fit."""
+    nodes: dict[str, list[str]] = {}
+    for actor in actors:
+        nodes.setdefault(actor.partition("[")[0], []).append(actor)
+    return ", ".join(f"{node} x{len(each)}" if each[1:] else each[0] for node, each in nodes.items())
 
 
 def _duration(seconds: float) -> str:

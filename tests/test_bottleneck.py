@@ -165,7 +165,9 @@ def test_an_idle_engine_needs_more_work_before_more_engines():
 @pytest.mark.parametrize(("engines", "gpus", "more"), [(4, 0.2, False), (2, 0.33, True), (4, 1, True)])
 def test_no_more_engines_are_suggested_for_a_gpu_that_has_enough(engines, gpus, more):
     settings = {"placement": {"generators": engines, "generator_gpus": gpus}}
-    assert ("--generators" in Bottleneck([line(2, 0.5)], settings=settings).verdict.sentence) == more
+    for busy in (0.5, 1):
+        verdict = Bottleneck([line(2, 0.5, busy_seconds={"engine": busy})], settings=settings).verdict
+        assert ("--generators" in verdict.sentence) == more
 
 
 @pytest.mark.parametrize(("lora", "advice"), [(None, "try --lora-rank"), (Lora(), "lower --lora-rank")])

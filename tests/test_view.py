@@ -43,6 +43,8 @@ def test_start_up_shows_each_phase_and_who_is_not_ready():
     view.enter("loading", ["learner", "generator[1]"], 5)
     shown = [line.strip() for line in screen(view, now=70).splitlines()]
     assert shown == ["0:05  starting Ray", "1:05  loading: waiting for learner, generator[1]"]
+    view.starting = ["learner", *(f"generator[{n}]" for n in range(8))]
+    assert screen(view, now=70).strip().endswith("waiting for learner, generator x8")
 
 
 @pytest.mark.parametrize("width", [40, 80, 160])
