@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from asyncrl.actors.stacks import stacks
+from asyncrl.utils.stacks import stacks
 
 if TYPE_CHECKING:
     from asyncrl.actors.broadcaster import BroadcasterActor
     from asyncrl.actors.buffer import BufferActor
     from asyncrl.actors.generator import GeneratorActor
     from asyncrl.actors.learner import LearnerActor
-    from asyncrl.actors.outlet import Outlet
-    from asyncrl.messages import Group
-    from asyncrl.queues import Depths
+    from asyncrl.actors.router import Outlet
+    from asyncrl.types import Group
+    from asyncrl.utils.queues import Depths
     from asyncrl.wire import Parcel
 
 Cargo = Literal["leases", "groups", "batches", "weights"]

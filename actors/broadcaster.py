@@ -7,8 +7,8 @@ from typing import ClassVar, get_args
 
 from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, together
 from asyncrl.errors import require_choice
-from asyncrl.evaluation import Pins
-from asyncrl.queues import Signal
+from asyncrl.scheduling.evaluation import Pins
+from asyncrl.utils.queues import Signal
 from asyncrl.weights import Collective, Layout, Transport, Weights, choose_transport
 
 

@@ -9,16 +9,16 @@ from typing import Any, ClassVar, Literal, get_args
 from msgspec import structs
 
 from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Port, calm_the_collector
-from asyncrl.checkpoints import Checkpoint
 from asyncrl.data import Source
-from asyncrl.desk import Desk, Work
 from asyncrl.errors import RunError, require, require_choice, require_count
-from asyncrl.evaluation import Evaluation, Pins
-from asyncrl.ledger import OnStale
-from asyncrl.messages import Sampling
-from asyncrl.queues import Depths, Signal
-from asyncrl.records import SavedDesk, sample_line
-from asyncrl.runfolder import Log, RunFolder
+from asyncrl.scheduling.evaluation import Evaluation, Pins
+from asyncrl.scheduling.ledger import OnStale
+from asyncrl.scheduling.scheduler import Desk, Work
+from asyncrl.scheduling.state import SavedDesk, sample_line
+from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.run_folder import Log, RunFolder
+from asyncrl.types import Sampling
+from asyncrl.utils.queues import Depths, Signal
 from asyncrl.wire import Batch, Grant, Parcel
 
 News = tuple[str, Any]  # a line of the "metrics" or the "evals", a step's "samples", or a "warning"

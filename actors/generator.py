@@ -7,17 +7,17 @@ from contextlib import asynccontextmanager, closing
 from typing import Any, ClassVar
 
 from asyncrl.actors.base import Cargo, Node, PeerLost, Peers, Port, together
-from asyncrl.actors.outlet import Outlet
-from asyncrl.actors.sampler import Sampler
-from asyncrl.endpoint import Endpoints
+from asyncrl.actors.engine_base import Sampler
+from asyncrl.actors.router import Outlet
 from asyncrl.engines import EngineFactory, EngineSettings
 from asyncrl.envs import Env, Rollout
 from asyncrl.envs.base import check_env
 from asyncrl.errors import require, require_choice, require_count, require_positive
-from asyncrl.policy import Limits
-from asyncrl.queues import Queue, Signal
-from asyncrl.rollout import GroupRollout, Setting
-from asyncrl.sharedfile import SharedFile
+from asyncrl.rollout.group import GroupRollout, Setting
+from asyncrl.rollout.openai_endpoint import Endpoints
+from asyncrl.rollout.policy import Limits
+from asyncrl.utils.queues import Queue, Signal
+from asyncrl.utils.shared_file import SharedFile
 from asyncrl.weights import Device, Layout, Spool, Weights
 
 # Options on which the learner's logprobs and the weight updates depend.

@@ -12,22 +12,22 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from msgspec import structs
 
 from asyncrl.actors.base import Cargo, Node, PeerLost, Peers, together
-from asyncrl.actors.rank import Rank
+from asyncrl.actors.trainer_base import Rank
 from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
-from asyncrl.checkpoints import Checkpoint
+from asyncrl.config.lora import Lora
+from asyncrl.config.lr_schedules import SCHEDULES, Schedule, rate_at
 from asyncrl.errors import require, require_choice, require_count, require_positive
-from asyncrl.evaluation import Pins
-from asyncrl.lora import Lora
 from asyncrl.losses import Loss, ppo
-from asyncrl.messages import Array
-from asyncrl.queues import Signal
-from asyncrl.runfolder import RunFolder
-from asyncrl.schedules import SCHEDULES, Schedule, rate_at
-from asyncrl.seeds import derive_seed
+from asyncrl.scheduling.evaluation import Pins
+from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.run_folder import RunFolder
 from asyncrl.training import Trainer, TrainerFactory, TrainerSettings, build_trainer
 from asyncrl.training.batching import Truncation
+from asyncrl.training.metrics import Totals, summarise
 from asyncrl.training.step import Recipe, Share
-from asyncrl.training.totals import Totals, summarise
+from asyncrl.types import Array
+from asyncrl.utils.queues import Signal
+from asyncrl.utils.seeds import derive_seed
 from asyncrl.weights import Collective, Device, Ipc
 from asyncrl.wire import Batch
 

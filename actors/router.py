@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 from asyncrl.actors.base import Inbox, PeerLost, Peers, together
-from asyncrl.messages import Group
-from asyncrl.queues import Queue, Signal
-from asyncrl.usercode import explain
+from asyncrl.types import Group
+from asyncrl.utils.queues import Queue, Signal
+from asyncrl.utils.user_code import explain
 from asyncrl.wire import Parcel
 
 CAPACITY = 64  # groups, for each route

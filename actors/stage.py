@@ -12,12 +12,12 @@ from typing import Any, ClassVar
 from asyncio_throttle import Throttler
 
 from asyncrl.actors.base import Actor, Cargo, Node, Peers, together
-from asyncrl.actors.outlet import Outlet
+from asyncrl.actors.router import Outlet
 from asyncrl.errors import require, require_count, require_positive
-from asyncrl.messages import Group
-from asyncrl.queues import Depths, Queue
-from asyncrl.timers import Timer
-from asyncrl.usercode import explain, guarded, is_async
+from asyncrl.types import Group
+from asyncrl.utils.queues import Depths, Queue
+from asyncrl.utils.timers import Timer
+from asyncrl.utils.user_code import explain, guarded, is_async
 from asyncrl.wire import Parcel
 
 

@@ -9,20 +9,20 @@ import numpy as np
 from msgspec import structs
 
 from asyncrl.actors.base import together
-from asyncrl.actors.rank import Rank
-from asyncrl.actors.sampler import Sampler
+from asyncrl.actors.engine_base import Sampler
+from asyncrl.actors.trainer_base import Rank
+from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
-from asyncrl.lora import Lora
 from asyncrl.losses import Loss
-from asyncrl.messages import Array
-from asyncrl.serving import passes
-from asyncrl.serving.bodies import AdamParams
-from asyncrl.serving.slots import Adapter, Slots
+from asyncrl.tinker_api import forward_backward
+from asyncrl.tinker_api.schemas import AdamParams
+from asyncrl.tinker_api.slots import Adapter, Slots
 from asyncrl.training import TrainerSettings
 from asyncrl.training.packing import Pack
+from asyncrl.types import Array
 
 if TYPE_CHECKING:
-    from asyncrl.training.tenants import SharedTrainer
+    from asyncrl.training.multi_lora import SharedTrainer
 
 T = TypeVar("T")
 
@@ -83,8 +83,10 @@ class ServedRank(Rank["SharedTrainer"]):
     async def remove(self, model: str) -> None:
         await self._compute(self._trainer.remove, model)
 
-    async def compute(self, model: str, packs: Sequence[Pack], loss: Loss, backward: bool) -> passes.Part:
-        return await self._on(model, passes.compute, self._trainer, packs, loss, backward)
+    async def compute(
+        self, model: str, packs: Sequence[Pack], loss: Loss, backward: bool
+    ) -> forward_backward.Part:
+        return await self._on(model, forward_backward.compute, self._trainer, packs, loss, backward)
 
     async def optim_step(self, model: str, adam: AdamParams) -> float:
         await self._on(model, self._trainer.tune, (adam.beta1, adam.beta2), adam.weight_decay, adam.eps)
@@ -104,6 +106,6 @@ class ServedRank(Rank["SharedTrainer"]):
 
 
 def _shared_trainer(settings: TrainerSettings) -> "SharedTrainer":
-    from asyncrl.training.tenants import SharedTrainer  # the driver reads this module, and needs no torch
+    from asyncrl.training.multi_lora import SharedTrainer  # the driver reads this module, and needs no torch
 
     return SharedTrainer(settings)

@@ -4,16 +4,16 @@ This is the vocabulary. A graph's nodes are in `asyncrl.actors`, and the graph i
 """
 
 from asyncrl.advantages import Advantage
+from asyncrl.config.lora import Lora
 from asyncrl.data import Source, load_rows
 from asyncrl.envs import Env, Prompt, SingleTurn, Stepwise, ToolUse
 from asyncrl.errors import ConfigError, RunError
-from asyncrl.evaluation import Evaluation
-from asyncrl.lora import Lora
 from asyncrl.losses import Loss, MicroBatch
-from asyncrl.messages import Group, Lease, Sampling, TokenSequence, Trajectory
-from asyncrl.policy import LimitReached, Limits, Policy
 from asyncrl.rewards import Reward
-from asyncrl.turns import Reply
+from asyncrl.rollout.conversation import Reply
+from asyncrl.rollout.policy import LimitReached, Limits, Policy
+from asyncrl.scheduling.evaluation import Evaluation
+from asyncrl.types import Group, Lease, Sampling, TokenSequence, Trajectory
 
 __all__ = [
     "Advantage",

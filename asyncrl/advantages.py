@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from asyncrl.messages import Array, Group
+from asyncrl.types import Array, Group
 
 __all__ = ["Advantage", "centred", "group_relative", "leave_one_out"]
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from msgspec import Struct
 
-from asyncrl import ratios
 from asyncrl.errors import require, require_choice, require_positive
 
 if TYPE_CHECKING:
@@ -126,42 +125,36 @@ def with_reduction(loss: Loss, reduction: Reduction | float) -> Loss:
 
 
 def _ppo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, cap: float) -> Result:
-    return ratios.clipped(
-        ratios.of_tokens(logprobs, batch.sampler_logprobs), batch.advantages, low, high, cap
-    )
+    return clipped_loss(token_ratios(logprobs, batch.sampler_logprobs), batch.advantages, low, high, cap)
 
 
 def _masked_is(
     logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, floor: float, cap: float
 ) -> Result:
-    losses, metrics = ratios.clipped(
-        ratios.of_tokens(logprobs, batch.start_logprobs), batch.advantages, low, high
-    )
-    weights = ratios.of_tokens(batch.start_logprobs, batch.sampler_logprobs)
+    losses, metrics = clipped_loss(token_ratios(logprobs, batch.start_logprobs), batch.advantages, low, high)
+    weights = token_ratios(batch.start_logprobs, batch.sampler_logprobs)
     outside = (weights < floor) | (weights > cap)
     return losses * weights.masked_fill(outside, 0), {"clipped": metrics["clipped"] | outside}
 
 
 def _truncated_is(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, cap: float) -> Result:
-    losses, metrics = ratios.clipped(
-        ratios.of_tokens(logprobs, batch.start_logprobs), batch.advantages, low, high
-    )
-    weights = ratios.of_tokens(batch.start_logprobs, batch.sampler_logprobs)
+    losses, metrics = clipped_loss(token_ratios(logprobs, batch.start_logprobs), batch.advantages, low, high)
+    weights = token_ratios(batch.start_logprobs, batch.sampler_logprobs)
     return losses * weights.clamp(max=cap), {"clipped": metrics["clipped"] | (weights > cap)}
 
 
 def _cispo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> Result:
-    ratio = ratios.of_tokens(logprobs.detach(), batch.sampler_logprobs)
+    ratio = token_ratios(logprobs.detach(), batch.sampler_logprobs)
     weights = ratio.clamp(low, high)
     return -weights * batch.advantages * logprobs, {"clipped": weights != ratio}
 
 
 def _gspo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> Result:
     assert batch.start_logprobs is not None
-    ratio = ratios.of_sequences(
+    ratio = sequence_ratios(
         logprobs, batch.start_logprobs, batch.boundaries, logprobs.new_ones(len(logprobs))
     )
-    return ratios.clipped(ratio, batch.advantages, low, high)
+    return clipped_loss(ratio, batch.advantages, low, high)
 
 
 def _with_kl(logprobs: Tensor, batch: MicroBatch, *, inner: LossFunction, weight: float) -> Result:
@@ -176,3 +169,28 @@ def _with_kl(logprobs: Tensor, batch: MicroBatch, *, inner: LossFunction, weight
 def _check_bounds(*pairs: tuple[float, float]) -> None:
     for low, high in pairs:
         require(0 <= low <= 1 <= high, f"a loss's bounds must lie either side of 1, not at {low} and {high}")
+
+
+def token_ratios(logprobs: Tensor | None, against: Tensor | None) -> Tensor:
+    assert logprobs is not None and against is not None
+    # Clamped before exp, which would overflow and turn a zero advantage into NaN.
+    return (logprobs - against).clamp(max=20).exp()
+
+
+def sequence_ratios(logprobs: Tensor, against: Tensor, boundaries: Tensor, mask: Tensor) -> Tensor:
+    """The geometric mean of each sequence's ratios under `mask`, at each of its tokens."""
+    lengths = boundaries.diff()
+    owners = (lengths.new_ones(len(lengths)).cumsum(0) - 1).repeat_interleave(lengths)
+    zeros = logprobs.new_zeros(len(lengths))
+    sums = zeros.index_add(0, owners, (logprobs.detach() - against) * mask)
+    means = sums / zeros.index_add(0, owners, mask).clamp(min=1)
+    # Its value is the sequence's and its gradient the token's own, so advantages may differ by token.
+    return token_ratios(means[owners] + logprobs, logprobs.detach())
+
+
+def clipped_loss(
+    ratio: Tensor, advantages: Tensor, low: float, high: float, cap: float | None = None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each token's loss, and whether it was clipped."""
+    kept = ratio.clamp(max=high).where(advantages >= 0, ratio.clamp(low, cap))
+    return -advantages * kept, {"clipped": kept != ratio}

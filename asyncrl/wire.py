@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from asyncrl.messages import Finish, Group, Lease, Spans, Trajectory, merge_spans
+from asyncrl.types import Finish, Group, Lease, Spans, Trajectory, merge_spans
 
 Verdict = Literal["finished", "filtered", "failed", "cancelled"]
 

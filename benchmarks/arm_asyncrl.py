@@ -13,12 +13,13 @@ from workload import BLOCK, Workload, curve, reward, speed
 from asyncrl import Group, Lease, Limits, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.actors.generator import GeneratorActor
-from asyncrl.pipelines import Pipeline, cluster
-from asyncrl.pipelines.cast import Cast, Job, Plan, Role
-from asyncrl.pipelines.hub import read_shape
-from asyncrl.pipelines.placement import place
-from asyncrl.rollout import GroupRollout, Setting
-from asyncrl.runfolder import RunFolder
+from asyncrl.models.hub import read_shape
+from asyncrl.pipelines import Pipeline
+from asyncrl.pipelines.cluster import ray_cluster
+from asyncrl.pipelines.cluster.placement import place
+from asyncrl.pipelines.runtime.actor_set import Cast, Job, Plan, Role
+from asyncrl.rollout.group import GroupRollout, Setting
+from asyncrl.storage.run_folder import RunFolder
 from asyncrl.wire import Batch, Parcel
 
 
@@ -90,7 +91,7 @@ class _Saturated(GeneratorActor):
         return (after - before) / (ended - began), groups
 
 
-class _Host(cluster.RayHost):
+class _Host(ray_cluster.RayHost):
     def spawn(self, role: Role) -> Any:
         return super().spawn(structs.replace(role, kind=_Saturated) if role.kind is GeneratorActor else role)
 
@@ -99,9 +100,9 @@ def ceiling(work: Workload, seconds: float) -> dict[str, Any]:
     """The same actors and placement, with no staleness bound, and never both sides at work."""
     rows = work.rows(200)
     graph = _pipeline(work, rows)._graph
-    with cluster.connect(), tempfile.TemporaryDirectory() as out, RunFolder(out).locked():
+    with ray_cluster.connect(), tempfile.TemporaryDirectory() as out, RunFolder(out).locked():
         shape = read_shape(work.model, {})
-        placement = place(graph.the(Generator), graph.the(Learner), 0, shape, cluster.survey())
+        placement = place(graph.the(Generator), graph.the(Learner), 0, shape, ray_cluster.survey())
 
         cast = Cast(Plan(graph, Job(None, 1, 0), placement, RunFolder(out)), _Host())
         return asyncio.run(_each_alone(cast, work, rows, seconds))

@@ -22,9 +22,9 @@ import psutil
 
 from asyncrl import Group, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
-from asyncrl.audit import check_run
 from asyncrl.pipelines import Pipeline
-from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
+from asyncrl.storage.audit import check_run
+from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 
 ROWS, KILLS_A_RUN = 240, 5
 VICTIMS = (

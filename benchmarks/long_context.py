@@ -16,8 +16,8 @@ from workload import BLOCK, speed
 
 from asyncrl import Lora, Policy, Sampling
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
-from asyncrl.messages import Row
 from asyncrl.pipelines import Pipeline
+from asyncrl.types import Row
 
 SHAPE = {
     "vocab_size": 151936,

@@ -13,10 +13,11 @@ import psutil
 
 from asyncrl import Policy, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
-from asyncrl.ledger import OnStale
-from asyncrl.messages import Row
-from asyncrl.pipelines import Pipeline, cluster
-from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
+from asyncrl.pipelines import Pipeline
+from asyncrl.pipelines.cluster import ray_cluster
+from asyncrl.scheduling.ledger import OnStale
+from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
+from asyncrl.types import Row
 
 ROWS, STEPS, GROUPS_PER_STEP, GROUP_SIZE, TOKENS = 7_500, 30, 32, 8, 256
 EPISODE_SECONDS = STEP_SECONDS = 0.1  # in the long tail
@@ -63,7 +64,7 @@ def run(scale: int, tail: OnStale | None) -> dict[str, float]:
 
     memory = Memory()
     memory.start()
-    with cluster.connect(), tempfile.TemporaryDirectory() as out:
+    with ray_cluster.connect(), tempfile.TemporaryDirectory() as out:
         steps = graph.run(steps=STEPS * scale, out=out, quiet=True).metrics
     memory.finished.set()
 

@@ -16,8 +16,9 @@ from overhead import reward
 
 from asyncrl import Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
-from asyncrl.pipelines import Pipeline, cluster
-from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
+from asyncrl.pipelines import Pipeline
+from asyncrl.pipelines.cluster import ray_cluster
+from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 
 
 def sample(out: Path) -> dict[str, float]:
@@ -48,7 +49,7 @@ def main() -> None:
 
     samples: list[dict[str, float]] = []
     finished = threading.Event()
-    with cluster.connect(), tempfile.TemporaryDirectory() as out:
+    with ray_cluster.connect(), tempfile.TemporaryDirectory() as out:
 
         def watch() -> None:
             while not finished.wait(1):

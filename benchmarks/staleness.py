@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from asyncrl.runfolder import RunFolder
+from asyncrl.storage.run_folder import RunFolder
 
 
 def run(out: Path, bound: int, seed: int, more: list[str]) -> dict[str, float]:

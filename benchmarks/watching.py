@@ -21,16 +21,18 @@ import psutil
 
 from asyncrl import Reply, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
-from asyncrl.chat import Chat, load_tokenizer
 from asyncrl.engines import Sample
-from asyncrl.messages import Row
-from asyncrl.metrics import Timesheet
-from asyncrl.pipelines import Pipeline, Wandb, gauges, live
+from asyncrl.models.chat import Chat, load_tokenizer
+from asyncrl.monitoring import live
+from asyncrl.pipelines import Pipeline, Wandb
+from asyncrl.pipelines.runtime import queue_depths
 from asyncrl.report import write_report
-from asyncrl.runfolder import RunFolder
-from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
-from asyncrl.timers import Timers
-from asyncrl.turns import Turn, text_versions
+from asyncrl.rollout.conversation import Turn, text_versions
+from asyncrl.scheduling.metrics import Timesheet
+from asyncrl.storage.run_folder import RunFolder
+from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
+from asyncrl.types import Row
+from asyncrl.utils.timers import Timers
 
 STEPS, WARM, GENERATORS, GROUP_SIZE, TOKENS = 24, 8, 4, 8, 256
 TIMES = 20  # each watcher works this many times as often as usual, to stand out from Ray's own idling
@@ -70,7 +72,7 @@ def train(arm: str, out: Path) -> None:
     learner = graph.add(Learner("scripted", trainer=partial(ScriptedTrainer, seconds=1), checkpoint_every=0))
     graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)
     loggers = [meter, *([Repeating("watching", mode="offline")] if arm == "wandb" else [])]
-    gauges.POLL_SECONDS /= TIMES
+    queue_depths.POLL_SECONDS /= TIMES
     live.FRAMES_A_SECOND *= TIMES
     graph.run(steps=STEPS, out=out, quiet=arm != "view", loggers=loggers)
     (began, before), (ended, after) = meter.readings

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from asyncrl import Sampling, load_rows
 from asyncrl.envs import arithmetic, gsm8k
-from asyncrl.messages import Row
+from asyncrl.types import Row
 
 BLOCK = 3  # steps; asynchronous batches finish in waves of 1 + run_ahead
 

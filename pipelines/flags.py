@@ -11,19 +11,19 @@ from asyncrl import losses
 from asyncrl.actors import Buffer, Generator, Learner
 from asyncrl.actors.learner import LORA_LR_FACTOR
 from asyncrl.advantages import centred, group_relative, leave_one_out
+from asyncrl.config.lora import Lora
 from asyncrl.data import Source, load_rows
 from asyncrl.data.files import is_data_set
 from asyncrl.envs import Prompt, SingleTurn, arithmetic, gsm8k
 from asyncrl.errors import require, require_positive
-from asyncrl.evaluation import Evaluation
-from asyncrl.ledger import OnStale
-from asyncrl.lora import Lora
-from asyncrl.messages import Row
-from asyncrl.pipelines.loggers import Logger
-from asyncrl.pipelines.parsing import Parser, report_plainly
-from asyncrl.pipelines.placement import TURNS
-from asyncrl.pipelines.wandb_logger import Wandb
+from asyncrl.monitoring.loggers import Logger
+from asyncrl.monitoring.wandb import Wandb
+from asyncrl.pipelines.cluster.placement import TURNS
+from asyncrl.pipelines.flag_parser import Parser, report_plainly
 from asyncrl.rewards import Reward
+from asyncrl.scheduling.evaluation import Evaluation
+from asyncrl.scheduling.ledger import OnStale
+from asyncrl.types import Row
 
 GSM8K, WORD_PROBLEMS = "gsm8k", "word-problems"
 

@@ -10,18 +10,18 @@ from contextlib import ExitStack
 from typing import Any
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
-from asyncrl.describe import describe
+from asyncrl.config.graph import Graph
+from asyncrl.config.serialize import describe
 from asyncrl.errors import require
-from asyncrl.pipelines import cluster
-from asyncrl.pipelines.actorlogs import actor_logs
-from asyncrl.pipelines.cast import Job, LeftOut, Plan
-from asyncrl.pipelines.graph import Graph
-from asyncrl.pipelines.hub import ModelShape
-from asyncrl.pipelines.loops import run_to_end
-from asyncrl.pipelines.placement import Placement, TooFewGpus, place
-from asyncrl.pipelines.progress import Progress
-from asyncrl.pipelines.supervisor import Supervisor
-from asyncrl.runfolder import RunFolder
+from asyncrl.models.hub import ModelShape
+from asyncrl.monitoring.progress import Progress
+from asyncrl.pipelines.cluster import ray_cluster
+from asyncrl.pipelines.cluster.actor_logs import actor_logs
+from asyncrl.pipelines.cluster.placement import Placement, TooFewGpus, place
+from asyncrl.pipelines.runtime.actor_set import Job, LeftOut, Plan
+from asyncrl.pipelines.runtime.supervisor import Supervisor
+from asyncrl.storage.run_folder import RunFolder
+from asyncrl.utils.event_loop import run_to_end
 
 USUAL_PROMPT = 512  # tokens
 
@@ -37,7 +37,12 @@ def launch(
     progress: Progress,
 ) -> None:
     progress.phase("starting Ray")
-    with progress.watching(), cluster.connect(address) as can_grow, actor_logs(folder), ExitStack() as held:
+    with (
+        progress.watching(),
+        ray_cluster.connect(address) as can_grow,
+        actor_logs(folder),
+        ExitStack() as held,
+    ):
         progress.phase("finding room for the models")
         placement = _await_room(graph, shape, job.node_timeout if can_grow else 0, progress)
         _check_transport(graph.the(Broadcaster), placement)
@@ -47,7 +52,7 @@ def launch(
         if placement.takes_turns:
             record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0
         host = held.enter_context(
-            cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout)
+            ray_cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout)
         )
         supervisor = Supervisor(Plan(graph, job, placement, folder, left_out), host, record, progress)
         stopped_by = run_to_end(_until_signalled(supervisor, progress))
@@ -68,7 +73,7 @@ def _await_room(graph: Graph, shape: ModelShape | None, seconds: float, progress
     deadline, said = time.monotonic() + seconds, ""
     while True:
         try:
-            hardware = cluster.survey()
+            hardware = ray_cluster.survey()
             if seconds and generator.engine == "vllm" and not hardware.gpus:
                 raise TooFewGpus({"vLLM and the learner": 1}, 0)
             placement = place(generator, learner, stage_gpus, shape, hardware, longest)

@@ -13,17 +13,17 @@ from msgspec import Struct
 
 from asyncrl.actors import Buffer, Learner
 from asyncrl.actors.base import Node, Port
+from asyncrl.config.graph import Condition, Graph
+from asyncrl.config.serialize import describe
 from asyncrl.data.sources import fingerprint
-from asyncrl.describe import describe
 from asyncrl.errors import require_count, require_positive
+from asyncrl.models.hub import fingerprint_model
+from asyncrl.monitoring.loggers import Logger, check_loggers
+from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import preflight
-from asyncrl.pipelines.cast import Job, LeftOut, resolve_rules
-from asyncrl.pipelines.graph import Condition, Graph
-from asyncrl.pipelines.hub import fingerprint_model
-from asyncrl.pipelines.loggers import Logger, check_loggers
-from asyncrl.pipelines.progress import Progress
-from asyncrl.pipelines.supervisor import is_finished
-from asyncrl.runfolder import RunFolder
+from asyncrl.pipelines.runtime.actor_set import Job, LeftOut, resolve_rules
+from asyncrl.pipelines.runtime.supervisor import is_finished
+from asyncrl.storage.run_folder import RunFolder
 
 N = TypeVar("N", bound=Node)
 
@@ -113,7 +113,7 @@ class Pipeline:
 def _progress(steps: int | None, quiet: bool, loggers: Sequence[Logger]) -> Progress:
     if quiet or not (sys.stdout and sys.stdout.isatty()):
         return Progress(steps, quiet=quiet, loggers=loggers)
-    from asyncrl.pipelines.live import on_terminal  # rich would slow --help down
+    from asyncrl.monitoring.live import on_terminal  # rich would slow --help down
 
     return on_terminal(steps, loggers)
 

@@ -42,7 +42,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def embedded_ray():
-    from asyncrl.pipelines import cluster
+    from asyncrl.pipelines.cluster import ray_cluster
 
-    with cluster.connect():
+    with ray_cluster.connect():
         yield

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from asyncrl import Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
-from asyncrl.audit import check_run
+from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline
-from asyncrl.pipelines.cast import Job, Plan
+from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.pipelines.pipeline import _record
-from asyncrl.pipelines.placement import Hardware, place
-from asyncrl.pipelines.progress import Progress
-from asyncrl.pipelines.supervisor import Supervisor
-from asyncrl.runfolder import RunFolder
-from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
-from asyncrl.testing.local import Local
+from asyncrl.pipelines.runtime.actor_set import Job, Plan
+from asyncrl.pipelines.runtime.supervisor import Supervisor
+from asyncrl.storage.audit import check_run
+from asyncrl.storage.run_folder import RunFolder
+from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
+from asyncrl.testing.local_host import Local
 
 
 def rows(count):

@@ -5,15 +5,16 @@ import time
 
 import pytest
 
-from asyncrl import Evaluation, Lora, SingleTurn, timers
+from asyncrl import Evaluation, Lora, SingleTurn
 from asyncrl.actors import Generator, Learner, Map
-from asyncrl.bottleneck import Bottleneck
-from asyncrl.describe import describe
-from asyncrl.pipelines.placement import Hardware, place
-from asyncrl.pipelines.progress import Progress
-from asyncrl.pipelines.view import View
+from asyncrl.config.serialize import describe
+from asyncrl.monitoring.bottleneck import Bottleneck
+from asyncrl.monitoring.dashboard import View
+from asyncrl.monitoring.progress import Progress
+from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.report import write_report
-from asyncrl.scripted import ScriptedTrainer
+from asyncrl.testing.fakes import ScriptedTrainer
+from asyncrl.utils import timers
 from tests.rig import Run, pipeline, read, rows, varied
 from tests.test_scheduling import engine
 from tests.test_view import screen

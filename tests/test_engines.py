@@ -11,8 +11,10 @@ import pytest_asyncio
 import torch
 from msgspec.structs import replace
 
-from asyncrl import Lora, Sampling, adapters, models
+from asyncrl import Lora, Sampling
 from asyncrl.engines import EngineSettings, Request, build_engine
+from asyncrl.models import loading
+from asyncrl.models.lora import attach_lora, lora_tensors
 from asyncrl.weights import Layout, Spool, Weights
 from asyncrl.weights.snapshot import Snapshot, plan_layout
 from tests.tiny import EOS, GPU, OTHER_EOS, load, plain_logprobs
@@ -45,13 +47,13 @@ class Bench:
         self.engine = build_engine(kind, settings)
         self.start = load(folder).requires_grad_(False)
         if self.lora:
-            adapters.attach(self.start, self.lora, torch.float32)
+            attach_lora(self.start, self.lora, torch.float32)
         self.model = copy.deepcopy(self.start.requires_grad_(False))
         self.spools = spools
         self.versions = itertools.count(1)
 
     def changing(self, model=None):
-        return adapters.tensors(model or self.model) or dict((model or self.model).named_parameters())
+        return lora_tensors(model or self.model) or dict((model or self.model).named_parameters())
 
     def shake(self, only=""):
         """A large update: new noise on the starting weights."""
@@ -64,7 +66,7 @@ class Bench:
 
     def weights(self):
         """In buckets so small that q, k and v travel apart."""
-        layout = plan_layout(models.shapes(self.changing()), self.dtype, bucket_bytes=10_000)
+        layout = plan_layout(loading.shapes(self.changing()), self.dtype, bucket_bytes=10_000)
         snapshot = Snapshot(layout, self.changing().get, torch.device("cpu"))
         path = self.spools / str(version := next(self.versions))
         path.write_bytes(b"".join(snapshot.bucket(n).tobytes() for n in range(len(layout.buckets))))

@@ -13,8 +13,8 @@ from openai import AsyncOpenAI, OpenAI
 
 from asyncrl import ConfigError, Limits, RunError, Sampling, Stepwise, ToolUse
 from asyncrl.actors import Map
+from asyncrl.models.tool_calls import ToolCall, parse_calls
 from asyncrl.testing import run_scripted
-from asyncrl.toolcalls import ToolCall, parse_calls
 from tests.rig import pipeline
 
 ROW = {"prompt": "Add 2 and 3.", "answer": 5}

@@ -7,7 +7,7 @@ import pytest
 
 from asyncrl import Evaluation, SingleTurn
 from asyncrl.actors import Map
-from asyncrl.evaluation import Tally
+from asyncrl.scheduling.evaluation import Tally
 from asyncrl.wire import SequenceSummary, Summary
 from tests.rig import Run, pipeline, read, rows
 from tests.test_resume import crash_at

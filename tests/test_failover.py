@@ -8,10 +8,10 @@ import pytest
 
 from asyncrl import ConfigError, Evaluation, RunError, SingleTurn
 from asyncrl.actors import Map
+from asyncrl.models.hub import ModelShape
 from asyncrl.pipelines import launch
-from asyncrl.pipelines.hub import ModelShape
-from asyncrl.pipelines.placement import Hardware
-from asyncrl.scripted import ScriptedEngine
+from asyncrl.pipelines.cluster.placement import Hardware
+from asyncrl.testing.fakes import ScriptedEngine
 from tests.rig import Run, pipeline, read, rows, varied
 from tests.test_scheduling import engine
 
@@ -135,7 +135,7 @@ def test_placement_waits_for_late_nodes_and_then_gives_up(monkeypatch, tmp_path)
     graph = pipeline(4, learner={"ranks": 2}, generator={"replicas": 2})
     shape, listener = ModelShape(2, 64, 128, 32, 320, 10**5), Run(graph, tmp_path)
     counts = iter([2, 2, 3, 4, 2])
-    monkeypatch.setattr(launch.cluster, "survey", lambda: Hardware(8, next(counts), 80 << 30))
+    monkeypatch.setattr(launch.ray_cluster, "survey", lambda: Hardware(8, next(counts), 80 << 30))
     monkeypatch.setattr(launch.time, "sleep", lambda seconds: None)
     assert launch._await_room(graph._graph, shape, 60, listener).generators == 2
     assert [warning.partition("Ray has ")[2][0] for warning in listener.warnings] == ["2", "3"]

@@ -12,7 +12,7 @@ import pytest
 
 from asyncrl import ConfigError, RunError
 from asyncrl.actors import Map
-from asyncrl.scripted import ScriptedTrainer
+from asyncrl.testing.fakes import ScriptedTrainer
 from tests.ray_rig import assert_no_actor_is_left, assert_parity, processes, real
 from tests.rig import audit, pipeline, read
 from tests.tiny import GPU, load, plain_logprobs

@@ -7,7 +7,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from asyncrl import ledger
+from asyncrl.scheduling import ledger
 from tests.ledger_oracle import Oracle
 
 picks = st.integers(0, 1000)

@@ -11,7 +11,8 @@ import threading
 import pytest
 
 from asyncrl import ConfigError, Evaluation
-from asyncrl.pipelines import Wandb, loggers, parse_flags
+from asyncrl.monitoring import loggers
+from asyncrl.pipelines import Wandb, parse_flags
 from tests.rig import Run, pipeline, rows
 from tests.test_cli import TRAIN, call, make_project
 from tests.test_docs import run_page

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
 from asyncrl import ConfigError, Evaluation, Lora, RunError, Sampling, SingleTurn, losses
-from asyncrl.scripted import ScriptedEngine
+from asyncrl.testing.fakes import ScriptedEngine
 from tests.rig import Run, pipeline, read
 from tests.test_cli import call
 from tests.test_resume import crash_at

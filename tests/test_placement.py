@@ -2,9 +2,9 @@ import pytest
 
 from asyncrl import ConfigError, Lora, SingleTurn
 from asyncrl.actors import Generator, Learner
-from asyncrl.pipelines.hub import ModelShape, read_shape
-from asyncrl.pipelines.memory import GIB
-from asyncrl.pipelines.placement import Hardware, place
+from asyncrl.models.hub import ModelShape, read_shape
+from asyncrl.pipelines.cluster.memory_estimate import GIB
+from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.weights import Device, choose_transport
 from tests.tiny import load
 

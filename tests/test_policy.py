@@ -1,8 +1,8 @@
 import pytest
 
 from asyncrl import Policy, Sampling
-from asyncrl.chat import Chat
 from asyncrl.engines import Sample
+from asyncrl.models.chat import Chat
 from tests.tiny import BOS, EOS, TEMPLATE, make_tokenizer
 
 ID = make_tokenizer().convert_tokens_to_ids

@@ -11,11 +11,11 @@ from unittest import mock
 from msgspec import Struct, structs
 
 from asyncrl import Policy
+from asyncrl.models.tool_calls import ToolCall
 from asyncrl.pipelines import Flags, cli
-from asyncrl.pipelines.parsing import Parser
-from asyncrl.pipelines.server import ServeFlags
-from asyncrl.testing.scripted import History
-from asyncrl.toolcalls import ToolCall
+from asyncrl.pipelines.cli.serve import ServeFlags
+from asyncrl.pipelines.flag_parser import Parser
+from asyncrl.testing.runner import History
 
 ROOT = Path(__file__).parents[1]
 MODULES = """asyncrl asyncrl.actors asyncrl.pipelines asyncrl.envs asyncrl.envs.arithmetic asyncrl.envs.gsm8k

@@ -5,7 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from asyncrl.queues import Queue
+from asyncrl.utils.queues import Queue
 
 
 class QueueMachine(RuleBasedStateMachine):

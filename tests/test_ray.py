@@ -19,7 +19,7 @@ from openai import AsyncOpenAI
 from asyncrl import Lora, Reward, RunError, Sampling, SingleTurn
 from asyncrl.actors import Map, remote
 from asyncrl.actors.stage import StageActor
-from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
+from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 from tests.ray_rig import assert_no_actor_is_left, assert_parity, real
 from tests.rig import audit, pipeline, read, varied
 from tests.tiny import GPU, load, plain_logprobs

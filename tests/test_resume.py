@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from asyncrl import ConfigError, Evaluation, Loss, RunError, checkpoints
+from asyncrl import ConfigError, Evaluation, Loss, RunError
 from asyncrl.actors import Filter
 from asyncrl.losses import ppo
-from asyncrl.pipelines.cast import Job
-from asyncrl.pipelines.supervisor import is_finished
-from asyncrl.scripted import ScriptedTrainer
+from asyncrl.pipelines.runtime.actor_set import Job
+from asyncrl.pipelines.runtime.supervisor import is_finished
+from asyncrl.storage import checkpoints
+from asyncrl.testing.fakes import ScriptedTrainer
 from tests.rig import Run, pipeline, read, rows
 from tests.test_scheduling import engine
 from tests.tiny import load

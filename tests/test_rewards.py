@@ -16,13 +16,14 @@ from asyncrl import Advantage, ConfigError, Prompt, Reward, RunError, SingleTurn
 from asyncrl.envs import maths
 from asyncrl.losses import ppo
 from asyncrl.training.batching import Truncation, prepare
-from asyncrl.workers import WorkerError, Workers
+from asyncrl.utils.process_pool import Workers
+from asyncrl.utils.worker_process import WorkerError
 from tests.batches import make_group
 from tests.rig import Run, pipeline, record_of, rows
 
 
 def workers():
-    return [p for p in psutil.Process().children() if "asyncrl.workers" in " ".join(p.cmdline())]
+    return [p for p in psutil.Process().children() if "asyncrl.utils.worker_process" in " ".join(p.cmdline())]
 
 
 async def test_a_reward_that_loops_exits_or_gives_nan_costs_only_its_rows(tmp_path):

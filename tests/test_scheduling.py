@@ -8,9 +8,9 @@ import pytest
 
 from asyncrl import Advantage, Evaluation, Loss, RunError, SingleTurn
 from asyncrl.actors import Filter, Map
-from asyncrl.pipelines.cast import Cast
-from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
-from asyncrl.training.totals import Totals
+from asyncrl.pipelines.runtime.actor_set import Cast
+from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
+from asyncrl.training.metrics import Totals
 from asyncrl.wire import Batch, Parcel
 from tests.batches import make_group
 from tests.rig import Run, pipeline, read, rows, varied

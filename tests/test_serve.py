@@ -16,11 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl import ConfigError, Lora
-from asyncrl.actors.served import ServedGenerator, ServedRank
-from asyncrl.pipelines.server import listen
-from asyncrl.serving.order import Order
-from asyncrl.serving.store import Saved, Store
-from asyncrl.serving.turns import Turns
+from asyncrl.actors.tinker import ServedGenerator, ServedRank
+from asyncrl.pipelines.cli.serve import listen
+from asyncrl.tinker_api.call_order import Order
+from asyncrl.tinker_api.gpu_lock import Turns
+from asyncrl.tinker_api.store import Saved, Store
 from tests.tinker_rig import PROMPT, datum, logprobs, sample, scores, serving, snapshot, step, tinker
 from tests.tiny import GPU
 

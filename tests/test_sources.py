@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl import ConfigError, RunError, SingleTurn, Source
-from asyncrl.data.mix import Mix, Shelf
+from asyncrl.scheduling.row_sampler import Mix, Shelf
 from tests.rig import Run, pipeline, rows, varied
 from tests.test_resume import UNEVEN, crash_at
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from asyncrl import SingleTurn
 from asyncrl.actors import Filter, Map
 from asyncrl.actors.stage import StageActor
-from asyncrl.scripted import ScriptedTrainer
+from asyncrl.testing.fakes import ScriptedTrainer
 from tests.rig import Run, nodes, pipeline
 
 

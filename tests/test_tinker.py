@@ -14,9 +14,9 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 
-from asyncrl.actors.served import ServedGenerator, ServedRank
-from asyncrl.serving import model as serving_model
-from asyncrl.serving import routes, samplers
+from asyncrl.actors.tinker import ServedGenerator, ServedRank
+from asyncrl.tinker_api import routes, samplers
+from asyncrl.tinker_api import training_client as serving_model
 from tests.tinker_rig import PROMPT, datum, logprobs, sample, scores, serving, snapshot, step, tinker
 from tests.tiny import VOCABULARY, load, plain_logprobs
 

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from asyncrl import Advantage, Lora, Loss, losses, models
+from asyncrl import Advantage, Lora, Loss, losses
 from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
-from asyncrl.training import Rendezvous, TrainerSettings, scorer
+from asyncrl.models import loading
+from asyncrl.training import Rendezvous, TrainerSettings
+from asyncrl.training import logprobs as scorer
 from asyncrl.training.batching import prepare
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.packing import pack_for_ranks
@@ -183,7 +185,7 @@ def one_of_two_ranks(rank, ports, folders, out):
     results = {}
     places = meetings(rank, ports)
     if rank:  # only rank 0 may read the model
-        models.load_model = None
+        loading.load_model = None
     for folder in folders:
         with trainer_for(folder, rendezvous=next(places), rank=rank, ranks=2, threads=1) as trainer:
             for batch in BATCHES:

@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 
 from asyncrl import ConfigError, Evaluation, Lora, SingleTurn, losses
 from asyncrl.actors import Generator, Learner
-from asyncrl.pipelines.hub import ModelShape
-from asyncrl.pipelines.memory import GIB
-from asyncrl.pipelines.placement import Hardware, place
-from asyncrl.scripted import ScriptedEngine, ScriptedTrainer
+from asyncrl.models.hub import ModelShape
+from asyncrl.pipelines.cluster.memory_estimate import GIB
+from asyncrl.pipelines.cluster.placement import Hardware, place
+from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 from tests.rig import Run, pipeline, read, rows
 from tests.test_resume import crash_at
 

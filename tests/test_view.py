@@ -14,10 +14,10 @@ from rich.console import Console
 
 from asyncrl import RunError, SingleTurn
 from asyncrl.actors import Map
-from asyncrl.pipelines import gauges
-from asyncrl.pipelines.live import LiveProgress
-from asyncrl.pipelines.progress import Progress
-from asyncrl.pipelines.view import View
+from asyncrl.monitoring.dashboard import View
+from asyncrl.monitoring.live import LiveProgress
+from asyncrl.monitoring.progress import Progress
+from asyncrl.pipelines.runtime import queue_depths
 from tests.rig import Run, pipeline, read
 from tests.test_resume import STORED
 
@@ -80,7 +80,7 @@ def test_a_run_of_unknown_length_and_of_an_older_release_is_shown_in_ascii():
 
 
 async def test_the_live_view_shows_the_queues_around_a_slow_stage(tmp_path, monkeypatch):
-    monkeypatch.setattr(gauges, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(queue_depths, "POLL_SECONDS", 0.01)
     progress = LiveProgress(None, Console(file=io.StringIO(), width=80, force_terminal=True))
     seen = asyncio.Event()
 

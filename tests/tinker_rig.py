@@ -10,10 +10,10 @@ import numpy as np
 import peft  # noqa: F401 (two threads that import it and transformers at once spoil each other)
 import pytest
 
-from asyncrl.pipelines.hub import read_shape
-from asyncrl.pipelines.placement import Hardware
-from asyncrl.pipelines.server import ServeFlags, listen, running
-from asyncrl.testing.local import Local
+from asyncrl.models.hub import read_shape
+from asyncrl.pipelines.cli.serve import ServeFlags, listen, running
+from asyncrl.pipelines.cluster.placement import Hardware
+from asyncrl.testing.local_host import Local
 
 os.environ["TINKER_TELEMETRY"] = "0"
 tinker = pytest.importorskip("tinker")

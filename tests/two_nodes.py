@@ -9,16 +9,17 @@ from pathlib import Path
 
 import ray
 
-from asyncrl.pipelines import cluster, preflight
-from asyncrl.pipelines.hub import ModelShape
-from asyncrl.pipelines.placement import Hardware
-from asyncrl.scripted import ScriptedEngine
+from asyncrl.models.hub import ModelShape
+from asyncrl.pipelines import preflight
+from asyncrl.pipelines.cluster import ray_cluster
+from asyncrl.pipelines.cluster.placement import Hardware
+from asyncrl.testing.fakes import ScriptedEngine
 from tests.rig import pipeline
 
 out, address, worker = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 
 preflight.check_model = lambda graph: ModelShape(2, 64, 128, 32, 320, 10**5)
-cluster.survey = lambda: Hardware(1, int(ray.cluster_resources().get("GPU", 0)), 80 << 30)
+ray_cluster.survey = lambda: Hardware(1, int(ray.cluster_resources().get("GPU", 0)), 80 << 30)
 
 
 def seconds(prompt):

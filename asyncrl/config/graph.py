@@ -10,9 +10,9 @@ from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.actors.base import Node, Port
 from asyncrl.data.sources import Stream
 from asyncrl.errors import ConfigError, require
-from asyncrl.evaluation import resolve_sampling
-from asyncrl.messages import Group, Row, Sampling
-from asyncrl.usercode import is_async
+from asyncrl.scheduling.evaluation import resolve_sampling
+from asyncrl.types import Group, Row, Sampling
+from asyncrl.utils.user_code import is_async
 
 N = TypeVar("N", bound=Node)
 Condition = Callable[[Group], bool]

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from asyncrl.errors import ConfigError
-from asyncrl.messages import Row
+from asyncrl.types import Row
 
 PROMPTS = ("prompt", "question", "problem", "query", "messages", "instruction", "input")
 # verl and SkyRL keep theirs inside another column.

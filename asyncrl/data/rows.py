@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, overload
 
-from asyncrl.sharedfile import SharedFile
+from asyncrl.utils.shared_file import SharedFile
 
 _ENTRY = struct.Struct("qqq")  # where a row starts, its size, and its line in the file that it came from
 _BLOCK = 256  # rows

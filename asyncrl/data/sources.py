@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 
 from asyncrl.data.rows import Rows
 from asyncrl.errors import ConfigError, require, require_positive
-from asyncrl.messages import Row
+from asyncrl.types import Row
 
 
 class Stream:

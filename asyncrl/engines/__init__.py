@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from asyncrl.chat import Chat
+from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError
-from asyncrl.lora import Lora
-from asyncrl.messages import Array, Finish, Sampling, Spans
+from asyncrl.models.chat import Chat
+from asyncrl.types import Array, Finish, Sampling, Spans
 from asyncrl.weights import Device, Weights
 
 MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more only take turns

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from asyncrl.engines import Request
-from asyncrl.engines.slotted import SlottedAdapters
-from asyncrl.messages import Sampling
-from asyncrl.models import ATTENTION, Attend, in_sight
+from asyncrl.engines.multi_lora import SlottedAdapters
+from asyncrl.models.loading import ATTENTION, Attend, in_sight
+from asyncrl.types import Sampling
 
 _GROWTH = 32  # the cache grows by this many rows or positions at a time
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from asyncrl.queues import Signal
+from asyncrl.utils.queues import Signal
 
 
 class Gate:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from asyncrl.adapters import PREFIX, WEIGHTS_FILE, read_config
+from asyncrl.models.lora import PREFIX, WEIGHTS_FILE, read_adapter_config
 
 
 class SlottedAdapters:
@@ -21,7 +21,7 @@ class SlottedAdapters:
         self._hooked: set[str] = set()
 
     def load(self, slot: int, folder: str) -> None:
-        config = read_config(folder)
+        config = read_adapter_config(folder)
         stored = load_file(Path(folder, WEIGHTS_FILE))
         pairs = {}
         for name in stored:

@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from asyncrl import adapters, models
-from asyncrl.chat import Chat, load_tokenizer
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.engines.decoder import Decoder, Stream
-from asyncrl.engines.gate import Gate
-from asyncrl.messages import Array, Finish, merge_spans
-from asyncrl.queues import Signal
+from asyncrl.engines.drain import Gate
+from asyncrl.models import loading
+from asyncrl.models.chat import Chat, load_tokenizer
+from asyncrl.models.lora import attach_lora, lora_tensors
+from asyncrl.types import Array, Finish, merge_spans
+from asyncrl.utils.queues import Signal
 from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
 
@@ -37,25 +38,25 @@ class TransformersEngine:
     def __init__(self, settings: EngineSettings) -> None:
         options = dict(settings.options)
         self._capacity = options.pop("max_num_seqs", 96)
-        self._home = device = models.claim_device(settings.gpu, settings.threads)
-        dtype = models.compute_dtype(settings.dtype, device)
-        self._model = models.load_model(settings.model, dtype, options).to(device).requires_grad_(False)
+        self._home = device = loading.claim_device(settings.gpu, settings.threads)
+        dtype = loading.compute_dtype(settings.dtype, device)
+        self._model = loading.load_model(settings.model, dtype, options).to(device).requires_grad_(False)
         self._weights = _changing_weights(self._model, settings)
         tokenizer = load_tokenizer(settings.model, options)
 
         self.chat = Chat(tokenizer, settings.template_options)
-        self.device = models.locate(device)
+        self.device = loading.locate(device)
         self.context_length: int = self._model.config.max_position_embeddings
         self.vocab_size: int = self._model.config.vocab_size
         self.version = 0
-        self._end_tokens = models.end_tokens(self._model, tokenizer)
+        self._end_tokens = loading.end_tokens(self._model, tokenizer)
         self._decoder = Decoder(self._model)
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         self._changed = Signal()
         self._gate = Gate()
         self._turn = asyncio.Lock()  # a decode step, a scoring or an update: one at a time
-        self._thread = ThreadPoolExecutor(1, "decode", models.claim_device, (settings.gpu, settings.threads))
+        self._thread = ThreadPoolExecutor(1, "decode", loading.claim_device, (settings.gpu, settings.threads))
         self._broken: BaseException | None = None
 
     async def run(self) -> None:
@@ -76,7 +77,7 @@ class TransformersEngine:
             return (await self._compute(self._decoder.score, tokens, slot)).numpy()
 
     async def load_weights(self, weights: Weights) -> float:
-        weights.layout.check(models.shapes(self._weights))
+        weights.layout.check(loading.shapes(self._weights))
         async with self._turn:
             if weights.version <= self.version:
                 raise ValueError(f"version {weights.version} is not newer than {self.version}")
@@ -155,5 +156,5 @@ def _changing_weights(model: Any, settings: EngineSettings) -> dict[str, Any]:
         model.load_adapter(settings.adapter)
     if not settings.lora:
         return dict(model.named_parameters())
-    adapters.attach(model, settings.lora, model.dtype)
-    return adapters.tensors(model.requires_grad_(False))
+    attach_lora(model, settings.lora, model.dtype)
+    return lora_tensors(model.requires_grad_(False))

@@ -25,14 +25,21 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from asyncrl import adapters, models
-from asyncrl.chat import Chat, load_tokenizer
 from asyncrl.engines import EngineSettings, Request, Sample
-from asyncrl.engines.gate import Gate
+from asyncrl.engines.drain import Gate
 from asyncrl.engines.vllm_worker import EXPERTS_BY_NAME, WorkerExtension
 from asyncrl.errors import ConfigError, require
-from asyncrl.messages import Array, Sampling, merge_spans
-from asyncrl.queues import Signal
+from asyncrl.models import loading
+from asyncrl.models.chat import Chat, load_tokenizer
+from asyncrl.models.lora import (
+    adaptable_layers,
+    attach_lora,
+    lora_tensors,
+    read_adapter_config,
+    write_adapter,
+)
+from asyncrl.types import Array, Sampling, merge_spans
+from asyncrl.utils.queues import Signal
 from asyncrl.weights import Device, Weights
 from asyncrl.weights.receive import receive
 
@@ -55,12 +62,12 @@ class VllmEngine:
         if settings.slots:
             _enable_lora(arguments, settings.slot_rank, settings.slots)
             # Not the head: there, vLLM's CPU kernels cannot score a prompt beside another request.
-            arguments.lora_target_modules = adapters.adaptable(
-                models.skeleton(settings.model, torch.float32, settings.options)
+            arguments.lora_target_modules = adaptable_layers(
+                loading.skeleton(settings.model, torch.float32, settings.options)
             )
         self.chat = Chat(load_tokenizer(settings.model, settings.options), settings.template_options)
         self._llm = AsyncLLM.from_engine_args(arguments)
-        gpu = models.locate(torch.device("cuda", 0)).gpu if settings.gpu else None
+        gpu = loading.locate(torch.device("cuda", 0)).gpu if settings.gpu else None
         self.device = Device(gpu, workers=self._llm.vllm_config.parallel_config.world_size)
         self.context_length: int = self._llm.model_config.max_model_len
         self.vocab_size: int = self._llm.model_config.get_vocab_size()
@@ -200,11 +207,11 @@ class _Adapter:
     def __init__(self, settings: EngineSettings, arguments: AsyncEngineArgs) -> None:
         self._fixed, self.shapes = settings.adapter, {}
         if settings.lora:
-            model = models.skeleton(settings.model, torch.float32, settings.options)
-            self._config = adapters.attach(model, settings.lora, torch.float32)
-            self.shapes, rank = models.shapes(adapters.tensors(model)), settings.lora.rank
+            model = loading.skeleton(settings.model, torch.float32, settings.options)
+            self._config = attach_lora(model, settings.lora, torch.float32)
+            self.shapes, rank = loading.shapes(lora_tensors(model)), settings.lora.rank
         else:
-            rank = adapters.read_config(settings.adapter or "")["r"]
+            rank = read_adapter_config(settings.adapter or "")["r"]
         _enable_lora(arguments, rank, slots=1)
         self.request = LoRARequest("live", 1, _LOADED)
 
@@ -214,7 +221,7 @@ class _Adapter:
             if not self._fixed:
                 zeros = ((name, torch.zeros(shape)) for name, shape in self.shapes.items())
                 tensors = receive(weights, torch.device("cpu")) if weights else zeros
-                await asyncio.to_thread(lambda: adapters.write(Path(folder), self._config, dict(tensors)))
+                await asyncio.to_thread(lambda: write_adapter(Path(folder), self._config, dict(tensors)))
             began = time.monotonic()
             await llm.add_lora(LoRARequest("live", 1, self._fixed or folder, load_inplace=True))
             return time.monotonic() - began
@@ -234,8 +241,8 @@ def _enable_lora(arguments: AsyncEngineArgs, rank: int, slots: int) -> None:
 
 
 def _full_shapes(settings: EngineSettings) -> dict[str, tuple[int, ...]]:
-    model = models.skeleton(settings.model, torch.float32, settings.options)
-    shapes = models.parameter_shapes(model)
+    model = loading.skeleton(settings.model, torch.float32, settings.options)
+    shapes = loading.parameter_shapes(model)
     known = model.config.model_type in EXPERTS_BY_NAME or not any(".experts." in name for name in shapes)
     require(known, f"asyncrl cannot send the experts of {type(model).__name__} to vLLM; train it with LoRA")
     return shapes
@@ -256,7 +263,7 @@ def _arguments(settings: EngineSettings) -> AsyncEngineArgs:
     return AsyncEngineArgs(
         **chosen | settings.options,
         model=settings.model,
-        dtype=str(models.compute_dtype(settings.dtype, device)).removeprefix("torch."),
+        dtype=str(loading.compute_dtype(settings.dtype, device)).removeprefix("torch."),
         generation_config="vllm",
         logprobs_mode="processed_logprobs",
         worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",

@@ -9,10 +9,10 @@ from msgspec import structs
 from asyncrl.data.columns import require_column
 from asyncrl.envs.prompts import Prompt
 from asyncrl.errors import ConfigError, require
-from asyncrl.messages import Row, Score, Trajectory
-from asyncrl.policy import Policy
 from asyncrl.rewards import RewardError, Rewards, RewardSpec
-from asyncrl.usercode import is_async
+from asyncrl.rollout.policy import Policy
+from asyncrl.types import Row, Score, Trajectory
+from asyncrl.utils.user_code import is_async
 
 Rollout = Callable[[Row, Policy], Awaitable[Score] | Score]
 GroupScorer = Callable[[Sequence[Trajectory], Row], Awaitable[Sequence[Score | RewardError]]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncrl.data import columns
 from asyncrl.errors import ConfigError, brief
-from asyncrl.messages import Row, Trajectory
+from asyncrl.types import Row, Trajectory
 
 __all__ = ["load", "reward", "score"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncrl.data import columns
 from asyncrl.errors import require
-from asyncrl.messages import Row
+from asyncrl.types import Row
 
 __all__ = ["reward", "score"]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.chat import Messages
 from asyncrl.data.columns import PROMPTS, find, require_column
 from asyncrl.errors import ConfigError, require
-from asyncrl.messages import Row
+from asyncrl.models.chat import Messages
+from asyncrl.types import Row
 
 _BRACES = re.compile(r"(\\[a-zA-Z]{2,})?\{([^\W\d][\w .-]*)\}")  # after a LaTeX command, or a field
 _MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]""")

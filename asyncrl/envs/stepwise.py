@@ -7,9 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from asyncrl.errors import require
-from asyncrl.messages import Row, Score
-from asyncrl.policy import Policy
-from asyncrl.usercode import OwnThread, is_async
+from asyncrl.rollout.policy import Policy
+from asyncrl.types import Row, Score
+from asyncrl.utils.user_code import OwnThread, is_async
 
 CLOSE_SECONDS = 10
 

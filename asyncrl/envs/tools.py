@@ -15,12 +15,13 @@ from msgspec import structs
 from asyncrl.envs.base import SingleTurn
 from asyncrl.envs.prompts import Prompt
 from asyncrl.errors import ConfigError, brief, require, require_count, require_positive
-from asyncrl.messages import Row, Score, Trajectory
-from asyncrl.policy import Policy
+from asyncrl.models.tool_calls import ToolCall, has_broken_call
 from asyncrl.rewards import RewardError, RewardSpec
-from asyncrl.toolcalls import ToolCall, has_broken_call
-from asyncrl.usercode import guarded, is_async
-from asyncrl.workers import StartError, WorkerError, Workers
+from asyncrl.rollout.policy import Policy
+from asyncrl.types import Row, Score, Trajectory
+from asyncrl.utils.process_pool import StartError, Workers
+from asyncrl.utils.user_code import guarded, is_async
+from asyncrl.utils.worker_process import WorkerError
 
 WORKERS = 8
 _BROKEN = 'a call must be JSON of the form {"name": ..., "arguments": {...}}'

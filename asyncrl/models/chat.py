@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from asyncrl.toolcalls import Message, spell_out
+from asyncrl.models.tool_calls import Message, spell_out
 
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]

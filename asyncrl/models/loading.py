@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
-from asyncrl.chat import hub_options
+from asyncrl.models.chat import hub_options
 from asyncrl.weights import Device, Shape
 
 ATTENTION = "asyncrl"

@@ -10,19 +10,19 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from asyncrl.config.lora import Lora
 from asyncrl.errors import require
-from asyncrl.lora import Lora
 
 PREFIX = "base_model.model."
 WEIGHTS_FILE = "adapter_model.safetensors"
 _NEVER = ("gate", "router", "shared_expert_gate")  # what routes to experts, which engines cannot adapt
 
 
-def attach(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
+def attach_lora(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
     """Freeze the model, and add an adapter that changes nothing yet. Gives its config."""
     from peft import LoraConfig, inject_adapter_in_model  # it is slow to import
 
-    names = adaptable(model)
+    names = adaptable_layers(model)
     kind = type(model).__name__
     require(names, f"{kind} has no linear layers for LoRA to adapt")
     for target in lora.targets or ():
@@ -31,15 +31,15 @@ def attach(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
     config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
     inject_adapter_in_model(config, model.requires_grad_(False))
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in tensors(model).items():
+    for name, parameter in lora_tensors(model).items():
         if parameter.is_cpu:
-            parameter.data = starting_value(name, parameter.shape, generator)
+            parameter.data = initial_value(name, parameter.shape, generator)
         parameter.data = parameter.data.to(dtype)
     model.eval()
     return config
 
 
-def adaptable(model: Any) -> list[str]:
+def adaptable_layers(model: Any) -> list[str]:
     """The last parts of its linear layers' names, but for the head."""
     head = model.get_output_embeddings()
     linear = (
@@ -48,20 +48,20 @@ def adaptable(model: Any) -> list[str]:
     return sorted({name.rpartition(".")[2] for name in linear} - {*_NEVER})
 
 
-def starting_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+def initial_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """peft's own draw, but from no random state that others share."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     return nn.init.kaiming_uniform_(torch.empty(shape), 5**0.5, generator=generator)
 
 
-def tensors(model: nn.Module) -> dict[str, nn.Parameter]:
+def lora_tensors(model: nn.Module) -> dict[str, nn.Parameter]:
     named = model.named_parameters()
     return {PREFIX + name.replace(".default.", "."): each for name, each in named if ".lora_" in name}
 
 
 @contextmanager
-def switched_off(model: nn.Module) -> Iterator[None]:
+def lora_disabled(model: nn.Module) -> Iterator[None]:
     """Inside, the model is its base again."""
     from peft.tuners.lora import LoraLayer
 
@@ -75,19 +75,19 @@ def switched_off(model: nn.Module) -> Iterator[None]:
             layer.enable_adapters(True)
 
 
-def write(folder: Path, config: Any, weights: Mapping[str, Tensor]) -> None:
+def write_adapter(folder: Path, config: Any, weights: Mapping[str, Tensor]) -> None:
     """A PEFT adapter's folder."""
     config.save_pretrained(folder)
     copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
     save_file(copies, folder / WEIGHTS_FILE)
 
 
-def read_config(folder: str) -> Any:
+def read_adapter_config(folder: str) -> Any:
     """As plain JSON, which spares an engine the import of peft."""
     return json.loads(Path(folder, "adapter_config.json").read_bytes())
 
 
-def merged(name: str, base: Tensor, adapter: Mapping[str, Tensor], lora: Lora) -> tuple[str, Tensor]:
+def merge_lora(name: str, base: Tensor, adapter: Mapping[str, Tensor], lora: Lora) -> tuple[str, Tensor]:
     """A tensor of the base, under its own name, with the adapter added to a copy in fp32."""
     layer, wrapped, kind = name.partition(".base_layer.")
     whole = base.to(torch.float32, copy=True)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from asyncrl.chat import Chat, Messages, Tools, load_tokenizer
 from asyncrl.errors import ConfigError
-from asyncrl.messages import Row
-from asyncrl.toolcalls import normalise
-from asyncrl.workers import WorkerError, Workers
+from asyncrl.models.chat import Chat, Messages, Tools, load_tokenizer
+from asyncrl.models.tool_calls import normalise
+from asyncrl.types import Row
+from asyncrl.utils.process_pool import Workers
+from asyncrl.utils.worker_process import WorkerError
 
 TEMPLATE_ALLOWANCE = 1024  # tokens: more than a template adds to a conversation ...
 MESSAGE_ALLOWANCE = 16  # ... or to a message

@@ -9,10 +9,10 @@ from rich.cells import chop_cells
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from asyncrl.bottleneck import WINDOW, Bottleneck
-from asyncrl.pipelines.progress import figure, setbacks
-from asyncrl.queues import Depths
-from asyncrl.terminal import inert
+from asyncrl.monitoring.bottleneck import WINDOW, Bottleneck
+from asyncrl.monitoring.progress import figure, setbacks
+from asyncrl.utils.queues import Depths
+from asyncrl.utils.terminal import inert
 
 CURVE = 2000  # steps, at most, in the reward's curve
 SAMPLE_LINES = 2

@@ -11,11 +11,11 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from asyncrl.actors.buffer import News
-from asyncrl.pipelines.loggers import Logger
-from asyncrl.pipelines.progress import Progress
-from asyncrl.pipelines.view import View
-from asyncrl.queues import Depths
-from asyncrl.runfolder import RunFolder
+from asyncrl.monitoring.dashboard import View
+from asyncrl.monitoring.loggers import Logger
+from asyncrl.monitoring.progress import Progress
+from asyncrl.storage.run_folder import RunFolder
+from asyncrl.utils.queues import Depths
 
 FRAMES_A_SECOND = 1
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from asyncrl.actors.buffer import News
-from asyncrl.bottleneck import Bottleneck
-from asyncrl.pipelines.loggers import Logger, Loggers
-from asyncrl.queues import Depths
-from asyncrl.runfolder import RunFolder
-from asyncrl.terminal import inert
+from asyncrl.monitoring.bottleneck import Bottleneck
+from asyncrl.monitoring.loggers import Logger, Loggers
+from asyncrl.storage.run_folder import RunFolder
+from asyncrl.utils.queues import Depths
+from asyncrl.utils.terminal import inert
 
 
 class Progress:

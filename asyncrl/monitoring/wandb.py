@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl.errors import ConfigError, brief, require
-from asyncrl.runfolder import RunFolder
+from asyncrl.storage.run_folder import RunFolder
 
 # The client waits for both as the process exits.
 START_SECONDS = 30  # for the server's first answer

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.runfolder import RunFolder
+from asyncrl.storage.run_folder import RunFolder
 
 SAMPLES, SAMPLE_SIZE, SAMPLE_LENGTH = 60, 8, 3000  # groups, trajectories of each, characters of each
 WINDOW_STEPS, WINDOW_GROUPS = 12, 300  # of the timeline

@@ -9,8 +9,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from asyncrl.bottleneck import Bottleneck
 from asyncrl.errors import ConfigError
+from asyncrl.monitoring.bottleneck import Bottleneck
 from asyncrl.report import charts
 from asyncrl.report.digest import SAMPLE_LENGTH, SAMPLE_SIZE, Digest, Line, digest
 from asyncrl.report.graph import graph

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.chat import Messages
 from asyncrl.errors import ConfigError, brief
-from asyncrl.messages import Row, TokenSequence, Trajectory, as_reward
+from asyncrl.models.chat import Messages
 from asyncrl.rewards.reward import Reward
-from asyncrl.usercode import explain
-from asyncrl.workers import WorkerError
+from asyncrl.types import Row, TokenSequence, Trajectory, as_reward
+from asyncrl.utils.user_code import explain
+from asyncrl.utils.worker_process import WorkerError
 
 _One = Reward | Callable[..., Any] | str
 RewardSpec = _One | Sequence[_One] | None

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from asyncrl.errors import ConfigError, require
-from asyncrl.seeds import derive_seed
+from asyncrl.utils.seeds import derive_seed
 
 _FOLDERS: set[Path] = set()  # of the files that have been loaded
 

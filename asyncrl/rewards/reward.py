@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from asyncrl.chat import Messages
 from asyncrl.data.columns import AnyCase, answer
 from asyncrl.errors import require, require_count, require_positive
-from asyncrl.messages import Row, Trajectory
+from asyncrl.models.chat import Messages
 from asyncrl.rewards.files import FileFunction
-from asyncrl.usercode import guarded, is_async
-from asyncrl.workers import Workers
+from asyncrl.types import Row, Trajectory
+from asyncrl.utils.process_pool import Workers
+from asyncrl.utils.user_code import guarded, is_async
 
 Style = Literal["completion", "group", "trl", "verl"]
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from asyncrl.chat import Chat, Tools
 from asyncrl.engines import Sample
-from asyncrl.messages import Finish, Spans, TokenSequence, merge_spans
-from asyncrl.toolcalls import Message, ToolCall, calls_of, parse_calls
+from asyncrl.models.chat import Chat, Tools
+from asyncrl.models.tool_calls import Message, ToolCall, calls_of, parse_calls
+from asyncrl.types import Finish, Spans, TokenSequence, merge_spans
 
 
 class Reply(Struct, frozen=True):

@@ -9,14 +9,14 @@ from typing import Any
 from msgspec import Struct, field
 
 from asyncrl.data.columns import AnyCase
-from asyncrl.endpoint import Endpoints
 from asyncrl.engines import Engine
-from asyncrl.messages import Group, Lease, Score, Trajectory
-from asyncrl.policy import Limits, Policy
 from asyncrl.rewards import RewardError
-from asyncrl.seeds import derive_seed
-from asyncrl.timers import Timers
-from asyncrl.usercode import explain, guarded, in_thread, is_async
+from asyncrl.rollout.openai_endpoint import Endpoints
+from asyncrl.rollout.policy import Limits, Policy
+from asyncrl.types import Group, Lease, Score, Trajectory
+from asyncrl.utils.seeds import derive_seed
+from asyncrl.utils.timers import Timers
+from asyncrl.utils.user_code import explain, guarded, in_thread, is_async
 from asyncrl.wire import Parcel
 
 Ended = Trajectory | BaseException

@@ -13,9 +13,9 @@ import msgspec
 from msgspec import Struct
 
 from asyncrl.errors import brief
-from asyncrl.policy import LimitReached, Policy
-from asyncrl.toolcalls import parse_calls
-from asyncrl.turns import Reply
+from asyncrl.models.tool_calls import parse_calls
+from asyncrl.rollout.conversation import Reply
+from asyncrl.rollout.policy import LimitReached, Policy
 
 if TYPE_CHECKING:
     from aiohttp import web

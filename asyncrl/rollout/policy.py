@@ -9,14 +9,14 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from asyncrl.chat import Messages
 from asyncrl.engines import Engine, Request, Sample
 from asyncrl.errors import require, require_count, require_positive
-from asyncrl.messages import Sampling, Trajectory, is_valid
-from asyncrl.seeds import derive_seed
-from asyncrl.timers import Timers
-from asyncrl.toolcalls import normalise, parse_calls
-from asyncrl.turns import Asked, Reply, Turn, carried_on, sequences, text_versions
+from asyncrl.models.chat import Messages
+from asyncrl.models.tool_calls import normalise, parse_calls
+from asyncrl.rollout.conversation import Asked, Reply, Turn, carried_on, sequences, text_versions
+from asyncrl.types import Sampling, Trajectory, is_valid
+from asyncrl.utils.seeds import derive_seed
+from asyncrl.utils.timers import Timers
 
 
 class Limits(Struct, frozen=True, kw_only=True):

@@ -10,9 +10,9 @@ from msgspec import Struct, structs
 
 from asyncrl.data.sources import Stream, adopt
 from asyncrl.errors import require, require_count
-from asyncrl.messages import Lease, Row, Sampling, is_valid
-from asyncrl.metrics import Means
-from asyncrl.seeds import derive_seed
+from asyncrl.scheduling.metrics import Means
+from asyncrl.types import Lease, Row, Sampling, is_valid
+from asyncrl.utils.seeds import derive_seed
 from asyncrl.wire import Summary
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.ledger import Outcome
-from asyncrl.messages import is_valid
+from asyncrl.scheduling.ledger import Outcome
+from asyncrl.types import is_valid
 from asyncrl.wire import Parcel, Summary
 
 _OUTCOMES = ("trained", "filtered", "stale", "failed")

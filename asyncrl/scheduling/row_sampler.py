@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from msgspec import Struct
 
-from asyncrl.ledger import RowId
-from asyncrl.messages import Row
-from asyncrl.seeds import derive_seed
+from asyncrl.scheduling.ledger import RowId
+from asyncrl.types import Row
+from asyncrl.utils.seeds import derive_seed
 
 
 class Shelf(Struct, frozen=True):

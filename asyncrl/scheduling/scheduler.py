@@ -12,16 +12,16 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from asyncrl.data.mix import Mix, Shelf
-from asyncrl.evaluation import Evaluation, Evaluator, Tally
-from asyncrl.health import Health
-from asyncrl.ledger import Ledger, Rules, Settled
-from asyncrl.messages import Lease, Sampling, is_valid
-from asyncrl.metrics import Counts, Meter, Timesheet, by_source
-from asyncrl.queues import Depths
-from asyncrl.records import Leased, SavedDesk, SavedGroup, group_line
-from asyncrl.runfolder import Log
-from asyncrl.seeds import derive_seed
+from asyncrl.scheduling.evaluation import Evaluation, Evaluator, Tally
+from asyncrl.scheduling.health import Health
+from asyncrl.scheduling.ledger import Ledger, Rules, Settled
+from asyncrl.scheduling.metrics import Counts, Meter, Timesheet, by_source
+from asyncrl.scheduling.row_sampler import Mix, Shelf
+from asyncrl.scheduling.state import Leased, SavedDesk, SavedGroup, group_line
+from asyncrl.storage.run_folder import Log
+from asyncrl.types import Lease, Sampling, is_valid
+from asyncrl.utils.queues import Depths
+from asyncrl.utils.seeds import derive_seed
 from asyncrl.wire import Batch, Grant, Parcel, Summary
 
 

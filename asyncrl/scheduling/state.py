@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct, structs
 
 from asyncrl.data.columns import PROMPTS, find
-from asyncrl.evaluation import Tally
-from asyncrl.ledger import Saved, Settled
-from asyncrl.messages import Lease, Row
-from asyncrl.metrics import Counts
+from asyncrl.scheduling.evaluation import Tally
+from asyncrl.scheduling.ledger import Saved, Settled
+from asyncrl.scheduling.metrics import Counts
+from asyncrl.types import Lease, Row
 from asyncrl.wire import Parcel, Summary
 
 SAMPLE_SIZE, SAMPLE_LENGTH = 8, 4000  # trajectories, and characters of each, that a step shows

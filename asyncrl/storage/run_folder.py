@@ -13,8 +13,8 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-from asyncrl.checkpoints import Checkpoint, Checkpoints, sync
 from asyncrl.errors import ConfigError, RunError, require
+from asyncrl.storage.checkpoints import Checkpoint, Checkpoints, sync
 
 FORMAT = 1
 

@@ -1,7 +1,7 @@
 """Property-test your own pipeline, with no model and no Ray."""
 
-from asyncrl.audit import Violation, check_history, check_run
-from asyncrl.testing.scripted import run_scripted
+from asyncrl.storage.audit import Violation, check_history, check_run
+from asyncrl.testing.runner import run_scripted
 from asyncrl.testing.strategies import groups, leases, samplings, token_sequences, trajectories
 
 __all__ = [

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.chat import Chat
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.losses import Loss
-from asyncrl.messages import Array, merge_spans
+from asyncrl.models.chat import Chat
 from asyncrl.training import TrainerSettings
+from asyncrl.training.metrics import Totals
 from asyncrl.training.packing import Pack
-from asyncrl.training.totals import Totals
+from asyncrl.types import Array, merge_spans
 from asyncrl.weights import Device, Layout, Weights
 
 _LOGPROB = -1.0

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from asyncrl.actors.base import Actor, PeerLost
-from asyncrl.background import Background
+from asyncrl.utils.background import Background
 
 
 class Local:

@@ -12,19 +12,19 @@ from typing import Any
 from msgspec import Struct, structs
 
 from asyncrl.actors import Generator, Learner
-from asyncrl.audit import check_run
-from asyncrl.chat import Chat
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.errors import require, require_count
+from asyncrl.models.chat import Chat
+from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline, preflight
-from asyncrl.pipelines.cast import Job, Plan, Role
-from asyncrl.pipelines.loops import run_to_end
-from asyncrl.pipelines.placement import CPU_TOKEN_BUDGET, Placement
-from asyncrl.pipelines.progress import Progress
-from asyncrl.pipelines.supervisor import Supervisor
-from asyncrl.runfolder import RunFolder
-from asyncrl.scripted import Bytes, ScriptedEngine, ScriptedTrainer
-from asyncrl.testing.local import Local
+from asyncrl.pipelines.cluster.placement import CPU_TOKEN_BUDGET, Placement
+from asyncrl.pipelines.runtime.actor_set import Job, Plan, Role
+from asyncrl.pipelines.runtime.supervisor import Supervisor
+from asyncrl.storage.audit import check_run
+from asyncrl.storage.run_folder import RunFolder
+from asyncrl.testing.fakes import Bytes, ScriptedEngine, ScriptedTrainer
+from asyncrl.testing.local_host import Local
+from asyncrl.utils.event_loop import run_to_end
 
 Replies = Sequence[str] | Callable[[list[dict[str, str]]], str]
 

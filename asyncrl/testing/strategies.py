@@ -3,7 +3,7 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from asyncrl.messages import Group, Lease, Row, Sampling, TokenSequence, Trajectory, merge_spans
+from asyncrl.types import Group, Lease, Row, Sampling, TokenSequence, Trajectory, merge_spans
 
 _ROWS = st.fixed_dictionaries({"prompt": st.text(min_size=1, max_size=20)})
 _TEXTS = st.text(max_size=40)

@@ -5,12 +5,12 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
 
+from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
-from asyncrl.lora import Lora
-from asyncrl.messages import Array
-from asyncrl.serving.bodies import AdamParams
-from asyncrl.serving.passes import Pass
-from asyncrl.serving.slots import Adapter
+from asyncrl.tinker_api.forward_backward import Pass
+from asyncrl.tinker_api.schemas import AdamParams
+from asyncrl.tinker_api.slots import Adapter
+from asyncrl.types import Array
 
 
 class Backend(Protocol):

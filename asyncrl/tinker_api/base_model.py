@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from msgspec import Struct
 
+from asyncrl.config.lora import Lora
 from asyncrl.errors import require
-from asyncrl.lora import Lora
-from asyncrl.messages import Array
-from asyncrl.serving.bodies import LoraConfig, Optimizer
+from asyncrl.tinker_api.schemas import LoraConfig, Optimizer
+from asyncrl.types import Array
 
 ALPHA = 32  # whatever the rank, as the learning rates of Tinker's recipes assume
 

@@ -9,9 +9,9 @@ import numpy as np
 from msgspec import Struct
 
 from asyncrl.losses import Loss, MicroBatch
-from asyncrl.messages import Array
 from asyncrl.training import Trainer
 from asyncrl.training.packing import Datum, Pack, pack_for_ranks
+from asyncrl.types import Array
 
 if TYPE_CHECKING:
     from torch import Tensor

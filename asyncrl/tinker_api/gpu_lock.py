@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Literal
 
-from asyncrl.queues import Signal
+from asyncrl.utils.queues import Signal
 
 Side = Literal["sampling", "training"]
 

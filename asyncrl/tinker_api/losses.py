@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from asyncrl import losses, ratios
+from asyncrl import losses
 from asyncrl.errors import require
 from asyncrl.losses import Loss, MicroBatch
 
@@ -35,8 +35,8 @@ def _dro(logprobs: Tensor, batch: MicroBatch, *, beta: float) -> Tensor:
 
 def _gspo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> Tensor:
     mask = batch.extras["sequence_ratio_mask"]
-    ratio = ratios.of_sequences(logprobs, batch.sampler_logprobs, batch.boundaries, mask)
-    return ratios.clipped(ratio, batch.advantages, low, high)[0]
+    ratio = losses.sequence_ratios(logprobs, batch.sampler_logprobs, batch.boundaries, mask)
+    return losses.clipped_loss(ratio, batch.advantages, low, high)[0]
 
 
 def _clip(low: float, high: float) -> dict[str, float | None]:

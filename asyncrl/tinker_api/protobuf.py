@@ -9,10 +9,10 @@ from tinker.proto import tinker_public_pb2 as schema
 
 from asyncrl.engines import Sample
 from asyncrl.errors import ConfigError, require
-from asyncrl.messages import Array
-from asyncrl.serving import losses
-from asyncrl.serving.base import Base
-from asyncrl.serving.passes import Example, Pass
+from asyncrl.tinker_api import losses
+from asyncrl.tinker_api.base_model import Base
+from asyncrl.tinker_api.forward_backward import Example, Pass
+from asyncrl.types import Array
 
 _DTYPES: dict[int, np.dtype[Any]] = {
     schema.DTYPE_FLOAT32: np.dtype("<f4"),

@@ -3,11 +3,11 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from asyncrl.lora import Lora
-from asyncrl.serving.base import Base
-from asyncrl.serving.results import Missing
-from asyncrl.serving.service import Service
-from asyncrl.serving.store import Saved
+from asyncrl.config.lora import Lora
+from asyncrl.tinker_api.base_model import Base
+from asyncrl.tinker_api.futures import Missing
+from asyncrl.tinker_api.service import Service
+from asyncrl.tinker_api.store import Saved
 
 Json = dict[str, Any]
 

@@ -11,11 +11,11 @@ import msgspec
 from aiohttp import web
 
 from asyncrl.errors import ConfigError, brief, require
-from asyncrl.serving import bodies, catalogue, protobuf
-from asyncrl.serving.catalogue import Json
-from asyncrl.serving.model import Model
-from asyncrl.serving.results import Busy, Missing, Value
-from asyncrl.serving.service import Service
+from asyncrl.tinker_api import protobuf, responses, schemas
+from asyncrl.tinker_api.futures import Busy, Missing, Value
+from asyncrl.tinker_api.responses import Json
+from asyncrl.tinker_api.service import Service
+from asyncrl.tinker_api.training_client import Model
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[Any]]
@@ -41,10 +41,10 @@ def application(service: Service, key: str | None) -> web.Application:
         "load_weights": routes.load_weights,
         "get_info": routes.get_info,
         "forward_backward": routes.forward_backward,
-        "optim_step": partial(routes.call, Model.optim_step, bodies.OptimStep),
-        "save_weights": partial(routes.call, Model.save_state, bodies.Save),
-        "save_weights_for_sampler": partial(routes.call, Model.save_for_sampler, bodies.Save),
-        "save_weights_external": partial(routes.call, _save_external, bodies.Save),
+        "optim_step": partial(routes.call, Model.optim_step, schemas.OptimStep),
+        "save_weights": partial(routes.call, Model.save_state, schemas.Save),
+        "save_weights_for_sampler": partial(routes.call, Model.save_for_sampler, schemas.Save),
+        "save_weights_external": partial(routes.call, _save_external, schemas.Save),
         "create_sampling_session": routes.create_sampler,
         "asample": routes.sample,
         "retrieve_future": routes.poll,
@@ -52,7 +52,7 @@ def application(service: Service, key: str | None) -> web.Application:
     }
     gets: dict[str, Handler] = {
         "healthz": _always({"status": "ok"}),
-        "get_server_capabilities": _always(catalogue.capabilities(service.base)),
+        "get_server_capabilities": _always(responses.capabilities(service.base)),
         "samplers/{sampler}": routes.sampler,
         "checkpoints": routes.checkpoints,
         "training_runs/{model}": routes.training_run,
@@ -74,7 +74,7 @@ class _Routes:
 
     async def heartbeat(self, request: web.Request) -> Json | web.Response:
         try:
-            self._service.hear((await _read(request, bodies.OfSession)).session_id)
+            self._service.hear((await _read(request, schemas.OfSession)).session_id)
         except Missing as error:
             return _refusal(410, error)  # which stops the heartbeat
         return {}
@@ -84,14 +84,14 @@ class _Routes:
         return {}
 
     async def create_model(self, request: web.Request) -> Json:
-        return {"request_id": self._service.create_model(await _read(request, bodies.CreateModel))}
+        return {"request_id": self._service.create_model(await _read(request, schemas.CreateModel))}
 
     async def load_weights(self, request: web.Request) -> Json:
-        return {"request_id": self._service.load_model(await _read(request, bodies.LoadWeights))}
+        return {"request_id": self._service.load_model(await _read(request, schemas.LoadWeights))}
 
     async def get_info(self, request: web.Request) -> Json:
-        model = self._service.model((await _read(request, bodies.OfModel)).model_id)
-        return catalogue.model_info(self._service.base, model.id, model.lora)
+        model = self._service.model((await _read(request, schemas.OfModel)).model_id)
+        return responses.model_info(self._service.base, model.id, model.lora)
 
     async def forward_backward(self, request: web.Request) -> Json:
         message = protobuf.parse_pass(body := await request.read())
@@ -103,7 +103,7 @@ class _Routes:
         self, method: Callable[[Model, T], Awaitable[Value]], kind: type[T], request: web.Request
     ) -> Json:
         """The rest of the body is read in its turn, since a call that is refused still uses its number."""
-        call, body = await _read(request, bodies.Call), await request.read()
+        call, body = await _read(request, schemas.Call), await request.read()
         model = self._service.model(call.model_id)
         return {
             "request_id": model.submit(call.seq_id, len(body), lambda: method(model, _decode(body, kind)))
@@ -111,7 +111,7 @@ class _Routes:
 
     async def create_sampler(self, request: web.Request) -> Json:
         return {
-            "sampling_session_id": self._service.create_sampler(await _read(request, bodies.CreateSampler))
+            "sampling_session_id": self._service.create_sampler(await _read(request, schemas.CreateSampler))
         }
 
     async def sampler(self, request: web.Request) -> Json:
@@ -119,7 +119,7 @@ class _Routes:
         return {"sampler_id": name, "base_model": self._service.base.name, "model_path": target.path}
 
     async def sample(self, request: web.Request) -> Json:
-        body = await _read(request, bodies.Sample)
+        body = await _read(request, schemas.Sample)
         self._service.hear(body.sampling_session_id.partition(":")[0])
         name = self._service.samplers.submit(body)
         return {"request_id": name, "sample_sequence_ids": [f"{name}:{n}" for n in range(body.num_samples)]}
@@ -127,7 +127,7 @@ class _Routes:
     async def poll(self, request: web.Request) -> Json | web.Response:
         try:
             value = await self._service.results.fetch(
-                (await _read(request, bodies.Poll)).request_id, POLL_SECONDS
+                (await _read(request, schemas.Poll)).request_id, POLL_SECONDS
             )
         except Missing as error:
             return {"error": str(error), "category": "server"}
@@ -140,19 +140,19 @@ class _Routes:
         )
 
     async def weights_info(self, request: web.Request) -> Json:
-        saved = self._service.store.read((await _read(request, bodies.OfPath)).tinker_path)
-        return catalogue.weights_info(self._service.base, saved)
+        saved = self._service.store.read((await _read(request, schemas.OfPath)).tinker_path)
+        return responses.weights_info(self._service.base, saved)
 
     async def training_run(self, request: web.Request) -> Json:
-        return await asyncio.to_thread(catalogue.training_run, self._service, request.match_info["model"])
+        return await asyncio.to_thread(responses.training_run, self._service, request.match_info["model"])
 
     async def checkpoints(self, request: web.Request) -> Json:
         saved = await asyncio.to_thread(self._service.store.list, request.match_info.get("model"))
-        page = msgspec.convert(dict(request.query), bodies.Page, strict=False)
+        page = msgspec.convert(dict(request.query), schemas.Page, strict=False)
         limit = len(saved) if page.limit is None else page.limit
         cursor = {"offset": page.offset, "limit": limit, "total_count": len(saved)}
         return {
-            "checkpoints": list(map(catalogue.checkpoint, saved[page.offset :][:limit])),
+            "checkpoints": list(map(responses.checkpoint, saved[page.offset :][:limit])),
             "cursor": cursor,
         }
 
@@ -188,7 +188,7 @@ async def _guard(key: str | None, request: web.Request, handler: Handler) -> web
     return answer if isinstance(answer, web.Response) else web.json_response(answer)
 
 
-async def _save_external(_model: Model, _body: bodies.Save) -> Value:
+async def _save_external(_model: Model, _body: schemas.Save) -> Value:
     raise ConfigError(
         "save_weights_external is not supported; "
         "save_weights_for_sampler writes a PEFT adapter to the server's folder"

@@ -11,13 +11,13 @@ from msgspec import Struct
 
 from asyncrl.engines import Request
 from asyncrl.errors import require
-from asyncrl.messages import Array, Sampling
-from asyncrl.seeds import derive_seed
-from asyncrl.serving import bodies, protobuf
-from asyncrl.serving.backend import Backend
-from asyncrl.serving.base import Base
-from asyncrl.serving.results import Busy, Missing, Results
-from asyncrl.serving.slots import Adapter
+from asyncrl.tinker_api import protobuf, schemas
+from asyncrl.tinker_api.backend import Backend
+from asyncrl.tinker_api.base_model import Base
+from asyncrl.tinker_api.futures import Busy, Missing, Results
+from asyncrl.tinker_api.slots import Adapter
+from asyncrl.types import Array, Sampling
+from asyncrl.utils.seeds import derive_seed
 
 MAX_SAMPLES = 1024  # in one request
 MAX_WAITING = 4096  # samples, over all requests
@@ -79,7 +79,7 @@ class Samplers:
             if owner == session:
                 task.cancel()
 
-    def submit(self, body: bodies.Sample) -> str:
+    def submit(self, body: schemas.Sample) -> str:
         request_id = f"{body.sampling_session_id}:{body.seq_id}"
         if request_id in self._results:
             return request_id
@@ -101,14 +101,16 @@ class Samplers:
         self._tasks[task] = request_id.partition(":")[0]
         return request_id
 
-    async def _sample(self, snapshot: Snapshot | None, requests: list[Request], body: bodies.Sample) -> bytes:
+    async def _sample(
+        self, snapshot: Snapshot | None, requests: list[Request], body: schemas.Sample
+    ) -> bytes:
         adapter = snapshot.adapter if snapshot else None
         samples, scores = await self._backend.sample(adapter, requests, score=bool(body.prompt_logprobs))
         return protobuf.sample_output(
             samples, None if scores is None else _padded(scores, body.prompt_logprobs_last_n)
         )
 
-    def _requests(self, body: bodies.Sample) -> list[Request]:
+    def _requests(self, body: schemas.Sample) -> list[Request]:
         for name in _UNSUPPORTED:
             require(
                 not getattr(body, name),

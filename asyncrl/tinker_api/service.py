@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require
-from asyncrl.lora import Lora
-from asyncrl.serving import bodies
-from asyncrl.serving.backend import Backend
-from asyncrl.serving.base import Base
-from asyncrl.serving.model import Model, Shared
-from asyncrl.serving.results import Busy, Missing, Results
-from asyncrl.serving.samplers import Samplers, Snapshot, Target
-from asyncrl.serving.store import Saved, Store
+from asyncrl.tinker_api import schemas
+from asyncrl.tinker_api.backend import Backend
+from asyncrl.tinker_api.base_model import Base
+from asyncrl.tinker_api.futures import Busy, Missing, Results
+from asyncrl.tinker_api.samplers import Samplers, Snapshot, Target
+from asyncrl.tinker_api.store import Saved, Store
+from asyncrl.tinker_api.training_client import Model, Shared
 
 MAX_SESSIONS = 1024
 SWEEP_SECONDS = 30.0
@@ -81,7 +81,7 @@ class Service:
             raise Missing(f"there is no model {model_id}")
         return self._models[model_id]
 
-    def create_model(self, body: bodies.CreateModel) -> str:
+    def create_model(self, body: schemas.CreateModel) -> str:
         def plan() -> tuple[Lora, Path | None]:
             return self.base.lora(body.lora_config), None
 
@@ -90,7 +90,7 @@ class Service:
             body, plan, secrets.randbits(63) if seed is None else seed % (1 << 63), moments=False
         )
 
-    def load_model(self, body: bodies.LoadWeights) -> str:
+    def load_model(self, body: schemas.LoadWeights) -> str:
         def plan() -> tuple[Lora, Path | None]:
             lora = self._usable(body.path).lora
             require(
@@ -101,7 +101,7 @@ class Service:
 
         return self._begin_model(body, plan, 0, moments=body.optimizer)
 
-    def create_sampler(self, body: bodies.CreateSampler) -> str:
+    def create_sampler(self, body: schemas.CreateSampler) -> str:
         self.hear(body.session_id)
         self.base.check_name(body.base_model)
         target = Target()
@@ -120,7 +120,12 @@ class Service:
         return saved
 
     def _begin_model(
-        self, body: bodies.NewModel, plan: Callable[[], tuple[Lora, Path | None]], seed: int, *, moments: bool
+        self,
+        body: schemas.NewModel,
+        plan: Callable[[], tuple[Lora, Path | None]],
+        seed: int,
+        *,
+        moments: bool,
     ) -> str:
         self.hear(body.session_id)
         model_id = f"{body.session_id}:train:{body.model_seq_id}"  # the SDK works this out for itself

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from msgspec import Struct
 
 from asyncrl.engines import Engine
-from asyncrl.queues import Signal
+from asyncrl.utils.queues import Signal
 
 
 class Adapter(Struct, frozen=True):

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from asyncrl.checkpoints import sync
+from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require
-from asyncrl.lora import Lora
-from asyncrl.serving.results import Missing
+from asyncrl.storage.checkpoints import sync
+from asyncrl.tinker_api.futures import Missing
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -12,15 +12,15 @@ from typing import Any
 
 from msgspec import Struct
 
+from asyncrl.config.lora import Lora
 from asyncrl.errors import require
-from asyncrl.lora import Lora
-from asyncrl.serving import bodies, protobuf
-from asyncrl.serving.backend import Backend
-from asyncrl.serving.base import Base
-from asyncrl.serving.order import Order
-from asyncrl.serving.results import Busy, Missing, Results, Value
-from asyncrl.serving.samplers import Samplers, Snapshot, Target
-from asyncrl.serving.store import Kind, Saved, Store, path_of
+from asyncrl.tinker_api import protobuf, schemas
+from asyncrl.tinker_api.backend import Backend
+from asyncrl.tinker_api.base_model import Base
+from asyncrl.tinker_api.call_order import Order
+from asyncrl.tinker_api.futures import Busy, Missing, Results, Value
+from asyncrl.tinker_api.samplers import Samplers, Snapshot, Target
+from asyncrl.tinker_api.store import Kind, Saved, Store, path_of
 
 MAX_CALLS, MAX_BYTES = 1024, 256 << 20  # that wait, for each model
 PATIENCE = 60.0  # seconds, for a call whose number was skipped
@@ -84,7 +84,7 @@ class Model:
         work = await asyncio.to_thread(protobuf.read_pass, message, self._shared.base)
         return protobuf.pass_output(*await self._backend.compute(self.id, work))
 
-    async def optim_step(self, body: bodies.OptimStep) -> Value:
+    async def optim_step(self, body: schemas.OptimStep) -> Value:
         require(body.adam_params, "only Adam is supported; pass AdamParams")
         assert body.adam_params
         norm = await self._backend.optim_step(self.id, body.adam_params)
@@ -94,10 +94,10 @@ class Model:
         )
         return {"metrics": {"grad_norm": norm}}
 
-    async def save_state(self, body: bodies.Save) -> Value:
+    async def save_state(self, body: schemas.Save) -> Value:
         return await self._save_named("weights", body, overwrite=body.overwrite)
 
-    async def save_for_sampler(self, body: bodies.Save) -> Value:
+    async def save_for_sampler(self, body: schemas.Save) -> Value:
         if body.sampling_session_seq_id is None:  # the SDK has no way to ask for an overwrite here
             return await self._save_named("sampler_weights", body, overwrite=True)
         async with self._written(state=False) as folder:
@@ -132,7 +132,7 @@ class Model:
         self._live.snapshot = Snapshot(folder, self.id, serial + 1)
         return self._live
 
-    async def _save_named(self, kind: Kind, body: bodies.Save, *, overwrite: bool) -> Value:
+    async def _save_named(self, kind: Kind, body: schemas.Save, *, overwrite: bool) -> Value:
         base, store, now = self._shared.base, self._shared.store, time.time()
         path = path_of(self.id, kind, secrets.token_hex(8) if body.path is None else body.path)
         require(

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct
 
-from asyncrl.lora import Lora
+from asyncrl.config.lora import Lora
 from asyncrl.losses import Loss
-from asyncrl.messages import Array
+from asyncrl.training.metrics import Totals
 from asyncrl.training.packing import Pack
-from asyncrl.training.totals import Totals
+from asyncrl.types import Array
 from asyncrl.weights import Device
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from asyncrl.messages import Array
-from asyncrl.training.totals import Totals
+from asyncrl.training.metrics import Totals
+from asyncrl.types import Array
 
 
 class Sums:

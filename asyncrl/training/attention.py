@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from asyncrl.messages import Array
-from asyncrl.models import Attend, in_sight
+from asyncrl.models.loading import Attend, in_sight
 from asyncrl.training.packing import Pack
+from asyncrl.types import Array
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:

@@ -8,8 +8,8 @@ from msgspec import Struct, structs
 
 from asyncrl.advantages import Advantage
 from asyncrl.losses import Loss
-from asyncrl.messages import Array, Group, TokenSequence, Trajectory, is_valid
 from asyncrl.training.packing import Datum
+from asyncrl.types import Array, Group, TokenSequence, Trajectory, is_valid
 
 
 def check_lag(groups: Sequence[Group], step: int, max_staleness: int) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asyncrl import adapters, models
-from asyncrl.chat import load_tokenizer
+from asyncrl.models import loading
+from asyncrl.models.chat import load_tokenizer
+from asyncrl.models.lora import lora_tensors, merge_lora, write_adapter
 from asyncrl.training import TrainerSettings
 
 
@@ -18,24 +19,24 @@ from asyncrl.training import TrainerSettings
 def export(scorer: Any, settings: TrainerSettings, gather: Callable[[Tensor], Tensor], folder: Path) -> None:
     """Every rank calls it, and rank 0 writes."""
     model, lora = scorer.model, settings.lora
-    adapter, state = {name: gather(each).cpu() for name, each in adapters.tensors(model).items()}, {}
+    adapter, state = {name: gather(each).cpu() for name, each in lora_tensors(model).items()}, {}
     for name, parameter in model.named_parameters() if not lora or lora.merge else ():
         if ".lora_" not in name:
             whole = gather(parameter)
             if settings.rank == 0:
-                name, whole = adapters.merged(name, whole.cpu(), adapter, lora) if lora else (name, whole)
+                name, whole = merge_lora(name, whole.cpu(), adapter, lora) if lora else (name, whole)
                 state[name] = whole.cpu()
     if settings.rank != 0:
         return
 
     shutil.rmtree(partial := folder.with_name(f"{folder.name}.partial"), ignore_errors=True)
     if state:
-        plain = models.skeleton(copy.deepcopy(model.config), torch.float32, settings.options)
+        plain = loading.skeleton(copy.deepcopy(model.config), torch.float32, settings.options)
         plain.save_pretrained(partial, state_dict=state)
         # `save_pretrained` refuses many published generation configs, so that file is written apart.
         model.generation_config.to_json_file(partial / "generation_config.json")
     else:
-        adapters.write(partial, scorer.adapter_config, adapter)
+        write_adapter(partial, scorer.adapter_config, adapter)
     load_tokenizer(settings.model, settings.options).save_pretrained(partial)
     shutil.rmtree(folder, ignore_errors=True)  # of a run that has since been taken further
     partial.rename(folder)

@@ -13,19 +13,19 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from asyncrl import adapters, models
 from asyncrl.losses import Loss, MicroBatch
-from asyncrl.messages import Array
+from asyncrl.models import loading
+from asyncrl.models.lora import lora_disabled, lora_tensors
 from asyncrl.training import TrainerSettings
+from asyncrl.training.accumulator import Sums
 from asyncrl.training.attention import has_flash, to_device
-from asyncrl.training.cache import trim_cache
 from asyncrl.training.export import export
+from asyncrl.training.metrics import Totals
+from asyncrl.training.offload import Parking, trim_cache
 from asyncrl.training.optimizer import Adam, Optimizer, local
 from asyncrl.training.packing import Datum, Pack, pack_for_ranks
-from asyncrl.training.parking import Parking
 from asyncrl.training.sharding import load_sharded
-from asyncrl.training.sums import Sums
-from asyncrl.training.totals import Totals
+from asyncrl.types import Array
 from asyncrl.weights.snapshot import Snapshot, plan_layout
 
 TIMEOUT = timedelta(minutes=30)
@@ -34,9 +34,9 @@ TIMEOUT = timedelta(minutes=30)
 class FsdpTrainer:
     def __init__(self, settings: TrainerSettings) -> None:
         self._settings = settings
-        self._device = device = models.claim_device(settings.gpu, settings.threads)
-        dtype = models.compute_dtype(settings.dtype, device)
-        self.device = models.locate(device)
+        self._device = device = loading.claim_device(settings.gpu, settings.threads)
+        dtype = loading.compute_dtype(settings.dtype, device)
+        self.device = loading.locate(device)
         compiled = has_flash(device, dtype) if settings.compile is None else settings.compile
         self._store = _join_ranks(settings, device)
 
@@ -45,7 +45,7 @@ class FsdpTrainer:
         if settings.reference and not settings.lora:
             self._reference = load_sharded(settings, device, dtype, compiled).requires_grad_(False)
         model = self._scorer.model
-        self._masters: dict[str, Any] = adapters.tensors(model) or dict(model.named_parameters())
+        self._masters: dict[str, Any] = lora_tensors(model) or dict(model.named_parameters())
         self._layout = plan_layout({name: tuple(each.shape) for name, each in self._masters.items()}, dtype)
         adam = Adam(settings.betas, settings.weight_decay)
         self._optimizer = Optimizer(self._masters, adam, offload=settings.offload)
@@ -131,7 +131,7 @@ class FsdpTrainer:
     def _score_reference(self, pack: Pack) -> Tensor:
         if self._reference:
             return _score(self._reference, pack)
-        with adapters.switched_off(self._scorer):
+        with lora_disabled(self._scorer):
             return _score(self._scorer, pack)
 
     def _held(self) -> Iterator[Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from asyncrl.models import ATTENTION
+from asyncrl.models.loading import ATTENTION
 from asyncrl.training.attention import packed_attention, to_device
 from asyncrl.training.packing import Datum, Pack, pack_for_ranks
 

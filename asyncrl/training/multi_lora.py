@@ -9,8 +9,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from asyncrl import adapters
-from asyncrl.lora import Lora
+from asyncrl.config.lora import Lora
+from asyncrl.models.lora import PREFIX, initial_value, write_adapter
 from asyncrl.training import TrainerSettings
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.optimizer import Adam, Optimizer
@@ -30,7 +30,7 @@ class SharedTrainer(FsdpTrainer):
             master.requires_grad_(False)
         modules = self._scorer.model.named_modules()
         self._layers: dict[str, Any] = {
-            adapters.PREFIX + name: each for name, each in modules if isinstance(each, LoraLayer)
+            PREFIX + name: each for name, each in modules if isinstance(each, LoraLayer)
         }
         self._tenants: dict[str, tuple[Lora, Optimizer]] = {}
         self._lora = Lora()
@@ -49,9 +49,7 @@ class SharedTrainer(FsdpTrainer):
                 shapes = {"A": (lora.rank, layer.in_features), "B": (layer.out_features, lora.rank)}
                 for side, shape in shapes.items():
                     key = f"{path}.lora_{side}.weight"
-                    masters[key] = nn.Parameter(
-                        adapters.starting_value(key, shape, generator).to(self._device)
-                    )
+                    masters[key] = nn.Parameter(initial_value(key, shape, generator).to(self._device))
         self._tenants[name] = lora, Optimizer(masters, self._blank.adam, offload=self._settings.offload)
 
     def use(self, name: str) -> None:
@@ -76,7 +74,7 @@ class SharedTrainer(FsdpTrainer):
             config.r, config.lora_alpha = self._lora.rank, self._lora.alpha
             config.target_modules = set(self._lora.targets or config.target_modules)
             weights = {name: self._gather(each) for name, each in self._optimizer.masters.items()}
-            adapters.write(Path(folder), config, weights)
+            write_adapter(Path(folder), config, weights)
 
     def _install(self, lora: Lora, optimizer: Optimizer) -> None:
         self._lora, self._optimizer = lora, optimizer

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from asyncrl.training.optimizer import local
 
+SLACK = 1.2  # times the most that tensors have ever taken
+HEADROOM = 2 << 30  # bytes, for what allocates past torch: NCCL, and kernels as they are first used
+
 
 class Parking:
     def __init__(self) -> None:
@@ -37,3 +40,16 @@ class Parking:
         if (host := self._storages.get(part.untyped_storage())) is None:
             return tensor.detach()
         return torch.empty(0, dtype=part.dtype).set_(host, part.storage_offset(), part.shape, part.stride())
+
+
+def trim_cache(device: torch.device) -> None:
+    """Empties torch's cache if it has grown too large. Refilling it costs time, so not at every step.
+
+    Packs differ in size, so cached blocks often do not fit and the cache grows step after step. torch frees
+    it when it runs out of memory itself, but never for an engine or for NCCL.
+    """
+    if device.type != "cuda":
+        return
+    bloated = torch.cuda.memory_reserved(device) > SLACK * torch.cuda.max_memory_allocated(device)
+    if bloated or torch.cuda.mem_get_info(device)[0] < HEADROOM:
+        torch.cuda.empty_cache()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from asyncrl.messages import Array
+from asyncrl.types import Array
 
 
 class Datum(Struct, frozen=True, eq=False):

@@ -12,9 +12,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
-from asyncrl import adapters, models
+from asyncrl.models import loading
+from asyncrl.models.lora import attach_lora, lora_tensors
 from asyncrl.training import TrainerSettings
-from asyncrl.training.scorer import Scorer
+from asyncrl.training.logprobs import Scorer
 
 
 def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.dtype, compiled: bool) -> Any:
@@ -23,7 +24,7 @@ def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.d
     options: dict[str, Any] = {
         "mesh": init_device_mesh(device.type, (settings.ranks,)),
         "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-        "ignored_params": set(adapters.tensors(scorer.model).values()),
+        "ignored_params": set(lora_tensors(scorer.model).values()),
     }
     frugal = settings.ranks > 1 or settings.recompute
     done: set[nn.Module] = set()
@@ -42,16 +43,16 @@ def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.d
 def _build(settings: TrainerSettings, dtype: torch.dtype) -> Scorer:
     config = [None]
     if settings.rank == 0:
-        scorer = Scorer(models.load_model(settings.model, dtype, settings.options))
+        scorer = Scorer(loading.load_model(settings.model, dtype, settings.options))
         scorer.verify()
         config = [scorer.model.config]
     if settings.ranks > 1:
         dist.broadcast_object_list(config)
     if settings.rank != 0:
-        scorer = Scorer(models.skeleton(config[0], dtype, settings.options))
-    scorer.model.set_attn_implementation(models.ATTENTION)
+        scorer = Scorer(loading.skeleton(config[0], dtype, settings.options))
+    scorer.model.set_attn_implementation(loading.ATTENTION)
     if settings.lora:
-        scorer.adapter_config = adapters.attach(scorer.model, settings.lora, torch.float32, settings.seed)
+        scorer.adapter_config = attach_lora(scorer.model, settings.lora, torch.float32, settings.seed)
         base = Path(settings.model)
         scorer.adapter_config.base_model_name_or_path = (
             str(base.resolve()) if base.is_dir() else settings.model

@@ -8,8 +8,8 @@ from asyncrl.advantages import Advantage
 from asyncrl.losses import Loss
 from asyncrl.training import Trainer
 from asyncrl.training.batching import Truncation, check_lag, prepare, sampled_entropy
+from asyncrl.training.metrics import Totals
 from asyncrl.training.packing import Pack, pack_for_ranks
-from asyncrl.training.totals import Totals
 from asyncrl.wire import Batch
 
 Share = Sequence[list[Pack]]  # one rank's packs, for each update

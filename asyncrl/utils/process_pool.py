@@ -10,9 +10,9 @@ from typing import Any
 import cloudpickle
 from msgspec import Struct
 
-from asyncrl.background import Background
-from asyncrl.queues import Signal
-from asyncrl.workers.process import Worker, WorkerError
+from asyncrl.utils.background import Background
+from asyncrl.utils.queues import Signal
+from asyncrl.utils.worker_process import Worker, WorkerError
 
 GROW_SECONDS = 0.25  # a call that has waited this long for a worker starts another
 MAX_BATCH = 64

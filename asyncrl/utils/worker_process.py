@@ -16,7 +16,7 @@ from typing import Any, Self
 
 import cloudpickle
 
-from asyncrl.usercode import explain
+from asyncrl.utils.user_code import explain
 
 START_SECONDS = 300  # for its imports, which count toward no call's deadline
 QUICK_SECONDS = 0.02  # after this long it leaves the rest of a batch, so that other workers can share it

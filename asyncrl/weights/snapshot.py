@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
-from asyncrl.messages import Array
+from asyncrl.types import Array
 from asyncrl.weights import Collective, Ipc, Layout, Shape, collective
 
 BUCKET_BYTES = 256 << 20

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from asyncrl import Sampling
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
-from asyncrl.audit import Violation, check_run
 from asyncrl.errors import require
-from asyncrl.pipelines import Flags, Pipeline, parse_flags, scoring, server
+from asyncrl.pipelines import Flags, Pipeline, parse_flags
+from asyncrl.pipelines.cli import evaluate as scoring
+from asyncrl.pipelines.cli import serve as server
+from asyncrl.pipelines.flag_parser import Parser, report_plainly
 from asyncrl.pipelines.flags import resolve
-from asyncrl.pipelines.parsing import Parser, report_plainly
 from asyncrl.report import write_report
+from asyncrl.storage.audit import Violation, check_run
 
 USAGE = """usage: asyncrl COMMAND [flags]
 

@@ -12,19 +12,19 @@ from msgspec import structs
 
 from asyncrl.actors import Generator
 from asyncrl.actors.base import together
-from asyncrl.endpoint import Endpoints
 from asyncrl.engines import EngineSettings, build_engine
 from asyncrl.errors import ConfigError, require
-from asyncrl.evaluation import Evaluation, Tally, resolve_sampling
-from asyncrl.messages import Sampling
+from asyncrl.models.hub import read_shape
+from asyncrl.monitoring.progress import Progress, evaluation_line
 from asyncrl.pipelines import preflight
+from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
+from asyncrl.pipelines.cluster.placement import require_vllm
 from asyncrl.pipelines.flags import Flags
-from asyncrl.pipelines.hub import read_shape
-from asyncrl.pipelines.loopback import LOOPBACK_ONLY
-from asyncrl.pipelines.loops import run_to_end
-from asyncrl.pipelines.placement import require_vllm
-from asyncrl.pipelines.progress import Progress, evaluation_line
-from asyncrl.rollout import GroupRollout, Setting
+from asyncrl.rollout.group import GroupRollout, Setting
+from asyncrl.rollout.openai_endpoint import Endpoints
+from asyncrl.scheduling.evaluation import Evaluation, Tally, resolve_sampling
+from asyncrl.types import Sampling
+from asyncrl.utils.event_loop import run_to_end
 
 FLAGS = """model reward reward_timeout data_config encoding prompt_column answer_column system_prompt
 prompt_template max_prompt_tokens max_new_tokens temperature seed eval_data eval_split eval_samples engine

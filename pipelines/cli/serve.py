@@ -15,16 +15,16 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from msgspec import Struct
 
 from asyncrl.actors import Generator, Learner
+from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require, require_count, require_positive
-from asyncrl.lora import Lora
-from asyncrl.pipelines.cast import Host
-from asyncrl.pipelines.hub import ModelShape, fingerprint_model, read_shape
-from asyncrl.pipelines.loops import run_to_end
-from asyncrl.pipelines.placement import TURNS, Hardware, Placement, place
-from asyncrl.runfolder import RunFolder
+from asyncrl.models.hub import ModelShape, fingerprint_model, read_shape
+from asyncrl.pipelines.cluster.placement import TURNS, Hardware, Placement, place
+from asyncrl.pipelines.runtime.actor_set import Host
+from asyncrl.storage.run_folder import RunFolder
+from asyncrl.utils.event_loop import run_to_end
 
 if TYPE_CHECKING:
-    from asyncrl.serving.service import Service
+    from asyncrl.tinker_api.service import Service
 
 KEY = "ASYNCRL_API_KEY"  # not a flag, which other users of the machine could read
 
@@ -74,19 +74,19 @@ class ServeFlags(Struct, frozen=True, kw_only=True):
 
 def serve(flags: ServeFlags) -> None:
     require(find_spec("tinker"), "the server needs the Tinker SDK; install asyncrl[tinker]")
-    from asyncrl.pipelines import cluster  # Ray is slow to import
-    from asyncrl.pipelines.actorlogs import actor_logs
+    from asyncrl.pipelines.cluster import ray_cluster  # Ray is slow to import
+    from asyncrl.pipelines.cluster.actor_logs import actor_logs
 
     key = os.environ.get(KEY) or None
     with ExitStack() as held:
         listener = held.enter_context(listen(flags.host, flags.port, key))
         shape = read_shape(flags.model, {})
         held.enter_context(RunFolder(flags.out).locked())
-        held.enter_context(cluster.connect(flags.address))
+        held.enter_context(ray_cluster.connect(flags.address))
         held.enter_context(actor_logs(RunFolder(flags.out)))
-        placement = flags.place(shape, cluster.survey())
+        placement = flags.place(shape, ray_cluster.survey())
         print(f"starting {flags.model}: {placement.summary(flags.learners)}", flush=True)
-        host = held.enter_context(cluster.host(flags.learners * int(placement.learner_gpus), 60))
+        host = held.enter_context(ray_cluster.host(flags.learners * int(placement.learner_gpus), 60))
         run_to_end(_until_signalled(flags, placement, host, listener, key))
 
 
@@ -115,11 +115,11 @@ async def running(
 ) -> AsyncIterator["Service"]:
     from aiohttp import web
 
-    from asyncrl.pipelines.crew import Crew
-    from asyncrl.serving.base import Base
-    from asyncrl.serving.routes import application
-    from asyncrl.serving.service import Service
-    from asyncrl.serving.store import Store
+    from asyncrl.pipelines.runtime.tinker_backend import Crew
+    from asyncrl.tinker_api.base_model import Base
+    from asyncrl.tinker_api.routes import application
+    from asyncrl.tinker_api.service import Service
+    from asyncrl.tinker_api.store import Store
 
     async with AsyncExitStack() as held:
         crew = Crew(*flags.nodes(), placement, host, warn)

@@ -13,8 +13,8 @@ from typing import Any
 from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
 
 from asyncrl.errors import RunError
-from asyncrl.runfolder import RunFolder
-from asyncrl.terminal import inert, uncoloured
+from asyncrl.storage.run_folder import RunFolder
+from asyncrl.utils.terminal import inert, uncoloured
 
 TAIL = 30  # lines of a failed actor's output, which an error shows
 LINGER_SECONDS = 0.2  # Ray reads the actors' output ten times a second

@@ -3,7 +3,7 @@
 from asyncrl.actors import Learner
 from asyncrl.actors.learner import objective
 from asyncrl.errors import ConfigError
-from asyncrl.pipelines.hub import ModelShape
+from asyncrl.models.hub import ModelShape
 
 GIB = 1 << 30
 MIN_TOKEN_BUDGET, MAX_TOKEN_BUDGET = 1024, 16384

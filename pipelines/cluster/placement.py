@@ -11,8 +11,8 @@ from asyncrl.actors import Generator, Learner
 from asyncrl.actors.learner import objective
 from asyncrl.engines import MAX_ENGINES_PER_GPU, EngineSettings
 from asyncrl.errors import ConfigError, require
-from asyncrl.pipelines.hub import ModelShape
-from asyncrl.pipelines.memory import MIN_CACHE_TOKENS, Memory, TooLarge
+from asyncrl.models.hub import ModelShape
+from asyncrl.pipelines.cluster.memory_estimate import MIN_CACHE_TOKENS, Memory, TooLarge
 from asyncrl.training import TrainerSettings
 
 CPU_TOKEN_BUDGET = 1024

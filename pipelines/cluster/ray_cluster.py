@@ -18,10 +18,10 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from asyncrl.actors import Broadcaster, Buffer, Learner, remote
 from asyncrl.errors import ConfigError, require
-from asyncrl.pipelines import reaper
-from asyncrl.pipelines.cast import Role
-from asyncrl.pipelines.loopback import LOOPBACK_ONLY
-from asyncrl.pipelines.placement import Hardware
+from asyncrl.pipelines.cluster import reaper
+from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
+from asyncrl.pipelines.cluster.placement import Hardware
+from asyncrl.pipelines.runtime.actor_set import Role
 
 # For every process of an embedded Ray.
 _EMBEDDED = {

@@ -14,15 +14,15 @@ from asyncrl.actors.buffer import BufferActor
 from asyncrl.actors.generator import GeneratorActor
 from asyncrl.actors.learner import LearnerActor, objective
 from asyncrl.actors.stage import StageActor
-from asyncrl.checkpoints import Checkpoint
+from asyncrl.config.graph import Graph
 from asyncrl.data import Source
-from asyncrl.data.mix import Shelf, count_rows
 from asyncrl.data.sources import Stream, streams_of
-from asyncrl.desk import Work
-from asyncrl.ledger import Rules
-from asyncrl.pipelines.graph import Graph
-from asyncrl.pipelines.placement import Placement
-from asyncrl.runfolder import RunFolder
+from asyncrl.pipelines.cluster.placement import Placement
+from asyncrl.scheduling.ledger import Rules
+from asyncrl.scheduling.row_sampler import Shelf, count_rows
+from asyncrl.scheduling.scheduler import Work
+from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.run_folder import RunFolder
 
 LeftOut = dict[str, frozenset[int]]  # rows, by the name of their source or evaluation
 

@@ -9,12 +9,12 @@ from msgspec import structs
 
 from asyncrl.actors.base import PeerLost, Peers, together
 from asyncrl.errors import RunError
-from asyncrl.pipelines import gauges, watchdog
-from asyncrl.pipelines.cast import Cast, Job
-from asyncrl.pipelines.feeding import feed
-from asyncrl.pipelines.progress import Progress
-from asyncrl.terminal import inert, uncoloured
-from asyncrl.usercode import explain
+from asyncrl.monitoring.progress import Progress
+from asyncrl.pipelines.runtime import queue_depths, watchdog
+from asyncrl.pipelines.runtime.actor_set import Cast, Job
+from asyncrl.pipelines.runtime.iterator_feed import feed
+from asyncrl.utils.terminal import inert, uncoloured
+from asyncrl.utils.user_code import explain
 
 CLOSE_SECONDS = 20
 
@@ -73,7 +73,7 @@ class Driver:
         on_ready()
         self._running = True
         feeds = (feed(name, stream, self._cast.buffer) for name, stream in self._cast.streams.items())
-        polls = [gauges.poll(self._cast, self._progress.gauge)] if self._progress.wants_depths else []
+        polls = [queue_depths.poll(self._cast, self._progress.gauge)] if self._progress.wants_depths else []
         await _first(self._finished.wait(), *map(self._attend, self._cast.actors), *feeds, *polls)
 
     async def _obey(self, stop: asyncio.Event) -> None:
@@ -98,7 +98,7 @@ class Driver:
         self._progress.started(name)
 
     def _introduce(self, name: str) -> Peers:
-        return structs.replace(self._cast.peers(name), name=gauges.node_name(name))
+        return structs.replace(self._cast.peers(name), name=queue_depths.node_name(name))
 
     async def _attend(self, name: str) -> NoReturn:
         """One part, for the whole attempt, through however many actors."""

@@ -7,12 +7,12 @@ from typing import NoReturn
 
 from asyncrl.actors.base import PeerLost
 from asyncrl.actors.buffer import BufferActor
-from asyncrl.checkpoints import Checkpoint
 from asyncrl.data import Source
 from asyncrl.data.sources import Stream, streams_of
 from asyncrl.errors import RunError, require
-from asyncrl.records import SavedDesk
-from asyncrl.usercode import explain, in_thread
+from asyncrl.scheduling.state import SavedDesk
+from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.utils.user_code import explain, in_thread
 
 _ROUND_SECONDS = 0.05  # a slow iterator's rows are handed over as they come
 

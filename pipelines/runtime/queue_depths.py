@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from asyncrl.pipelines.cast import Cast
-from asyncrl.queues import Depths
+from asyncrl.pipelines.runtime.actor_set import Cast
+from asyncrl.utils.queues import Depths
 
 POLL_SECONDS = 1.0
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.actors import Buffer
-from asyncrl.checkpoints import Checkpoint
 from asyncrl.errors import require
-from asyncrl.pipelines.cast import Cast, Host, Job, Plan
-from asyncrl.pipelines.driver import Crash, Driver, Restarts
-from asyncrl.pipelines.feeding import catch_up
-from asyncrl.pipelines.progress import Progress
+from asyncrl.monitoring.progress import Progress
+from asyncrl.pipelines.runtime.actor_set import Cast, Host, Job, Plan
+from asyncrl.pipelines.runtime.driver import Crash, Driver, Restarts
+from asyncrl.pipelines.runtime.iterator_feed import catch_up
+from asyncrl.storage.checkpoints import Checkpoint
 
 
 def is_finished(stored: Mapping[str, Any] | None, job: Job) -> bool:

@@ -11,18 +11,18 @@ from msgspec import structs
 
 from asyncrl.actors import Generator, Learner
 from asyncrl.actors.base import PeerLost, together
-from asyncrl.actors.served import ServedGenerator, ServedRank
+from asyncrl.actors.tinker import ServedGenerator, ServedRank
+from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
 from asyncrl.errors import RunError, brief
-from asyncrl.lora import Lora
-from asyncrl.messages import Array
-from asyncrl.pipelines.cast import Host, Role
-from asyncrl.pipelines.placement import Placement
-from asyncrl.serving.bodies import AdamParams
-from asyncrl.serving.passes import Pass
-from asyncrl.serving.results import Missing
-from asyncrl.serving.slots import Adapter
-from asyncrl.serving.turns import Side, Turns
+from asyncrl.pipelines.cluster.placement import Placement
+from asyncrl.pipelines.runtime.actor_set import Host, Role
+from asyncrl.tinker_api.forward_backward import Pass
+from asyncrl.tinker_api.futures import Missing
+from asyncrl.tinker_api.gpu_lock import Side, Turns
+from asyncrl.tinker_api.schemas import AdamParams
+from asyncrl.tinker_api.slots import Adapter
+from asyncrl.types import Array
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from asyncrl.actors.base import PeerLost
 from asyncrl.errors import RunError
-from asyncrl.pipelines.cast import Cast
+from asyncrl.pipelines.runtime.actor_set import Cast
 
 ANSWER_SECONDS = 5
 

@@ -1,0 +1,1 @@
+"""The settings of every node and of a run, and the graph that joins the nodes."""

@@ -1,0 +1,1 @@
+"""Everything that depends on a model's family or tokenizer."""

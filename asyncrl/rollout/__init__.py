@@ -1,0 +1,1 @@
+"""Running episodes against an engine."""

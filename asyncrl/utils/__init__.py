@@ -1,0 +1,1 @@
+"""Queues, timers and worker processes. Nothing here knows about RL."""

@@ -1,0 +1,1 @@
+"""Ray, placement and memory estimates."""

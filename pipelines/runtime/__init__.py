@@ -1,0 +1,1 @@
+"""The driver, which starts, watches, replaces and stops the actors."""
