@@ -16,19 +16,19 @@ if TYPE_CHECKING:
     from asyncrl.actors.buffer import BufferActor
     from asyncrl.actors.generator import GeneratorActor
     from asyncrl.actors.learner import LearnerActor
-    from asyncrl.actors.router import Outlet
+    from asyncrl.actors.router import Router
     from asyncrl.types import Group
     from asyncrl.utils.queues import Depths
-    from asyncrl.wire import Parcel
+    from asyncrl.wire import GroupResult
 
-Cargo = Literal["leases", "groups", "batches", "weights"]
+EdgeType = Literal["leases", "groups", "batches", "weights"]
 
 
 class Node(Struct, frozen=True, eq=False):
     """A box of the graph."""
 
-    takes: ClassVar[Cargo]
-    gives: ClassVar[Cargo]
+    takes: ClassVar[EdgeType]
+    gives: ClassVar[EdgeType]
 
     @property
     def label(self) -> str:
@@ -39,12 +39,12 @@ class Port(Struct, frozen=True):
     """One end of an edge."""
 
     node: Node
-    cargo: Cargo
+    edge_type: EdgeType
     inward: bool
 
 
 class Inbox(Protocol):
-    async def put(self, parcels: list[Parcel]) -> None: ...
+    async def put(self, results: list[GroupResult]) -> None: ...
 
 
 class Route(Struct, frozen=True):
@@ -71,7 +71,7 @@ class Actor:
     """Built, started, run and closed, in that order. No actor runs until all have started."""
 
     _peers: Peers
-    _outlet: Outlet  # only of those that pass groups on
+    _router: Router  # only of those that pass groups on
 
     async def start(self, peers: Peers) -> None:
         """Load whatever is slow to load."""
@@ -87,7 +87,7 @@ class Actor:
     async def ping(self) -> bool:
         return True
 
-    async def linger(self) -> None:
+    async def wait_forever(self) -> None:
         """Never returns, so that the death of an actor which has finished is still seen."""
         await asyncio.Future()
 
@@ -101,19 +101,19 @@ class Actor:
 
     async def depths(self) -> Depths:
         """For the live view."""
-        return {"outlet": self._outlet.depth} if hasattr(self, "_outlet") else {}
+        return {"outbox": self._router.depth} if hasattr(self, "_router") else {}
 
     def describe(self) -> str:
         raise NotImplementedError
 
 
-def calm_the_collector() -> None:
+def freeze_gc() -> None:
     """Call once started, or garbage collection walks all of torch and every episode again and again."""
     gc.freeze()
     gc.set_threshold(50_000)
 
 
-async def together(*loops: Coroutine[Any, Any, Any]) -> list[Any]:
+async def gather_or_cancel(*loops: Coroutine[Any, Any, Any]) -> list[Any]:
     """Run coroutines side by side. The first to fail cancels the others, and its own error is raised."""
     try:
         async with asyncio.TaskGroup() as group:

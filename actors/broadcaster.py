@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import partial
 from typing import ClassVar, get_args
 
-from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Peers, together
+from asyncrl.actors.base import Actor, EdgeType, Node, PeerLost, Peers, gather_or_cancel
 from asyncrl.errors import require_choice
-from asyncrl.scheduling.evaluation import Pins
+from asyncrl.scheduling.evaluation import EvalPins
 from asyncrl.utils.queues import Signal
 from asyncrl.weights import Collective, Layout, Transport, Weights, choose_transport
 
@@ -15,8 +15,8 @@ from asyncrl.weights import Collective, Layout, Transport, Weights, choose_trans
 class Broadcaster(Node, frozen=True, eq=False):
     """Brings each generator the newest weights, by the `transport` that suits where it runs."""
 
-    takes: ClassVar[Cargo] = "weights"
-    gives: ClassVar[Cargo] = "weights"
+    takes: ClassVar[EdgeType] = "weights"
+    gives: ClassVar[EdgeType] = "weights"
 
     transport: Transport | str = "auto"
 
@@ -32,7 +32,7 @@ class BroadcasterActor(Actor):
         self._newest = 0
         self._layouts: dict[int, Layout] = {}  # of the snapshots that the learner keeps
         self._reading: dict[int, int] = {}  # a version, by generator
-        self._pins = Pins()
+        self._pins = EvalPins()
         self._changed = Signal()
 
     async def run(self) -> None:
@@ -53,7 +53,7 @@ class BroadcasterActor(Actor):
         loads = [f"generator {index} to load version {version}" for index, version in self._reading.items()]
         return f"waits for {', '.join(loads) or f'version {self._newest + 1}'}"
 
-    async def publish(self, version: int, layout: Layout, pins: Pins) -> None:
+    async def publish(self, version: int, layout: Layout, pins: EvalPins) -> None:
         self._newest = max(self._newest, version)
         self._layouts[version] = layout
         await self._note(pins)
@@ -64,7 +64,7 @@ class BroadcasterActor(Actor):
             while True:
                 await self._note(await self._peers.buffer.pins(self._pins.serial))
 
-    async def _note(self, pins: Pins) -> None:
+    async def _note(self, pins: EvalPins) -> None:
         self._pins = max(self._pins, pins, key=lambda each: each.serial)
         self._changed.fire()
         await self._free()
@@ -99,7 +99,9 @@ class BroadcasterActor(Actor):
             if transport == "ipc":
                 await generator.load(Weights(version, layout, await learner.share(version)))
             elif transport == "collective":
-                await together(learner.send(version, group), generator.load(Weights(version, layout, group)))
+                await gather_or_cancel(
+                    learner.send(version, group), generator.load(Weights(version, layout, group))
+                )
             else:
                 await generator.fetch_and_load(version, layout)
             del self._reading[index]

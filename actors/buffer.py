@@ -8,18 +8,18 @@ from typing import Any, ClassVar, Literal, get_args
 
 from msgspec import structs
 
-from asyncrl.actors.base import Actor, Cargo, Node, PeerLost, Port, calm_the_collector
+from asyncrl.actors.base import Actor, EdgeType, Node, PeerLost, Port, freeze_gc
 from asyncrl.data import Source
 from asyncrl.errors import RunError, require, require_choice, require_count
-from asyncrl.scheduling.evaluation import Evaluation, Pins
+from asyncrl.scheduling.evaluation import EvalPins, Evaluation
 from asyncrl.scheduling.ledger import OnStale
-from asyncrl.scheduling.scheduler import Desk, Work
-from asyncrl.scheduling.state import SavedDesk, sample_line
+from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig
+from asyncrl.scheduling.state import SchedulerState, sample_line
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import Log, RunFolder
 from asyncrl.types import Sampling
 from asyncrl.utils.queues import Depths, Signal
-from asyncrl.wire import Batch, Grant, Parcel
+from asyncrl.wire import Batch, Grant, GroupResult
 
 News = tuple[str, Any]  # a line of the "metrics" or the "evals", a step's "samples", or a "warning"
 
@@ -30,8 +30,8 @@ class Buffer(Node, frozen=True, eq=False):
     `rows` is a list of dicts, an iterator of them, a Source, or a list of Sources to mix.
     """
 
-    takes: ClassVar[Cargo] = "groups"
-    gives: ClassVar[Cargo] = "batches"
+    takes: ClassVar[EdgeType] = "groups"
+    gives: ClassVar[EdgeType] = "batches"
 
     rows: Any
     groups_per_step: int = 64
@@ -84,31 +84,33 @@ class Buffer(Node, frozen=True, eq=False):
 
 
 class BufferActor(Actor):
-    def __init__(self, work: Work, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
-        saved = SavedDesk.decode(checkpoint.desk.read_bytes()) if checkpoint else None
+    def __init__(self, config: SchedulerConfig, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        saved = SchedulerState.decode(checkpoint.scheduler_state.read_bytes()) if checkpoint else None
         evaluated = folder.evaluated(checkpoint.version) if checkpoint else []
         # Counting leases from the time keeps their ids apart from those of every earlier attempt.
         last_id = max(saved.groups, default=0) if saved else 0
-        self._desk = Desk(work, saved, evaluated, first_id=max(time.time_ns() // 1000, last_id + 1))
+        self._scheduler = Scheduler(
+            config, saved, evaluated, first_id=max(time.time_ns() // 1000, last_id + 1)
+        )
         self._elapsed = saved.elapsed if saved else 0.0
         self._folder = folder
-        self._rows_ahead = work.rules.groups_per_step
+        self._rows_ahead = config.rules.groups_per_step
         self._moves = 0
         self._changed = Signal()
         self._news: deque[News] = deque(maxlen=1000)  # a slow terminal must not slow the run
         self._writing = asyncio.Lock()
         self._began: float | None = None
-        self._closed = self._written_up = self._winding_down = False
+        self._closed = self._flushed = self._stopping = False
 
     async def run(self) -> None:
         """Waits for something to write down, until the run is over."""
-        desk, health = self._desk, self._desk.health
-        calm_the_collector()
+        scheduler, health = self._scheduler, self._scheduler.health
+        freeze_gc()
         self._began = time.monotonic() - self._elapsed
         self._changed.fire()
-        while desk.lines or health.stuck or not self._over:
+        while scheduler.lines or health.stuck or not self._over:
             await self._changed.until(
-                lambda: bool(desk.lines or health.warnings or health.stuck or self._over)
+                lambda: bool(scheduler.lines or health.warnings or health.stuck or self._over)
             )
             if stuck := health.stuck:
                 raise RunError(stuck)
@@ -117,111 +119,113 @@ class BufferActor(Actor):
     async def close(self) -> None:
         self._closed = True
         if self._began is not None:  # or else the logs have not been cut back yet
-            self._desk.stop()
+            self._scheduler.stop()
         try:
             await self._write()
         finally:
-            self._written_up = True
+            self._flushed = True
             self._changed.fire()
 
     async def lease(self, generator: int) -> Grant:
         """Granted at the moment it is possible, on the version that the generator last announced."""
         return await self._changed.until(
-            lambda: self._desk.grant(generator, self._now) if self._open else None
+            lambda: self._scheduler.grant(generator, self._now) if self._open else None
         )
 
     async def join(self, generator: int) -> None:
-        self._desk.join(generator)
+        self._scheduler.join(generator)
         self._changed.fire()
 
-    async def pins(self, after: int) -> Pins:
+    async def pins(self, after: int) -> EvalPins:
         """Waits for pins that are newer than the serial `after`."""
-        await self._changed.until(lambda: self._desk.evaluator.pins.serial > after)
-        return self._desk.evaluator.pins
+        await self._changed.until(lambda: self._scheduler.evaluator.pins.serial > after)
+        return self._scheduler.evaluator.pins
 
     async def rows_wanted(self, source: str) -> int:
         """Waits until an iterator's rows run low, and says how many there should be."""
-        mix = self._desk.mix
-        await self._changed.until(lambda: len(mix.rows[source]) <= mix.drawn[source] + self._rows_ahead // 2)
-        return mix.drawn[source] + self._rows_ahead
+        row_sampler = self._scheduler.row_sampler
+        await self._changed.until(
+            lambda: len(row_sampler.rows[source]) <= row_sampler.drawn[source] + self._rows_ahead // 2
+        )
+        return row_sampler.drawn[source] + self._rows_ahead
 
     async def rows_added(self, source: str, ended: bool) -> None:
         if ended:
-            self._desk.mix.growing.discard(source)
+            self._scheduler.row_sampler.growing.discard(source)
         self._changed.fire()
 
     async def retire(self, generator: int) -> None:
-        self._desk.retire(generator)
+        self._scheduler.retire(generator)
         self._changed.fire()
 
     async def reissue_all_but(self, leases: list[int]) -> None:
         kept = set(leases)
-        self._desk.reissue(lambda leased: leased.lease.id not in kept)
+        self._scheduler.reissue(lambda leased: leased.lease.id not in kept)
         self._changed.fire()
 
     async def announce(self, generator: int, version: int, paused: float) -> None:
         self._moves += 1
-        self._desk.announce(generator, version, paused, self._now)
+        self._scheduler.announce(generator, version, paused, self._now)
         self._changed.fire()
 
-    async def put(self, parcels: list[Parcel]) -> None:
+    async def put(self, results: list[GroupResult]) -> None:
         if self._open:
             self._moves += 1
-            for parcel in parcels:
-                self._desk.receive(parcel, self._now)
+            for result in results:
+                self._scheduler.receive(result, self._now)
             self._changed.fire()
 
     async def next_batch(self) -> Batch | Literal["trained", "stopped"]:
         def attempt() -> Batch | Literal["trained", "stopped"] | None:
-            if self._winding_down:
+            if self._stopping:
                 return "stopped"
-            return "trained" if self._desk.trained else self._desk.release(self._now)
+            return "trained" if self._scheduler.trained else self._scheduler.release(self._now)
 
         found = await self._changed.until(lambda: attempt() if self._open else None)
         self._changed.fire()
         return found
 
-    async def end_step(self, metrics: dict[str, Any]) -> Pins:
+    async def end_step(self, metrics: dict[str, Any]) -> EvalPins:
         if not self._open:
             raise PeerLost("the buffer has closed")
         self._moves += 1
-        self._desk.end_step(metrics, self._now)
+        self._scheduler.end_step(metrics, self._now)
         self._changed.fire()
-        return self._desk.evaluator.pins
+        return self._scheduler.evaluator.pins
 
     async def save(self) -> tuple[bytes, dict[str, int]]:
         """The desk, and the sizes of the logs, at one and the same moment."""
         async with self._writing:
             if not self._open:
                 raise PeerLost("the buffer has closed")
-            saved = self._desk.save(self._now)
+            saved = self._scheduler.save(self._now)
             await self._write_out()
             return await asyncio.to_thread(lambda: (saved.encode(), self._folder.mark()))
 
-    async def wind_down(self) -> None:
+    async def request_stop(self) -> None:
         """Release no more batches, so that the learner saves and ends."""
-        self._winding_down = True
+        self._stopping = True
         self._changed.fire()
 
     async def moves(self) -> int:
         return self._moves
 
     async def depths(self) -> Depths:
-        return self._desk.depths()
+        return self._scheduler.depths()
 
     def describe(self) -> str:
-        return self._desk.describe()
+        return self._scheduler.describe()
 
     async def news(self) -> list[News]:
         """Empty only when there will be no more."""
-        await self._changed.until(lambda: bool(self._news) or self._written_up)
+        await self._changed.until(lambda: bool(self._news) or self._flushed)
         news = list(self._news)
         self._news.clear()
         return news
 
     @property
     def _over(self) -> bool:
-        return self._desk.done or self._winding_down
+        return self._scheduler.done or self._stopping
 
     @property
     def _open(self) -> bool:
@@ -236,18 +240,18 @@ class BufferActor(Actor):
             await self._write_out()
 
     async def _write_out(self) -> None:
-        desk = self._desk
-        lines, desk.lines = desk.lines, []
+        scheduler = self._scheduler
+        lines, scheduler.lines = scheduler.lines, []
         for log in ("groups", "evals", "metrics"):  # a step's line comes after its groups
             await self._append(log, [line for name, line in lines if name == log])
-        self._news.extend(("warning", text) for text in desk.health.warnings)
+        self._news.extend(("warning", text) for text in scheduler.health.warnings)
         self._news.extend(line for line in lines if line[0] != "groups")
         trained = {line["step"]: line for name, line in lines if name == "groups" and line["step"]}
         for group in trained.values():
-            sample = sample_line(group, desk.mix.rows[group["source"]][group["row"]])
+            sample = sample_line(group, scheduler.row_sampler.rows[group["source"]][group["row"]])
             if sample["trajectories"]:
                 self._news.append(("samples", sample))
-        desk.health.warnings.clear()
+        scheduler.health.warnings.clear()
         self._changed.fire()
 
     async def _append(self, log: Log, lines: list[dict[str, Any]]) -> None:

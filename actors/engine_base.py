@@ -2,11 +2,11 @@
 
 import asyncio
 
-from asyncrl.actors.base import Actor, calm_the_collector
+from asyncrl.actors.base import Actor, freeze_gc
 from asyncrl.engines import Engine, EngineFactory, EngineSettings, build_engine
 
 
-class Sampler(Actor):
+class EngineActor(Actor):
     _engine: Engine
 
     def __init__(self, kind: str | EngineFactory, settings: EngineSettings) -> None:
@@ -24,4 +24,4 @@ class Sampler(Actor):
 
     async def _build(self) -> None:
         self._engine = await asyncio.to_thread(build_engine, self._kind, self._settings)
-        calm_the_collector()
+        freeze_gc()

@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from typing import Any, ClassVar
 
-from asyncrl.actors.base import Cargo, Node, PeerLost, Peers, Port, together
-from asyncrl.actors.engine_base import Sampler
-from asyncrl.actors.router import Outlet
+from asyncrl.actors.base import EdgeType, Node, PeerLost, Peers, Port, gather_or_cancel
+from asyncrl.actors.engine_base import EngineActor
+from asyncrl.actors.router import Router
 from asyncrl.engines import EngineFactory, EngineSettings
 from asyncrl.envs import Env, Rollout
 from asyncrl.envs.base import check_env
 from asyncrl.errors import require, require_choice, require_count, require_positive
-from asyncrl.rollout.group import GroupRollout, Setting
+from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
 from asyncrl.rollout.policy import Limits
 from asyncrl.utils.queues import Queue, Signal
@@ -29,8 +29,8 @@ MAX_THREADS = 4096  # made as needed: every episode may be waiting in `asyncio.t
 class Generator(Node, frozen=True, eq=False):
     """Rolls leases out in `env`. See docs/reference.md for the settings of every node."""
 
-    takes: ClassVar[Cargo] = "leases"
-    gives: ClassVar[Cargo] = "groups"
+    takes: ClassVar[EdgeType] = "leases"
+    gives: ClassVar[EdgeType] = "groups"
 
     model: str
     env: Env | Rollout | None = None
@@ -56,7 +56,7 @@ class Generator(Node, frozen=True, eq=False):
         return Port(self, "weights", inward=True)
 
 
-class GeneratorActor(Sampler):
+class GeneratorActor(EngineActor):
     def __init__(
         self, index: int, spec: Generator, settings: EngineSettings, envs: Mapping[str, Any]
     ) -> None:
@@ -71,7 +71,7 @@ class GeneratorActor(Sampler):
 
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
-        self._outlet = Outlet(peers)
+        self._router = Router(peers)
         self._endpoints = Endpoints()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
         if self._settings.sleeps:
@@ -79,8 +79,8 @@ class GeneratorActor(Sampler):
         await self._build()
 
     async def run(self) -> None:
-        loops = self._engine.run(), self._outlet.run(), self._endpoints.run()
-        await together(*loops, self._take_leases(), self._await_failure())
+        loops = self._engine.run(), self._router.run(), self._endpoints.run()
+        await gather_or_cancel(*loops, self._take_leases(), self._await_failure())
 
     async def close(self) -> None:
         for rollout in self._rollouts.values():
@@ -93,15 +93,15 @@ class GeneratorActor(Sampler):
             await super().close()
 
     async def rewire(self, peers: Peers) -> None:
-        self._outlet.rewire(peers)
+        self._router.rewire(peers)
 
     def describe(self) -> str:
         if not hasattr(self, "_engine"):
             return "is loading its engine"
         waits = f"the episodes of {len(self._rollouts)} groups" if self._rollouts else "a lease"
-        return f"holds version {self._engine.version} and waits for {waits}; {self._outlet.describe()}"
+        return f"holds version {self._engine.version} and waits for {waits}; {self._router.describe()}"
 
-    async def in_hand(self) -> list[int]:
+    async def running_leases(self) -> list[int]:
         """The leases whose episodes are still running here."""
         return list(self._rollouts)
 
@@ -148,18 +148,18 @@ class GeneratorActor(Sampler):
 
     async def _take_leases(self) -> None:
         """Waits for a lease. A step's end, a lost group or new weights make room for one."""
-        setting = Setting(self._engine, self._endpoints, self._spec.limits, self._spec.timeout)
+        context = RolloutContext(self._engine, self._endpoints, self._spec.limits, self._spec.timeout)
         await self._peers.buffer.announce(self._index, self._engine.version, 0.0)
         async with asyncio.TaskGroup() as groups:
             while True:
                 grant = await self._peers.buffer.lease(self._index)
                 for lease in grant.leases:
-                    self._rollouts[lease.id] = GroupRollout(lease, self._envs[lease.source], setting)
+                    self._rollouts[lease.id] = GroupRollout(lease, self._envs[lease.source], context)
                     groups.create_task(self._deliver(lease.id))
                 for lease_id in self._rollouts.keys() & grant.cancelled:
                     self._rollouts[lease_id].cancel()
 
     async def _deliver(self, lease_id: int) -> None:
-        parcel, group = await self._rollouts[lease_id].result()
+        result, group = await self._rollouts[lease_id].result()
         del self._rollouts[lease_id]
-        await self._outlet.send(parcel, group)
+        await self._router.send(result, group)

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from msgspec import structs
 
-from asyncrl.actors.base import Cargo, Node, PeerLost, Peers, together
-from asyncrl.actors.trainer_base import Rank
+from asyncrl.actors.base import EdgeType, Node, PeerLost, Peers, gather_or_cancel
+from asyncrl.actors.trainer_base import TrainerActor
 from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
 from asyncrl.config.lora import Lora
 from asyncrl.config.lr_schedules import SCHEDULES, Schedule, rate_at
 from asyncrl.errors import require, require_choice, require_count, require_positive
 from asyncrl.losses import Loss, ppo
-from asyncrl.scheduling.evaluation import Pins
+from asyncrl.scheduling.evaluation import EvalPins
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.training import Trainer, TrainerFactory, TrainerSettings, build_trainer
 from asyncrl.training.batching import Truncation
 from asyncrl.training.metrics import Totals, summarise
-from asyncrl.training.step import Recipe, Share
+from asyncrl.training.step import Share, TrainStep
 from asyncrl.types import Array
 from asyncrl.utils.queues import Signal
 from asyncrl.utils.seeds import derive_seed
@@ -42,8 +42,8 @@ MAX_SENDERS = 1024  # threads, made as needed: each blocks for as long as its re
 class Learner(Node, frozen=True, eq=False):
     """Trains `model` on each batch, with AdamW."""
 
-    takes: ClassVar[Cargo] = "batches"
-    gives: ClassVar[Cargo] = "weights"
+    takes: ClassVar[EdgeType] = "batches"
+    gives: ClassVar[EdgeType] = "weights"
 
     model: str
     ranks: int = 1
@@ -106,7 +106,7 @@ def objective(spec: Learner) -> tuple[Advantage, Loss]:
     return advantage, spec.loss if isinstance(spec.loss, Loss) else Loss(spec.loss)
 
 
-class LearnerActor(Rank[Trainer]):
+class LearnerActor(TrainerActor[Trainer]):
     def __init__(
         self,
         spec: Learner,
@@ -122,7 +122,7 @@ class LearnerActor(Rank[Trainer]):
         self._folder = folder
         self._checkpoint = checkpoint
         truncation = Truncation(spec.mask_truncated, spec.truncation_penalty)
-        self._recipe = Recipe(*objective(spec), truncation, spec.updates_per_batch, spec.max_grad_norm)
+        self._train_step = TrainStep(*objective(spec), truncation, spec.updates_per_batch, spec.max_grad_norm)
         self._stepping = asyncio.Lock()  # one step at a time, so every rank gets its calls in the same order
         self._snapshots: dict[int, Snapshot] = {}
         self._version = self._saved = checkpoint.version if checkpoint else 0
@@ -144,10 +144,10 @@ class LearnerActor(Rank[Trainer]):
     async def run(self) -> None:
         """Rank 0 waits for a batch, which finished groups make. The other ranks only answer its calls."""
         if self._settings.rank != 0:
-            await self.linger()
+            await self.wait_forever()
         buffer, every = self._peers.buffer, self._spec.checkpoint_every
         if self._checkpoint:
-            await self._publish(Pins())
+            await self._publish(EvalPins())
         while isinstance(batch := await buffer.next_batch(), Batch):
             # The ledger hears first, so that no generator names a version that it does not know.
             pins = await buffer.end_step(await self.step(batch))
@@ -186,9 +186,9 @@ class LearnerActor(Rank[Trainer]):
             spec = self._spec
             lr = (spec.lr or 0) * rate_at(batch.step, self._steps, spec.warmup_steps, spec.schedule)
             budget, ranks = self._settings.token_budget, self._settings.ranks
-            shares, entropy = await self._compute(self._recipe.share_out, batch, budget, ranks)
+            shares, entropy = await self._compute(self._train_step.split, batch, budget, ranks)
             await self._begin_turn()
-            results = await together(
+            results = await gather_or_cancel(
                 *(rank.train(share, lr) for rank, share in zip(self._ranks, shares, strict=True))
             )
             await self._end_turn()
@@ -206,7 +206,7 @@ class LearnerActor(Rank[Trainer]):
         """This rank's part of a step."""
         seed = derive_seed(self._settings.seed, self._version, self._settings.rank)
         await self._compute(self._trainer.seed, seed)
-        result = await self._compute(self._recipe.train, self._trainer, share, lr)
+        result = await self._compute(self._train_step.train, self._trainer, share, lr)
         self._version += 1
         await self._take_snapshot()
         return result
@@ -243,7 +243,7 @@ class LearnerActor(Rank[Trainer]):
         while self._resting:
             peers = self._peers
             with suppress(PeerLost):
-                await together(*(each.yield_gpu(self._version) for each in peers.generators.values()))
+                await gather_or_cancel(*(each.yield_gpu(self._version) for each in peers.generators.values()))
                 self._resting = False
                 await self.restore()
                 return
@@ -260,17 +260,17 @@ class LearnerActor(Rank[Trainer]):
         if snapshot := await self._compute(self._trainer.snapshot):
             self._snapshots[self._version] = snapshot
 
-    async def _publish(self, pins: Pins) -> None:
+    async def _publish(self, pins: EvalPins) -> None:
         await self._peers.broadcaster.publish(self._version, self._snapshots[self._version].layout, pins)
 
     async def _export(self, folder: Path) -> None:
-        await together(*(rank.export(str(folder)) for rank in self._ranks))
+        await gather_or_cancel(*(rank.export(str(folder)) for rank in self._ranks))
 
-    async def _commit(self, desk: bytes, logs: dict[str, int]) -> None:
+    async def _commit(self, scheduler: bytes, logs: dict[str, int]) -> None:
         """The generators go on meanwhile, as far as the staleness bound lets them."""
         checkpoints = self._folder.checkpoints
         async with self._stepping:
             draft = await self._compute(checkpoints.begin, self._version, logs)
-            await together(*(rank.save(str(draft.trainer)) for rank in self._ranks))
-            await self._compute(checkpoints.commit, draft, desk, self._spec.keep_checkpoints)
+            await gather_or_cancel(*(rank.save(str(draft.trainer)) for rank in self._ranks))
+            await self._compute(checkpoints.commit, draft, scheduler, self._spec.keep_checkpoints)
             self._saved = self._version

@@ -4,25 +4,25 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from asyncrl.actors.base import Inbox, PeerLost, Peers, together
+from asyncrl.actors.base import Inbox, PeerLost, Peers, gather_or_cancel
 from asyncrl.types import Group
 from asyncrl.utils.queues import Queue, Signal
 from asyncrl.utils.user_code import explain
-from asyncrl.wire import Parcel
+from asyncrl.wire import GroupResult
 
 CAPACITY = 64  # groups, for each route
 
 
-class Outlet:
+class Router:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._queues = [Queue[Parcel](CAPACITY) for _ in peers.routes]
-        self._lost = Queue[Parcel](CAPACITY)  # straight to the buffer, which frees their places
+        self._queues = [Queue[GroupResult](CAPACITY) for _ in peers.routes]
+        self._lost = Queue[GroupResult](CAPACITY)  # straight to the buffer, which frees their places
         self._rewired = Signal()
 
     async def run(self) -> None:
         """Each replica downstream has one call in flight, so one that is busy or dead is passed over."""
-        await together(
+        await gather_or_cancel(
             self._forward(self._lost, lambda: self._peers.buffer, 1),
             *(
                 self._forward(queue, partial(self._replica, number, index), len(route.replicas))
@@ -42,35 +42,35 @@ class Outlet:
     def describe(self) -> str:
         return f"its outgoing queues hold {[len(queue) for queue in self._queues]} of {CAPACITY} groups"
 
-    async def send(self, parcel: Parcel, group: Group | None) -> None:
+    async def send(self, result: GroupResult, group: Group | None) -> None:
         """Waits for room on the group's route. The replicas behind it make room by finishing groups."""
         queue = self._lost
         try:
             if group is not None:
-                parcel = parcel.holding(group)
-                if parcel.verdict == "finished":
+                result = result.holding(group)
+                if result.verdict == "finished":
                     routes = zip(self._peers.routes, self._queues, strict=True)
                     queue = next(queue for route, queue in routes if not route.when or route.when(group))
         except Exception as error:
-            parcel = parcel.ended("failed", explain(error))
-        await queue.put([parcel])
+            result = result.ended("failed", explain(error))
+        await queue.put([result])
 
     def _replica(self, route: int, index: int) -> Inbox:
         return self._peers.routes[route].replicas[index]
 
-    async def _forward(self, queue: Queue[Parcel], inbox: Callable[[], Inbox], replicas: int) -> None:
+    async def _forward(self, queue: Queue[GroupResult], inbox: Callable[[], Inbox], replicas: int) -> None:
         while True:
-            parcels = await queue.take(
+            results = await queue.take(
                 CAPACITY if replicas == 1 else max(1, math.ceil(len(queue) / replicas))
             )
-            while not await self._hand_over(parcels, inbox):
+            while not await self._hand_over(results, inbox):
                 pass
 
-    async def _hand_over(self, parcels: list[Parcel], inbox: Callable[[], Inbox]) -> bool:
+    async def _hand_over(self, results: list[GroupResult], inbox: Callable[[], Inbox]) -> bool:
         """If the replica is dead, waits for the next change of actors. The buffer ignores a repeat."""
         peers = self._peers
         try:
-            await inbox().put(parcels)
+            await inbox().put(results)
         except PeerLost:
             await self._rewired.until(lambda: self._peers is not peers)
             return False

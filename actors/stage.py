@@ -11,14 +11,14 @@ from typing import Any, ClassVar
 
 from asyncio_throttle import Throttler
 
-from asyncrl.actors.base import Actor, Cargo, Node, Peers, together
-from asyncrl.actors.router import Outlet
+from asyncrl.actors.base import Actor, EdgeType, Node, Peers, gather_or_cancel
+from asyncrl.actors.router import Router
 from asyncrl.errors import require, require_count, require_positive
 from asyncrl.types import Group
 from asyncrl.utils.queues import Depths, Queue
 from asyncrl.utils.timers import Timer
 from asyncrl.utils.user_code import explain, guarded, is_async
-from asyncrl.wire import Parcel
+from asyncrl.wire import GroupResult
 
 
 class Map(Node, frozen=True, eq=False):
@@ -27,8 +27,8 @@ class Map(Node, frozen=True, eq=False):
     It may be async. A class, or a `partial` of one, is built once inside each replica, and then called.
     """
 
-    takes: ClassVar[Cargo] = "groups"
-    gives: ClassVar[Cargo] = "groups"
+    takes: ClassVar[EdgeType] = "groups"
+    gives: ClassVar[EdgeType] = "groups"
 
     function: Callable[..., Any]
     concurrency: int = 16
@@ -61,7 +61,7 @@ def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
 class StageActor(Actor):
     def __init__(self, spec: Map) -> None:
         self._spec = spec
-        self._inbox = Queue[Parcel](spec.concurrency)
+        self._inbox = Queue[GroupResult](spec.concurrency)
         self._threads = ThreadPoolExecutor(spec.concurrency, spec.label)
         self._busy = 0
         self._throttler = None
@@ -72,27 +72,27 @@ class StageActor(Actor):
 
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
-        self._outlet = Outlet(peers)
+        self._router = Router(peers)
         self._name = peers.name or self._spec.label
         self._function = self._spec.function
         if isinstance(_unwrapped(self._function), type):
             self._function = await asyncio.to_thread(self._function)
 
     async def run(self) -> None:
-        await together(self._outlet.run(), *(self._work() for _ in range(self._spec.concurrency)))
+        await gather_or_cancel(self._router.run(), *(self._work() for _ in range(self._spec.concurrency)))
 
-    async def put(self, parcels: list[Parcel]) -> None:
-        await self._inbox.put(parcels)
+    async def put(self, results: list[GroupResult]) -> None:
+        await self._inbox.put(results)
 
     async def rewire(self, peers: Peers) -> None:
-        self._outlet.rewire(peers)
+        self._router.rewire(peers)
 
     async def depths(self) -> Depths:
         return {"inbox": (len(self._inbox), self._inbox.capacity), **await super().depths()}
 
     def describe(self) -> str:
         inbox = f"{len(self._inbox)} of {self._inbox.capacity} groups"
-        return f"waits for {self._busy} calls; its inbox holds {inbox}; {self._outlet.describe()}"
+        return f"waits for {self._busy} calls; its inbox holds {inbox}; {self._router.describe()}"
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -103,31 +103,31 @@ class StageActor(Actor):
         working, limited = f"stage/{self._name}", f"rate_limit/{self._name}"
         throttled = Timer()
         while True:
-            [parcel] = await self._inbox.take(1)
+            [result] = await self._inbox.take(1)
             self._busy += 1
             began = time.monotonic()
             try:
-                group = await self._apply(parcel, throttled)
+                group = await self._apply(result, throttled)
             except Exception as error:
-                parcel, group = parcel.ended("failed", f"in the stage {label}: {explain(error)}"), None
+                result, group = result.ended("failed", f"in the stage {label}: {explain(error)}"), None
             else:
                 if group is None:
-                    parcel = parcel.ended("filtered", f"by the stage {label}")
+                    result = result.ended("filtered", f"by the stage {label}")
             self._busy -= 1
             seconds, held = time.monotonic() - began, throttled.take()
-            parcel = parcel.timed({working: seconds - held, limited: held}, {working: seconds / slots})
-            await self._outlet.send(parcel, group)
+            result = result.timed({working: seconds - held, limited: held}, {working: seconds / slots})
+            await self._router.send(result, group)
 
-    async def _apply(self, parcel: Parcel, throttled: Timer) -> Group | None:
-        group = parcel.open()
+    async def _apply(self, result: GroupResult, throttled: Timer) -> Group | None:
+        group = result.open()
         if isinstance(self._spec, Filter):
             return (
-                group if parcel.lease.evaluation or await self._call_with_retries(group, throttled) else None
+                group if result.lease.evaluation or await self._call_with_retries(group, throttled) else None
             )
-        result = await self._call_with_retries(group, throttled)
-        if result is not None and not isinstance(result, Group):
-            raise TypeError(f"a Map returns a Group or None, not a {type(result).__name__}")
-        return result
+        mapped = await self._call_with_retries(group, throttled)
+        if mapped is not None and not isinstance(mapped, Group):
+            raise TypeError(f"a Map returns a Group or None, not a {type(mapped).__name__}")
+        return mapped
 
     async def _call_with_retries(self, group: Group, throttled: Timer) -> Any:
         for attempt in range(self._spec.retries):

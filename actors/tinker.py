@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from msgspec import structs
 
-from asyncrl.actors.base import together
-from asyncrl.actors.engine_base import Sampler
-from asyncrl.actors.trainer_base import Rank
+from asyncrl.actors.base import gather_or_cancel
+from asyncrl.actors.engine_base import EngineActor
+from asyncrl.actors.trainer_base import TrainerActor
 from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
 from asyncrl.losses import Loss
@@ -22,12 +22,12 @@ from asyncrl.training.packing import Pack
 from asyncrl.types import Array
 
 if TYPE_CHECKING:
-    from asyncrl.training.multi_lora import SharedTrainer
+    from asyncrl.training.multi_lora import MultiLoraTrainer
 
 T = TypeVar("T")
 
 
-class ServedGenerator(Sampler):
+class TinkerEngineActor(EngineActor):
     async def begin(self) -> tuple[int, int]:
         """Gives the engine's context length, and the size of its vocabulary."""
         await self._build()
@@ -44,7 +44,7 @@ class ServedGenerator(Sampler):
         self._tasks[ticket] = asyncio.current_task()
         try:
             async with self._slots.hold(adapter) as slot:
-                samples = await together(
+                samples = await gather_or_cancel(
                     *(self._engine.sample(structs.replace(r, slot=slot)) for r in requests)
                 )
                 return samples, await self._score(requests[0].prompt, slot) if score else None
@@ -62,16 +62,16 @@ class ServedGenerator(Sampler):
         return await self._engine.score(tokens, slot) if len(tokens) > 1 else np.zeros(0, np.float32)
 
 
-class ServedRank(Rank["SharedTrainer"]):
+class TinkerTrainerActor(TrainerActor["MultiLoraTrainer"]):
     """Every rank is given the same calls, in the same order."""
 
-    async def begin(self, leader: "ServedRank") -> dict[str, list[str]]:
+    async def begin(self, leader: "TinkerTrainerActor") -> dict[str, list[str]]:
         """Gives the names of the layers that can be adapted."""
-        await self._build(_shared_trainer, leader)
+        await self._build(_multi_lora_trainer, leader)
         return self._trainer.layer_names()
 
     async def run(self) -> None:
-        await self.linger()
+        await self.wait_forever()
 
     async def add(self, model: str, lora: Lora, seed: int, state: Path | None, moments: bool) -> None:
         await self._compute(self._trainer.add, model, lora, seed)
@@ -85,7 +85,7 @@ class ServedRank(Rank["SharedTrainer"]):
 
     async def compute(
         self, model: str, packs: Sequence[Pack], loss: Loss, backward: bool
-    ) -> forward_backward.Part:
+    ) -> forward_backward.RankResult:
         return await self._on(model, forward_backward.compute, self._trainer, packs, loss, backward)
 
     async def optim_step(self, model: str, adam: AdamParams) -> float:
@@ -105,7 +105,9 @@ class ServedRank(Rank["SharedTrainer"]):
         return await self._compute(run)
 
 
-def _shared_trainer(settings: TrainerSettings) -> "SharedTrainer":
-    from asyncrl.training.multi_lora import SharedTrainer  # the driver reads this module, and needs no torch
+def _multi_lora_trainer(settings: TrainerSettings) -> "MultiLoraTrainer":
+    from asyncrl.training.multi_lora import (
+        MultiLoraTrainer,  # the driver reads this module, and needs no torch
+    )
 
-    return SharedTrainer(settings)
+    return MultiLoraTrainer(settings)

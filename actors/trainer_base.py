@@ -8,14 +8,14 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import structs
 
-from asyncrl.actors.base import Actor, calm_the_collector
+from asyncrl.actors.base import Actor, freeze_gc
 from asyncrl.training import Rendezvous, Trainer, TrainerSettings
 
 T = TypeVar("T")
 TrainerT = TypeVar("TrainerT", bound=Trainer)
 
 
-class Rank(Actor, Generic[TrainerT]):
+class TrainerActor(Actor, Generic[TrainerT]):
     _trainer: TrainerT
 
     def __init__(self, settings: TrainerSettings) -> None:
@@ -44,13 +44,15 @@ class Rank(Actor, Generic[TrainerT]):
     async def restore(self) -> None:
         await self._compute(self._trainer.restore)
 
-    async def _build(self, factory: Callable[[TrainerSettings], TrainerT], leader: "Rank[Any]") -> None:
+    async def _build(
+        self, factory: Callable[[TrainerSettings], TrainerT], leader: "TrainerActor[Any]"
+    ) -> None:
         if self._settings.rank != 0:
             self._rendezvous = await leader.rendezvous()
         self._trainer = await self._compute(
             factory, structs.replace(self._settings, rendezvous=self._rendezvous)
         )
-        calm_the_collector()
+        freeze_gc()
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:
         self._computing += 1

@@ -12,7 +12,7 @@ class RunError(RuntimeError):
     """A run that had started cannot go on."""
 
 
-def brief(error: BaseException) -> str:
+def one_line(error: BaseException) -> str:
     """On one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
 

@@ -31,7 +31,7 @@ class SequenceSummary(Struct, frozen=True):
     finish: Finish
 
 
-class Summary(Struct, frozen=True):
+class TrajectorySummary(Struct, frozen=True):
     """A trajectory without its arrays."""
 
     sequences: tuple[SequenceSummary, ...]
@@ -54,11 +54,11 @@ _encoder = msgspec.msgpack.Encoder(enc_hook=_encode_other)
 _whole = msgspec.msgpack.Decoder(
     tuple[Trajectory, ...], ext_hook=_decode_array, dec_hook=lambda _type, array: array
 )
-_summaries = msgspec.msgpack.Decoder(tuple[Summary, ...])
+_summaries = msgspec.msgpack.Decoder(tuple[TrajectorySummary, ...])
 _NO_TRAJECTORIES = _encoder.encode(())
 
 
-class Parcel(Struct, frozen=True):
+class GroupResult(Struct, frozen=True):
     """A lease's result, on its way to the buffer."""
 
     lease: Lease
@@ -83,7 +83,7 @@ class Parcel(Struct, frozen=True):
     def open(self) -> Group:
         return Group(self.lease, _whole.decode(self.trajectories))
 
-    def summaries(self) -> tuple[Summary, ...]:
+    def summaries(self) -> tuple[TrajectorySummary, ...]:
         return _summaries.decode(self.trajectories)
 
 
@@ -99,4 +99,4 @@ class Batch(Struct, frozen=True):
 
     step: int
     max_staleness: int
-    parcels: list[Parcel]
+    results: list[GroupResult]

@@ -17,10 +17,10 @@ from asyncrl.models.hub import read_shape
 from asyncrl.pipelines import Pipeline
 from asyncrl.pipelines.cluster import ray_cluster
 from asyncrl.pipelines.cluster.placement import place
-from asyncrl.pipelines.runtime.actor_set import Cast, Job, Plan, Role
-from asyncrl.rollout.group import GroupRollout, Setting
+from asyncrl.pipelines.runtime.actor_set import ActorSet, ActorSpec, Job, Plan
+from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.storage.run_folder import RunFolder
-from asyncrl.wire import Batch, Parcel
+from asyncrl.wire import Batch, GroupResult
 
 
 def _pipeline(work: Workload, rows: list[dict[str, Any]], **pacing: int) -> Pipeline:
@@ -66,11 +66,11 @@ class _Saturated(GeneratorActor):
         rollouts: list[GroupRollout] = []
         groups: list[Group] = []
         first = asyncio.Event()
-        env, setting = SingleTurn(), Setting(self._engine, self._endpoints, Limits(), 600)
+        env, context = SingleTurn(), RolloutContext(self._engine, self._endpoints, Limits(), 600)
 
         async def lane(waiting: Iterator[Lease]) -> None:
             for lease in waiting:
-                rollouts.append(rollout := GroupRollout(lease, env, setting))
+                rollouts.append(rollout := GroupRollout(lease, env, context))
                 groups.append((await rollout.result())[1])
                 first.set()
 
@@ -92,8 +92,8 @@ class _Saturated(GeneratorActor):
 
 
 class _Host(ray_cluster.RayHost):
-    def spawn(self, role: Role) -> Any:
-        return super().spawn(structs.replace(role, kind=_Saturated) if role.kind is GeneratorActor else role)
+    def spawn(self, spec: ActorSpec) -> Any:
+        return super().spawn(structs.replace(spec, kind=_Saturated) if spec.kind is GeneratorActor else spec)
 
 
 def ceiling(work: Workload, seconds: float) -> dict[str, Any]:
@@ -104,15 +104,15 @@ def ceiling(work: Workload, seconds: float) -> dict[str, Any]:
         shape = read_shape(work.model, {})
         placement = place(graph.the(Generator), graph.the(Learner), 0, shape, ray_cluster.survey())
 
-        cast = Cast(Plan(graph, Job(None, 1, 0), placement, RunFolder(out)), _Host())
-        return asyncio.run(_each_alone(cast, work, rows, seconds))
+        actor_set = ActorSet(Plan(graph, Job(None, 1, 0), placement, RunFolder(out)), _Host())
+        return asyncio.run(_each_alone(actor_set, work, rows, seconds))
 
 
 async def _each_alone(
-    cast: Cast, work: Workload, rows: list[dict[str, Any]], seconds: float
+    actor_set: ActorSet, work: Workload, rows: list[dict[str, Any]], seconds: float
 ) -> dict[str, Any]:
-    await asyncio.gather(*(actor.start(cast.peers(name)) for name, actor in cast.actors.items()))
-    generators: Any = list(cast.peers("buffer").generators.values())
+    await asyncio.gather(*(actor.start(actor_set.peers(name)) for name, actor in actor_set.actors.items()))
+    generators: Any = list(actor_set.peers("buffer").generators.values())
     common: Any = {"source": "", "epoch": 0, "group_size": work.group_size, "sampling": work.sampling}
     leases = [Lease(id=n, index=n, row=row, seed=n, **common) for n, row in enumerate(rows)]
     count = len(generators)
@@ -132,19 +132,19 @@ async def _each_alone(
                 _scored(groups[(number * size + n) % len(groups)], name == "varying") for n in range(size)
             ]
             began = time.monotonic()
-            await cast.leader.step(Batch(step := step + 1, step, batch))
+            await actor_set.leader.step(Batch(step := step + 1, step, batch))
             steps.append(
                 {"seconds": time.monotonic() - began, "completion_tokens": sum(p.sampled for p in batch)}
             )
-            await cast.leader.free([step])
+            await actor_set.leader.free([step])
         learner = speed(steps[1:])["tokens_per_second"]
         figures[name] = {"tokens_per_second": min(engines, learner), "learner": learner}
     await asyncio.gather(*(generator.close() for generator in generators))
     return figures
 
 
-def _scored(group: Group, varies: bool) -> Parcel:
+def _scored(group: Group, varies: bool) -> GroupResult:
     row = {**group.row, "varies": varies}
     group = group.scored([reward(trajectory.text, row) for trajectory in group.trajectories])
     sampled = sum(count for trajectory in group.trajectories for _, count in trajectory.versions)
-    return structs.replace(Parcel(group.lease, "finished").holding(group), sampled=sampled)
+    return structs.replace(GroupResult(group.lease, "finished").holding(group), sampled=sampled)

@@ -28,7 +28,7 @@ from asyncrl.pipelines import Pipeline, Wandb
 from asyncrl.pipelines.runtime import queue_depths
 from asyncrl.report import write_report
 from asyncrl.rollout.conversation import Turn, text_versions
-from asyncrl.scheduling.metrics import Timesheet
+from asyncrl.scheduling.metrics import StepTimes
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 from asyncrl.types import Row
@@ -43,7 +43,7 @@ async def reward(completion: str, row: Row) -> float:
     return float(ord(completion[0]))
 
 
-class Meter:
+class StepMetrics:
     """A logger that reads the CPU time of the driver, the actors and W&B's service, at two steps."""
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ class Repeating(Wandb):
 
 def train(arm: str, out: Path) -> None:
     """A step a second with little else to do, since the view costs the same whatever the run does."""
-    graph, meter = Pipeline(), Meter()
+    graph, meter = Pipeline(), StepMetrics()
     rows = [{"prompt": SENTENCE}] * 1000
     generator = graph.add(Generator("scripted", SingleTurn(reward), GENERATORS, ScriptedEngine))
     buffer = graph.add(Buffer(rows, GENERATORS, GROUP_SIZE, Sampling(max_new_tokens=TOKENS)))
@@ -107,7 +107,7 @@ def watchers(repeats: int) -> dict[str, Any]:
 
 def accounting(model: str) -> dict[str, Any]:
     """What every run does, watched or not."""
-    chat, generator, sheet = Chat(load_tokenizer(model, {})), Timers(), Timesheet()
+    chat, generator, sheet = Chat(load_tokenizer(model, {})), Timers(), StepTimes()
 
     def group() -> None:
         for _ in range(GROUP_SIZE):
@@ -118,7 +118,7 @@ def accounting(model: str) -> dict[str, Any]:
                 pass
             text_versions(single, chat)
         sheet.worked(generator.take(), GENERATORS)
-        sheet.travelled(timers.take(), 1)
+        sheet.group_returned(timers.take(), 1)
         sheet.wait("groups", 0)
 
     tokens = list(chat.encode(SENTENCE * TOKENS)[:TOKENS])

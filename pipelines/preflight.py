@@ -7,7 +7,7 @@ from typing import Any
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.config.graph import Graph
 from asyncrl.data.rows import Rows
-from asyncrl.data.sources import streams_of
+from asyncrl.data.sources import iterators_of
 from asyncrl.envs.base import check_env
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import ModelShape, read_shape
@@ -63,15 +63,16 @@ def check_model(graph: Graph) -> ModelShape | None:
 def check_rows(graph: Graph, shape: ModelShape | None, progress: Progress) -> LeftOut:
     """Shows each row to its environment, and finds the prompts that leave too little room for a reply."""
     generator, buffer = graph.the(Generator), graph.the(Buffer)
-    streams = streams_of(buffer.sources)
+    iterators = iterators_of(buffer.sources)
     require(
-        not (streams and buffer.max_prompt_tokens), "max_prompt_tokens cannot be held for an iterator's rows"
+        not (iterators and buffer.max_prompt_tokens),
+        "max_prompt_tokens cannot be held for an iterator's rows",
     )
     left_out: LeftOut = {}
     for task in graph.tasks():
         name, rows, env = task.name, task.rows, task.env
         longest = inspect_rows(name, rows, env)
-        if shape and longest and name not in streams:
+        if shape and longest and name not in iterators:
             limit = prompt_limit(generator, shape, task.sampling, buffer.max_prompt_tokens)
             if numbers := too_long(name, rows, env, generator, limit, longest, buffer.on_too_long, progress):
                 left_out[name] = numbers

@@ -18,7 +18,7 @@ from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.audit import check_run
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
-from asyncrl.testing.local_host import Local
+from asyncrl.testing.local_host import LocalActor
 
 
 def rows(count):
@@ -98,8 +98,8 @@ class Run(Progress):
         )
         self.supervisor = Supervisor(plan, self, record or {"identity": {}}, self.progress)
 
-    def spawn(self, role):
-        return Local(role.kind(*role.arguments))
+    def spawn(self, spec):
+        return LocalActor(spec.kind(*spec.arguments))
 
     def kill(self, actor):
         actor.die()
@@ -120,13 +120,13 @@ class Run(Progress):
     async def reach(self, version):
         """Start the run, and give its task once the learner has come this far."""
         task = asyncio.create_task(self.finish())
-        while not task.done() and not (self.cast and self.cast.leader._version >= version):  # noqa: ASYNC110
+        while not task.done() and not (self.actor_set and self.actor_set.leader._version >= version):  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         return task
 
     @property
-    def cast(self):
-        return getattr(self.supervisor, "cast", None)
+    def actor_set(self):
+        return getattr(self.supervisor, "actor_set", None)
 
     @property
     def metrics(self):

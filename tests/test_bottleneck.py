@@ -73,8 +73,8 @@ async def diagnose(out, *stages, data=40, steps=4, **settings):
 async def test_the_slow_part_is_named_with_its_setting(tmp_path, part, bound):
     settings, remedy = MAIN[part]
     found = await diagnose(tmp_path, Map(quick), max_staleness=bound, **settings)
-    sentence = found.verdict.sentence
-    assert found.verdict.part == max(found.busy, key=found.busy.get) == part
+    sentence = found.diagnosis.sentence
+    assert found.diagnosis.part == max(found.busy, key=found.busy.get) == part
     assert f"bottleneck is the {part}" in sentence
     assert remedy in sentence
     assert ("take turns" in sentence) == ("--max-staleness 1" in sentence) == (bound == 0)
@@ -92,8 +92,8 @@ async def test_the_slow_part_is_named_with_its_setting(tmp_path, part, bound):
 async def test_a_slow_stage_is_told_from_its_neighbour(tmp_path, stage, part, remedy):
     small = {"steps": 2, "groups_per_step": 1} if stage.rate_limit else {}
     found = await diagnose(tmp_path, Map(quick, concurrency=1), stage, max_staleness=2, **small)
-    assert found.verdict.part == part
-    assert remedy in found.verdict.sentence
+    assert found.diagnosis.part == part
+    assert remedy in found.diagnosis.sentence
 
 
 @pytest.mark.slow
@@ -117,7 +117,7 @@ async def test_a_slow_stage_is_told_from_its_neighbour(tmp_path, stage, part, re
 )
 async def test_a_rarer_cause_is_named(tmp_path, part, settings):
     data = {"data": settings["data"]()} if "data" in settings else {}
-    assert (await diagnose(tmp_path, **settings | data)).verdict.part == part
+    assert (await diagnose(tmp_path, **settings | data)).diagnosis.part == part
 
 
 def line(step, training, **more):
@@ -135,12 +135,12 @@ def line(step, training, **more):
 
 
 def test_a_learner_that_waits_is_the_bottleneck_only_when_they_take_turns():
-    assert Bottleneck([line(2, 0.6)]).verdict.part == "engine"
-    verdict = Bottleneck([line(2, 0.6, run_ahead=0)]).verdict
-    assert verdict.part == "learner"
-    assert "take turns" in verdict.sentence
-    assert "60% of the time" in verdict.sentence
-    assert "max-staleness" not in verdict.sentence
+    assert Bottleneck([line(2, 0.6)]).diagnosis.part == "engine"
+    diagnosis = Bottleneck([line(2, 0.6, run_ahead=0)]).diagnosis
+    assert diagnosis.part == "learner"
+    assert "take turns" in diagnosis.sentence
+    assert "60% of the time" in diagnosis.sentence
+    assert "max-staleness" not in diagnosis.sentence
 
 
 async def test_no_overlap_is_suggested_where_they_take_turns_on_one_device(tmp_path, capsys):
@@ -157,34 +157,34 @@ async def test_no_overlap_is_suggested_where_they_take_turns_on_one_device(tmp_p
 
 
 def test_an_idle_engine_needs_more_work_before_more_engines():
-    assert ": raise --generators" in Bottleneck([line(2, 0.5)]).verdict.sentence
+    assert ": raise --generators" in Bottleneck([line(2, 0.5)]).diagnosis.sentence
     idle = {"busy_seconds": {"engine": 0.5}}
-    assert "raise --max-staleness" in Bottleneck([line(2, 0.5, **idle)]).verdict.sentence
-    assert "raise Buffer(run_ahead=)" in Bottleneck([line(2, 0.5, run_ahead=1, **idle)]).verdict.sentence
+    assert "raise --max-staleness" in Bottleneck([line(2, 0.5, **idle)]).diagnosis.sentence
+    assert "raise Buffer(run_ahead=)" in Bottleneck([line(2, 0.5, run_ahead=1, **idle)]).diagnosis.sentence
 
 
 @pytest.mark.parametrize(("engines", "gpus", "more"), [(4, 0.2, False), (2, 0.33, True), (4, 1, True)])
 def test_no_more_engines_are_suggested_for_a_gpu_that_has_enough(engines, gpus, more):
     settings = {"placement": {"generators": engines, "generator_gpus": gpus}}
     for busy in (0.5, 1):
-        verdict = Bottleneck([line(2, 0.5, busy_seconds={"engine": busy})], settings=settings).verdict
-        assert ("--generators" in verdict.sentence) == more
+        diagnosis = Bottleneck([line(2, 0.5, busy_seconds={"engine": busy})], settings=settings).diagnosis
+        assert ("--generators" in diagnosis.sentence) == more
 
 
 @pytest.mark.parametrize(("lora", "advice"), [(None, "try --lora-rank"), (Lora(), "lower --lora-rank")])
 def test_lora_is_not_suggested_to_a_run_that_has_it(lora, advice):
     settings = {"nodes": {"learner": describe(Learner("model", lora=lora))}}
-    assert advice in Bottleneck([line(2, 1)], settings=settings).verdict.sentence
+    assert advice in Bottleneck([line(2, 1)], settings=settings).diagnosis.sentence
 
 
 def test_the_verdict_forgets_the_first_step_and_follows_a_change():
     found = Bottleneck([{"step": 1}])
-    assert (found.verdict, found.busy) == (None, {})
+    assert (found.diagnosis, found.busy) == (None, {})
     found = Bottleneck([line(1, 0, seconds=100), line(2, 1)])
-    assert found.verdict.part == "learner"
+    assert found.diagnosis.part == "learner"
     for step in range(3, 10):
         found.add(line(step, 0.2))
-    assert found.verdict.part == "engine"
+    assert found.diagnosis.part == "engine"
 
 
 def test_a_timer_counts_overlapping_work_once(monkeypatch):

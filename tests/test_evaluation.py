@@ -7,8 +7,8 @@ import pytest
 
 from asyncrl import Evaluation, SingleTurn
 from asyncrl.actors import Map
-from asyncrl.scheduling.evaluation import Tally
-from asyncrl.wire import SequenceSummary, Summary
+from asyncrl.scheduling.evaluation import EvalRun
+from asyncrl.wire import SequenceSummary, TrajectorySummary
 from tests.rig import Run, pipeline, read, rows
 from tests.test_resume import crash_at
 from tests.test_scheduling import engine
@@ -38,7 +38,7 @@ def results(out):
 async def test_each_result_comes_from_the_version_that_it_names(tmp_path, generators):
     run = await Run(graph(generators), tmp_path, steps=10)
     assert results(tmp_path) == [(version, 7, version) for version in (0, 3, 6, 9, 10)]
-    assert len(run.cast.leader._snapshots) <= 3
+    assert len(run.actor_set.leader._snapshots) <= 3
 
 
 @pytest.mark.parametrize(("generators", "reached"), [(1, 3), (2, 5)])
@@ -46,10 +46,10 @@ async def test_training_goes_on_only_if_a_generator_is_free(tmp_path, generators
     async def hold(group):
         """Evaluation of version 3 lasts until training has gone as far as it can."""
         if group.lease.version == 3 and group.lease.index == 0:
-            while run.cast.leader._version < reached:  # noqa: ASYNC110
+            while run.actor_set.leader._version < reached:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             await asyncio.sleep(0.2)
-            seen.append(run.cast.leader._version)
+            seen.append(run.actor_set.leader._version)
         return by_version(group)
 
     seen, evaluations = [], [Evaluation(rows(3), every=3)]
@@ -65,7 +65,7 @@ async def test_an_evaluation_whose_generator_dies_goes_on_at_its_version(tmp_pat
     run = Run(graph(generators, seconds=0.1), tmp_path, steps=7, max_restarts=1)
     task = await run.reach(3)
     await asyncio.sleep(0.05)
-    run.cast.actors["generator[1]" if generators > 1 else "generator"].die()
+    run.actor_set.actors["generator[1]" if generators > 1 else "generator"].die()
     await task
     assert results(tmp_path) == [(version, 7, version) for version in (0, 3, 6, 7)]
     assert "Replacing generator" in run.warnings[0]
@@ -81,13 +81,16 @@ async def test_an_interrupted_evaluation_runs_on_its_own_version_or_is_missed(tm
 
 
 def test_accuracy_pass_at_k_and_the_standard_error():
-    tally = Tally(Evaluation(rows(3), group_size=4), 0, retries=0)
+    eval_run = EvalRun(Evaluation(rows(3), group_size=4), 0, retries=0)
     for row, rewards in enumerate([[1, 0, 0, 0], [0, 0, 0, 0], [1, 1, 0, 0]]):
-        tally.add(row, [Summary((SequenceSummary(((0, 1),), "stop"),), "", each, {}, {}) for each in rewards])
+        eval_run.add(
+            row,
+            [TrajectorySummary((SequenceSummary(((0, 1),), "stop"),), "", each, {}, {}) for each in rewards],
+        )
     expected = {
         "accuracy": 0.25,
         "pass@2": (1 / 2 + 5 / 6) / 3,
         "pass@4": 2 / 3,
         "reward_stderr": 0.25 / math.sqrt(3),
     }
-    assert {name: tally.result()[name] for name in expected} == pytest.approx(expected)
+    assert {name: eval_run.result()[name] for name in expected} == pytest.approx(expected)

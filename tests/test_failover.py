@@ -37,10 +37,10 @@ def busy(size=40, replicas=2, **settings):
 async def test_a_dead_generator_or_stage_is_replaced_and_training_goes_on(tmp_path, name, bound):
     run = Run(busy(replicas=1 + ("[" in name), max_staleness=bound), tmp_path, max_restarts=1)
     task = await run.reach(4)
-    cast = run.cast
-    cast.actors[name].die()
+    actor_set = run.actor_set
+    actor_set.actors[name].die()
     await task
-    assert run.cast is cast
+    assert run.actor_set is actor_set
     assert run.outcomes == {"trained": 40}
     assert [warning.split()[0] for warning in run.warnings] == [name]
 
@@ -50,7 +50,7 @@ async def test_any_other_death_restarts_the_run_from_its_checkpoint(tmp_path, na
     run = Run(busy(), tmp_path, max_restarts=1)
     task = await run.reach(5)
     first = run.metrics[0]
-    run.cast.actors[name].die()
+    run.actor_set.actors[name].die()
     await task
     assert (run.outcomes, run.metrics[0]) == ({"trained": 40}, first)
     assert [warning.startswith(f"{name} died") for warning in run.warnings] == [True]
@@ -64,8 +64,8 @@ async def test_random_deaths_of_generators_and_stages_cost_no_row_and_no_evaluat
     task = await run.reach(0)
     while not task.done():
         await asyncio.sleep(0.01 + rng.random() * 0.03)
-        if run.cast.buffer._open:
-            run.cast.actors[rng.choice(["generator[0]", "generator[1]", "relay[0]", "relay[1]"])].die()
+        if run.actor_set.buffer._open:
+            run.actor_set.actors[rng.choice(["generator[0]", "generator[1]", "relay[0]", "relay[1]"])].die()
     await task
     assert run.warnings
     assert run.outcomes == {"trained": 60}
@@ -76,7 +76,7 @@ async def test_the_others_train_on_while_a_replacement_starts(tmp_path):
     class SlowToReturn(ScriptedEngine):
         def __init__(self, settings):
             super().__init__(settings)
-            while run.warnings and run.cast.leader._version < 12:
+            while run.warnings and run.actor_set.leader._version < 12:
                 pass
 
     run = Run(
@@ -85,7 +85,7 @@ async def test_the_others_train_on_while_a_replacement_starts(tmp_path):
         max_restarts=1,
     )
     task = await run.reach(3)
-    run.cast.actors["generator[1]"].die()
+    run.actor_set.actors["generator[1]"].die()
     await task
     assert Counter(line["generator"] for line in run.groups)[2] > 0
 

@@ -53,7 +53,7 @@ def test_a_bf16_base_stays_bit_identical_through_updates_syncs_and_merges(tiny, 
         for _ in range(200):
             assert all(".lora_" in name for name in trainer.snapshot().layout.buckets[0])
         trainer.export(str(tmp_path / "model"))
-        held = dict(trainer._scorer.model.named_parameters())
+        held = dict(trainer._logprob_model.model.named_parameters())
         assert {each.dtype for each in trainer._masters.values()} == {torch.float32}
         for name, stored in load_file(f"{folder}/model.safetensors").items():
             name = name if name in held else name.replace(".weight", ".base_layer.weight")

@@ -38,7 +38,7 @@ def uneven(every=1, generators=1, ranks=1, **settings):
 
 async def crash_at(run, version):
     task = await run.reach(version)
-    for actor in run.cast.actors.values():
+    for actor in run.actor_set.actors.values():
         actor.die()
     with pytest.raises(RunError, match="died"):
         await task
@@ -185,7 +185,10 @@ async def test_a_full_disk_at_any_stage_of_a_save_leaves_a_usable_checkpoint(tmp
 async def test_generation_goes_on_during_a_save(tmp_path):
     class Waiting(ScriptedTrainer):
         def save(self, folder):
-            while run.cast.leader._version == 1 and len(run.cast.buffer._desk._ledger.finished) < 4:
+            while (
+                run.actor_set.leader._version == 1
+                and len(run.actor_set.buffer._scheduler._ledger.finished) < 4
+            ):
                 pass
             super().save(folder)
 

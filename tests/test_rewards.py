@@ -16,7 +16,7 @@ from asyncrl import Advantage, ConfigError, Prompt, Reward, RunError, SingleTurn
 from asyncrl.envs import maths
 from asyncrl.losses import ppo
 from asyncrl.training.batching import Truncation, prepare
-from asyncrl.utils.process_pool import Workers
+from asyncrl.utils.process_pool import ProcessPool
 from asyncrl.utils.worker_process import WorkerError
 from tests.batches import make_group
 from tests.rig import Run, pipeline, record_of, rows
@@ -185,7 +185,7 @@ async def test_a_worker_is_killed_with_what_it_started(tmp_path):
         (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "100"]).pid))
         time.sleep(100)
 
-    pool = Workers(start_and_hang, 1)
+    pool = ProcessPool(start_and_hang, 1)
     with pytest.raises(WorkerError, match="timed out"):
         await pool.call(seconds=1)
     assert gone(int((tmp_path / "pid").read_text()))
@@ -218,7 +218,7 @@ async def test_workers_are_added_for_calls_that_wait(tmp_path):
             time.sleep(0.01)
         return os.getpid()
 
-    pool = Workers(meet, 3)
+    pool = ProcessPool(meet, 3)
     assert len(set(await asyncio.gather(*(pool.call(str(n), seconds=50) for n in range(9))))) == 3
     await pool.close()
 
@@ -235,7 +235,7 @@ async def test_quick_calls_do_not_take_a_turn_of_the_event_loop_each():
             turns.append(time.sleep(0.005))  # noqa: ASYNC251
             await asyncio.sleep(0)
 
-    turns, pool = [], await warm(Workers(str, 1))
+    turns, pool = [], await warm(ProcessPool(str, 1))
     busy = asyncio.create_task(engine())
     assert await asyncio.gather(*(pool.call(n, seconds=50) for n in range(500))) == [*map(str, range(500))]
     busy.cancel()
@@ -252,7 +252,7 @@ async def test_a_hang_a_death_or_an_error_in_a_batch_costs_only_that_call(tmp_pa
         )()
 
     for bad, cause in {"hang": "timed out", "die": "exit code 3", "raise": "ZeroDivisionError"}.items():
-        pool, names = await warm(Workers(act, 1)), ["a", "b", bad, "c", "d"]
+        pool, names = await warm(ProcessPool(act, 1)), ["a", "b", bad, "c", "d"]
         (tmp_path / "calls").unlink()
         results = await asyncio.gather(
             *(pool.call(name, seconds=1) for name in names), return_exceptions=True
@@ -273,14 +273,14 @@ async def test_a_batch_that_turns_slow_is_shared_out(tmp_path):
                 time.sleep(0.01)
         return os.getpid()
 
-    pool = await warm(Workers(meet, 2))
+    pool = await warm(ProcessPool(meet, 2))
     _, a, b = await asyncio.gather(*(pool.call(name, seconds=50) for name in ("slow", "a", "b")))
     await pool.close()
     assert a != b
 
 
 async def test_a_worker_that_died_while_idle_and_a_caller_that_gave_up_cost_no_call():
-    pool = Workers(lambda seconds: (time.sleep(seconds), os.getpid())[1], 1)
+    pool = ProcessPool(lambda seconds: (time.sleep(seconds), os.getpid())[1], 1)
     os.kill(first := await pool.call(0, seconds=50), signal.SIGKILL)
     assert gone(first)
     second = await pool.call(0, seconds=50)
@@ -296,7 +296,7 @@ def test_a_pool_that_was_not_closed_works_on_the_next_event_loop():
     async def use():
         return [await asyncio.wait_for(pool.call(n, seconds=20), 20) for n in range(3)]
 
-    pool = Workers(str, 1)
+    pool = ProcessPool(str, 1)
     assert asyncio.run(use()) == asyncio.run(use()) == ["0", "1", "2"]
     assert workers() == []
 

@@ -8,10 +8,10 @@ import pytest
 
 from asyncrl import Advantage, Evaluation, Loss, RunError, SingleTurn
 from asyncrl.actors import Filter, Map
-from asyncrl.pipelines.runtime.actor_set import Cast
+from asyncrl.pipelines.runtime.actor_set import ActorSet
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 from asyncrl.training.metrics import Totals
-from asyncrl.wire import Batch, Parcel
+from asyncrl.wire import Batch, GroupResult
 from tests.batches import make_group
 from tests.rig import Run, pipeline, read, rows, varied
 
@@ -153,8 +153,8 @@ async def test_a_slow_generator_skips_versions_and_its_snapshot_outlives_the_rea
             self.slot = next(slots)
 
         async def load_weights(self, weights):
-            snapshots = run.cast.leader._snapshots
-            while self.slot and run.cast.leader._version < min(weights.version + 3, 20):  # noqa: ASYNC110
+            snapshots = run.actor_set.leader._snapshots
+            while self.slot and run.actor_set.leader._version < min(weights.version + 3, 20):  # noqa: ASYNC110
                 await asyncio.sleep(0.001)
             assert weights.version in snapshots
             kept.append(len(snapshots))
@@ -311,9 +311,9 @@ async def test_steps_that_are_asked_for_together_run_one_at_a_time(tmp_path):
             return 0.0
 
     run = Run(pipeline(4, learner={"trainer": partial(Recording, seconds=0.02)}), tmp_path)
-    cast, group = Cast(run.supervisor._plan, run), make_group([2, 3], [0, 1])
-    parcels = [Parcel(group.lease, "finished").holding(group)]
+    actor_set, group = ActorSet(run.supervisor._plan, run), make_group([2, 3], [0, 1])
+    results = [GroupResult(group.lease, "finished").holding(group)]
     with run.folder.locked():
-        await cast.leader.start(cast.peers("learner"))
-    await asyncio.gather(*(cast.leader.step(Batch(step, 1, parcels)) for step in (1, 2)))
+        await actor_set.leader.start(actor_set.peers("learner"))
+    await asyncio.gather(*(actor_set.leader.step(Batch(step, 1, results)) for step in (1, 2)))
     assert calls == ["backward", "update"] * 2

@@ -16,11 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl import ConfigError, Lora
-from asyncrl.actors.tinker import ServedGenerator, ServedRank
+from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.pipelines.cli.serve import listen
-from asyncrl.tinker_api.call_order import Order
-from asyncrl.tinker_api.gpu_lock import Turns
-from asyncrl.tinker_api.store import Saved, Store
+from asyncrl.tinker_api.call_order import CallOrder
+from asyncrl.tinker_api.gpu_lock import GpuLock
+from asyncrl.tinker_api.store import CheckpointManifest, Store
 from tests.tinker_rig import PROMPT, datum, logprobs, sample, scores, serving, snapshot, step, tinker
 from tests.tiny import GPU
 
@@ -69,7 +69,9 @@ def test_a_state_of_format_1_still_loads(tmp_path):
 
 def test_a_kill_in_the_middle_of_an_overwrite_leaves_the_old_checkpoint(tmp_path):
     store = Store(tmp_path)
-    store.commit(store.draft(), Saved(path=PATH, base_model="old", fingerprint="", lora=Lora(), time=0))
+    store.commit(
+        store.draft(), CheckpointManifest(path=PATH, base_model="old", fingerprint="", lora=Lora(), time=0)
+    )
     store.folder(PATH).rename(store.folder(PATH).with_name("~name"))
     assert Store(tmp_path).read(PATH).base_model == "old"
 
@@ -93,7 +95,10 @@ def test_taking_turns_keeps_a_gradient_that_waits_and_never_has_both_awake(tiny,
     results = []
     for take_turns in "never", "always":
         with serving(tiny(), tmp_path, take_turns=take_turns) as server:
-            engine, learner = server.actor(ServedGenerator)._engine, server.actor(ServedRank)._trainer
+            engine, learner = (
+                server.actor(TinkerEngineActor)._engine,
+                server.actor(TinkerTrainerActor)._trainer,
+            )
             trainer = server.trainer()
             for _ in range(3):
                 sampler = snapshot(trainer)
@@ -104,10 +109,11 @@ def test_taking_turns_keeps_a_gradient_that_waits_and_never_has_both_awake(tiny,
                 assert len(asked.result().sequences) == 4
                 before = scores(sampler, TEXT)
                 assert (
-                    bool(learner._parking._storages) == (take_turns == "always") and not engine._gate.closed
+                    bool(learner._cpu_offload._storages) == (take_turns == "always")
+                    and not engine._drain.closed
                 )
                 np.testing.assert_allclose(logprobs(trainer, TEXT), before, atol=1e-4)
-                assert engine._gate.closed == (take_turns == "always") and not learner._parking._storages
+                assert engine._drain.closed == (take_turns == "always") and not learner._cpu_offload._storages
                 trainer.optim_step(tinker.AdamParams(learning_rate=1e-2)).result()
             results.append(logprobs(trainer, TEXT))
     np.testing.assert_allclose(*results, atol=1e-4)
@@ -140,7 +146,7 @@ def test_turns_never_overlap_and_all_work_gets_one_though_one_job_is_cancelled(j
             await asyncio.Future()
 
     async def main():
-        turns = Turns(hand_to)
+        turns = GpuLock(hand_to)
         cancelled = asyncio.create_task(hold(turns))
         working = asyncio.gather(*(work(turns, *job) for job in jobs))
         for _ in range(moment):
@@ -154,7 +160,7 @@ def test_turns_never_overlap_and_all_work_gets_one_though_one_job_is_cancelled(j
 
 @given(st.permutations(range(1, 9)), st.lists(st.integers(0, 7), min_size=8, max_size=8), st.integers(1, 9))
 def test_calls_come_out_in_order_and_once_and_a_lost_one_is_passed_over_in_time(arrivals, retries, lost):
-    order, taken = Order(patience=10), []
+    order, taken = CallOrder(patience=10), []
     for place, number in enumerate(arrivals):
         for each in {number, arrivals[min(retries[place], place)]} - {lost}:
             if order.is_new(each):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl import ConfigError, RunError, SingleTurn, Source
-from asyncrl.scheduling.row_sampler import Mix, Shelf
+from asyncrl.scheduling.row_sampler import RowSampler, SourceRows
 from tests.rig import Run, pipeline, rows, varied
 from tests.test_resume import UNEVEN, crash_at
 
@@ -20,9 +20,9 @@ def endless():
     return ({"prompt": f"row {number}", "n": number} for number in itertools.count())
 
 
-def shelves(sizes, weights):
+def sources(sizes, weights):
     return [
-        Shelf(str(n), range(size), weight)
+        SourceRows(str(n), range(size), weight)
         for n, (size, weight) in enumerate(zip(sizes, weights, strict=False))
     ]
 
@@ -32,7 +32,7 @@ SIZES = st.lists(st.integers(1, 12), min_size=1, max_size=3)
 
 @given(SIZES, st.integers(1, 3))
 def test_without_weights_an_epoch_has_every_row_once(sizes, epochs):
-    order = list(Mix(shelves(sizes, [None] * 3), epochs, seed=0))
+    order = list(RowSampler(sources(sizes, [None] * 3), epochs, seed=0))
     expected = [
         (e, row, str(n)) for e in range(epochs) for n, size in enumerate(sizes) for row in range(size)
     ]
@@ -41,7 +41,7 @@ def test_without_weights_an_epoch_has_every_row_once(sizes, epochs):
 
 @given(SIZES, st.lists(st.floats(0.2, 5), min_size=3, max_size=3))
 def test_weights_hold_throughout_and_more_epochs_only_add(sizes, weights):
-    short, long = (list(Mix(shelves(sizes, weights), epochs, seed=0)) for epochs in (1, 3))
+    short, long = (list(RowSampler(sources(sizes, weights), epochs, seed=0)) for epochs in (1, 3))
     assert long[: len(short)] == short
     assert len(set(long)) == len(long)
     assert sum(row.epoch == 0 for row in short) == sum(sizes)
@@ -51,7 +51,9 @@ def test_weights_hold_throughout_and_more_epochs_only_add(sizes, weights):
 
 
 def test_rows_that_are_left_out_keep_the_others_numbers():
-    assert [row.number for row in Mix([Shelf("a", range(5), left_out=frozenset({1, 3}))], 1, None)] == [
+    assert [
+        row.number for row in RowSampler([SourceRows("a", range(5), left_out=frozenset({1, 3}))], 1, None)
+    ] == [
         0,
         2,
         4,

@@ -14,14 +14,14 @@ from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
 from asyncrl.pipelines import Pipeline
 from asyncrl.training.batching import prepare
-from asyncrl.wire import Parcel
+from asyncrl.wire import GroupResult
 from tests.rig import Run, pipeline, rows, varied
 from tests.test_cli import call
 
 
 @given(testing.groups())
 def test_drawn_groups_can_travel_and_train(group):
-    arrived = Parcel(group.lease, "finished").holding(group).open()
+    arrived = GroupResult(group.lease, "finished").holding(group).open()
     assert arrived.rewards == group.rewards
     data = prepare([arrived], Advantage(group_relative), ppo())
     assert sum(datum.mask.sum() for datum in data) == sum(

@@ -14,9 +14,8 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 
-from asyncrl.actors.tinker import ServedGenerator, ServedRank
-from asyncrl.tinker_api import routes, samplers
-from asyncrl.tinker_api import training_client as serving_model
+from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
+from asyncrl.tinker_api import routes, samplers, training_client
 from tests.tinker_rig import PROMPT, datum, logprobs, sample, scores, serving, snapshot, step, tinker
 from tests.tiny import VOCABULARY, load, plain_logprobs
 
@@ -220,10 +219,10 @@ def test_calls_run_in_order_and_once_however_they_arrive(server):
 def test_sampling_goes_on_during_a_slow_step_and_full_queues_push_back(server, monkeypatch):
     trainer, gate = server.trainer(), threading.Event()
     sampler = snapshot(trainer)
-    monkeypatch.setattr(serving_model, "MAX_CALLS", 2)
+    monkeypatch.setattr(training_client, "MAX_CALLS", 2)
     monkeypatch.setattr(samplers, "MAX_WAITING", 4)
     monkeypatch.setattr(routes, "POLL_SECONDS", 0.05)
-    server.actor(ServedRank)._thread.submit(gate.wait)
+    server.actor(TinkerTrainerActor)._thread.submit(gate.wait)
     try:
         passes = [trainer.forward_backward([datum(TEXT)], "cross_entropy") for _ in range(3)]
         parameters = tinker.SamplingParams(max_tokens=20)
@@ -337,7 +336,7 @@ def test_snapshots_results_and_silent_sessions_expire(server, monkeypatch):
     server.do(server.service.store.expire, time.time() + 4000)
     with pytest.raises(tinker.NotFoundError, match="the session has ended"):
         logprobs(trainer, TEXT)
-    assert list(scratch.iterdir()) == [] and not server.service.results._results
+    assert list(scratch.iterdir()) == [] and not server.service.futures._futures
     assert [each.path for each in server.service.store.list(trainer.model_id)] == [lasting]
     rest.delete_checkpoint_from_tinker_path(lasting).result()
     assert server.service.store.list(trainer.model_id) == []
@@ -346,7 +345,7 @@ def test_snapshots_results_and_silent_sessions_expire(server, monkeypatch):
 def test_the_end_of_a_session_aborts_its_samples(server, monkeypatch):
     sampler, engine, aborted = (
         snapshot(server.trainer()),
-        server.actor(ServedGenerator)._engine,
+        server.actor(TinkerEngineActor)._engine,
         threading.Event(),
     )
     begun = threading.Event()
@@ -366,7 +365,7 @@ def test_the_end_of_a_session_aborts_its_samples(server, monkeypatch):
 
 
 def test_an_engine_that_dies_without_answering_is_replaced(server, monkeypatch):
-    sampler, engine = snapshot(server.trainer()), server.actor(ServedGenerator)._engine
+    sampler, engine = snapshot(server.trainer()), server.actor(TinkerEngineActor)._engine
 
     async def die(*_):
         engine._broken = RuntimeError("gone")
@@ -374,7 +373,7 @@ def test_an_engine_that_dies_without_answering_is_replaced(server, monkeypatch):
         await asyncio.Future()
 
     monkeypatch.setattr(engine, "load_adapter", die)
-    assert sample(sampler) and server.actor(ServedGenerator)._engine is not engine
+    assert sample(sampler) and server.actor(TinkerEngineActor)._engine is not engine
     assert "the engine failed" in server.warnings.pop()
 
 
@@ -386,7 +385,7 @@ def test_a_dead_engine_costs_nothing_and_a_failed_learner_only_what_was_not_save
         trainer.save_state("safe").result().path,
         logprobs(trainer, TEXT),
     )
-    server.do(server.actor(ServedGenerator).die)
+    server.do(server.actor(TinkerEngineActor).die)
     close(scores(sampler, TEXT), expected)
 
     def fail(error):
@@ -396,12 +395,14 @@ def test_a_dead_engine_costs_nothing_and_a_failed_learner_only_what_was_not_save
         return call
 
     with monkeypatch.context() as patch:
-        patch.setattr(server.actor(ServedRank)._trainer, "export", fail(OSError("No space left on device")))
+        patch.setattr(
+            server.actor(TinkerTrainerActor)._trainer, "export", fail(OSError("No space left on device"))
+        )
         with pytest.raises(tinker.RequestFailedError, match="No space left"):
             trainer.save_state("safe", overwrite=True).result()
     close(logprobs(trainer, TEXT), expected)
 
-    server.actor(ServedRank)._trainer.forward = fail(torch.OutOfMemoryError("out of memory"))
+    server.actor(TinkerTrainerActor)._trainer.forward = fail(torch.OutOfMemoryError("out of memory"))
     for cause in "the learner failed: OutOfMemoryError", "the model is lost.*out of memory.*saved state":
         with pytest.raises(tinker.RequestFailedError, match=cause):
             logprobs(trainer, TEXT)

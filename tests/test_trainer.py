@@ -15,7 +15,7 @@ from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
 from asyncrl.models import loading
 from asyncrl.training import Rendezvous, TrainerSettings
-from asyncrl.training import logprobs as scorer
+from asyncrl.training import logprobs as logprobs_module
 from asyncrl.training.batching import prepare
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.packing import pack_for_ranks
@@ -95,7 +95,7 @@ def test_the_gradient_does_not_depend_on_packing_or_chunks(tiny, monkeypatch, ar
     expected = plain_backward(load(folder), "uneven")
     with trainer_for(folder) as trainer:
         for budget, chunk in [(1, 1000), (40, 1000), (1000, 1000), (1000, 7)]:
-            monkeypatch.setattr(scorer, "CHUNK_LOGITS", chunk * 320)
+            monkeypatch.setattr(logprobs_module, "CHUNK_LOGITS", chunk * 320)
             trainer.forward_backward(packs_for("uneven", budget), ppo())
             assert_close(take_gradient(trainer), expected)
 
@@ -374,4 +374,4 @@ def test_a_loss_is_given_what_it_needs(tiny):
 @pytest.mark.parametrize(("architecture", "config"), [("gemma2", {}), ("granite", {"logits_scaling": 4.0})])
 def test_a_model_that_would_train_wrongly_is_refused_by_name(tiny, architecture, config):
     with pytest.raises(NotImplementedError, match=f"(?i)cannot train {architecture}"):
-        scorer.Scorer(load(tiny(architecture, **config))).verify()
+        logprobs_module.LogprobModel(load(tiny(architecture, **config))).verify()

@@ -88,9 +88,9 @@ async def test_an_engine_that_dies_asleep_is_replaced_after_the_step(tmp_path):
     card = Card()
     run = Run(card.pipeline(), tmp_path, steps=4, max_restarts=1)
     task = await run.reach(1)
-    while not isinstance(card.holder, ScriptedTrainer) or card.turns < 1 or run.cast.leader._version < 2:  # noqa: ASYNC110
+    while not isinstance(card.holder, ScriptedTrainer) or card.turns < 1 or run.actor_set.leader._version < 2:  # noqa: ASYNC110
         await asyncio.sleep(0.001)
-    run.cast.actors["generator"].die()
+    run.actor_set.actors["generator"].die()
     await task
     assert (card.faults, run.outcomes, len(run.warnings)) == ([], {"trained": 8}, 1)
 

@@ -109,9 +109,9 @@ async def test_without_a_terminal_it_is_a_line_a_step_and_errors_stay_text(tmp_p
 
     await Run(pipeline(5, env=SingleTurn(reward)), tmp_path, progress=Progress(2, quiet=False))
     out, err = capsys.readouterr()
-    _ready, first, second, verdict = out.splitlines()
+    _ready, first, second, diagnosis = out.splitlines()
     assert (first[:17], second[:17]) == ("step 1/2 | reward", "step 2/2 | reward")
-    assert verdict.startswith("The bottleneck is")
+    assert diagnosis.startswith("The bottleneck is")
     assert (SHOWN in err, "\x1b" in err) == (True, False)
 
     with pytest.raises(RunError, match=re.escape(SHOWN)):

@@ -13,7 +13,7 @@ import pytest
 from asyncrl.models.hub import read_shape
 from asyncrl.pipelines.cli.serve import ServeFlags, listen, running
 from asyncrl.pipelines.cluster.placement import Hardware
-from asyncrl.testing.local_host import Local
+from asyncrl.testing.local_host import LocalActor
 
 os.environ["TINKER_TELEMETRY"] = "0"
 tinker = pytest.importorskip("tinker")
@@ -28,8 +28,8 @@ class Server:
         self.listener = listen(flags.host, 0, key)
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}"
 
-    def spawn(self, role):
-        self.actors.append(actor := Local(role.kind(*role.arguments)))
+    def spawn(self, spec):
+        self.actors.append(actor := LocalActor(spec.kind(*spec.arguments)))
         return actor
 
     def kill(self, actor):

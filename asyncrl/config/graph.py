@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.actors.base import Node, Port
-from asyncrl.data.sources import Stream
+from asyncrl.data.sources import RowIterator
 from asyncrl.errors import ConfigError, require
 from asyncrl.scheduling.evaluation import resolve_sampling
 from asyncrl.types import Group, Row, Sampling
@@ -49,17 +49,20 @@ class Graph:
     def connect(self, source: Node | Port, target: Node | Port, when: Condition | None) -> None:
         start, end = self._port(source, inward=False), self._port(target, inward=True)
         arrow = f"{self.names[start.node]} -> {self.names[end.node]}"
-        require(start.cargo == end.cargo, f"{arrow}: one gives {start.cargo}, the other takes {end.cargo}")
-        if start.cargo == "weights":
+        require(
+            start.edge_type == end.edge_type,
+            f"{arrow}: one gives {start.edge_type}, the other takes {end.edge_type}",
+        )
+        if start.edge_type == "weights":
             through = isinstance(start.node, Broadcaster) != isinstance(end.node, Broadcaster)
             require(
                 through, f"{arrow}: weights go from the learner to the broadcaster, then to the generator"
             )
         if when is None:
             twice = any(edge.source == start and edge.when is None for edge in self.edges)
-            require(not twice, f"{arrow}: {start.cargo} already leave by another edge; route with when=")
+            require(not twice, f"{arrow}: {start.edge_type} already leave by another edge; route with when=")
         else:
-            require(start.cargo == "groups", f"{arrow}: only groups can be routed with when=")
+            require(start.edge_type == "groups", f"{arrow}: only groups can be routed with when=")
             require(
                 callable(when) and not is_async(when), f"{arrow}: when= takes a plain function of a group"
             )
@@ -97,7 +100,7 @@ class Graph:
     def tasks(self) -> Iterator[Task]:
         default, buffer = self.the(Generator).env, self.the(Buffer)
         for source in buffer.sources:
-            rows = source.rows.rows if isinstance(source.rows, Stream) else source.rows
+            rows = source.rows.rows if isinstance(source.rows, RowIterator) else source.rows
             yield Task(source.name, rows, source.env or default, buffer.sampling)
         for each in buffer.evaluations:
             yield Task(each.name, each.rows, each.env or default, resolve_sampling(each, buffer.sampling))
@@ -109,7 +112,7 @@ class Graph:
 
     def arrows(self) -> list[str]:
         return [
-            f"{self.names[edge.source.node]} -> {self.names[edge.target.node]}: {edge.source.cargo}"
+            f"{self.names[edge.source.node]} -> {self.names[edge.target.node]}: {edge.source.edge_type}"
             + (f" when {getattr(edge.when, '__name__', 'a condition holds')}" if edge.when else "")
             for edge in self.edges
         ]
@@ -122,6 +125,6 @@ class Graph:
         role = "an input" if port.inward else "an output"
         require(
             port.inward == inward,
-            f"{self.names[node]}.{port.cargo} is {role}; the edge is the wrong way round",
+            f"{self.names[node]}.{port.edge_type} is {role}; the edge is the wrong way round",
         )
         return port

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from asyncrl.data.sources import Source, Stream
+from asyncrl.data.sources import RowIterator, Source
 
 _SECRET = re.compile(r"(^|[_-])(token|key|secret|password|authorization)$", re.IGNORECASE)
 
@@ -18,7 +18,7 @@ def describe(value: Any, name: str = "") -> Any:
         return "(hidden)"
     if value is None or isinstance(value, str | int | float):
         return value
-    if isinstance(value, Stream):
+    if isinstance(value, RowIterator):
         return "an iterator"
     if name == "rows" and not isinstance(value, Source) and not isinstance(value[0], Source):
         return len(value)

@@ -13,7 +13,7 @@ from typing import Any
 from asyncrl.data import text
 from asyncrl.data.rows import Rows
 from asyncrl.data.tables import table
-from asyncrl.errors import ConfigError, brief, require
+from asyncrl.errors import ConfigError, one_line, require
 
 MAX_ROWS = 20_000_000
 MAX_FILE = 16 << 30  # bytes
@@ -105,7 +105,7 @@ def _parquet(file: io.BufferedReader, name: str) -> Iterator[Any]:
         _check_size(reader.metadata.num_rows, name)
         yield from reader.iter_batches(1024, use_threads=False)
     except ArrowException as error:
-        raise ConfigError(f"cannot read {name} as Parquet: {brief(error)}") from None
+        raise ConfigError(f"cannot read {name} as Parquet: {one_line(error)}") from None
 
 
 def _data_set(name: str, config: str | None, split: str | None) -> text.Numbered:
@@ -122,7 +122,7 @@ def _data_set(name: str, config: str | None, split: str | None) -> text.Numbered
         data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config, split=split)
     except Exception as error:  # its errors have no common base
         what = "read the folder" if Path(name).is_dir() else "find a file, or get a hub data set, named"
-        raise ConfigError(f"cannot {what} {name}: {brief(error.__cause__ or error)}") from error
+        raise ConfigError(f"cannot {what} {name}: {one_line(error.__cause__ or error)}") from error
     if isinstance(data, datasets.DatasetDict):
         split = split or (next(iter(data)) if len(data) == 1 else "train")
         require(split in data, f"{name} has no split {split!r}; it has {', '.join(map(str, data))}")

@@ -16,7 +16,7 @@ from asyncrl.errors import ConfigError, require, require_positive
 from asyncrl.types import Row
 
 
-class Stream:
+class RowIterator:
     """An iterator, which stays in the driver. What it has given is kept in `rows`, for the buffer to read."""
 
     def __init__(self, source: Iterable[Row], name: str) -> None:
@@ -54,9 +54,9 @@ class Source(Struct, frozen=True, eq=False):
         structs.force_setattr(self, "rows", adopt(self.rows, f"the data {self.name!r}"))
 
 
-def streams_of(sources: Iterable[Source]) -> dict[str, Stream]:
+def iterators_of(sources: Iterable[Source]) -> dict[str, RowIterator]:
     """The iterators among them, by name."""
-    return {source.name: source.rows for source in sources if isinstance(source.rows, Stream)}
+    return {source.name: source.rows for source in sources if isinstance(source.rows, RowIterator)}
 
 
 def adopt(rows: Any, name: str) -> Any:
@@ -65,17 +65,17 @@ def adopt(rows: Any, name: str) -> Any:
         rows = rows.to_dict("records")
     valid = not isinstance(rows, str | bytes | Path | Mapping)
     sized = hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
-    valid &= sized or isinstance(rows, Iterable | Stream)
+    valid &= sized or isinstance(rows, Iterable | RowIterator)
     require(valid, f"{name} must be a list of dicts, not a {type(rows).__name__}; load_rows reads a file")
     if sized:
         require(len(rows), f"{name} has no rows")
         for number, row in enumerate(rows if isinstance(rows, list | tuple) else [rows[0]]):
             check_row(row, name, number)
         return rows
-    stream = rows if isinstance(rows, Stream) else Stream(rows, name)
-    stream.draw(1)
-    require(len(stream.rows), f"{name} has no rows")
-    return stream
+    iterator = rows if isinstance(rows, RowIterator) else RowIterator(rows, name)
+    iterator.draw(1)
+    require(len(iterator.rows), f"{name} has no rows")
+    return iterator
 
 
 def check_row(row: object, name: str, number: int) -> None:
@@ -83,9 +83,9 @@ def check_row(row: object, name: str, number: int) -> None:
         raise ConfigError(f"{name}, row {number} is a {type(row).__name__}, not a dict")
 
 
-def fingerprint(rows: Sequence[Row] | Stream) -> str:
+def fingerprint(rows: Sequence[Row] | RowIterator) -> str:
     """Differs if the rows do. A value that JSON cannot hold counts by its type alone."""
-    if isinstance(rows, Stream):
+    if isinstance(rows, RowIterator):
         return "an iterator"
     encoder = msgspec.json.Encoder(enc_hook=_type_name, order="deterministic")
     checksum = 0

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from asyncrl.engines import Request
-from asyncrl.engines.multi_lora import SlottedAdapters
-from asyncrl.models.loading import ATTENTION, Attend, in_sight
+from asyncrl.engines.multi_lora import MultiLora
+from asyncrl.models.loading import ATTENTION, Attend, causal_window_mask
 from asyncrl.types import Sampling
 
 _GROWTH = 32  # the cache grows by this many rows or positions at a time
 
 
-class Stream:
+class DecodeState:
     """One request as it is decoded."""
 
     def __init__(self, request: Request) -> None:
@@ -32,21 +32,21 @@ class Decoder:
     def __init__(self, model: Any) -> None:
         model.set_attn_implementation(ATTENTION)
         self.model = model
-        self.adapters = SlottedAdapters(model)
-        self.streams: list[Stream] = []
+        self.adapters = MultiLora(model)
+        self.states: list[DecodeState] = []
         self._cache: dict[Any, Tensor] = {}  # by layer: (key or value, row, head, position, size)
 
     @torch.inference_mode()
-    def step(self, leaving: set[Stream], joining: Sequence[Stream]) -> None:
+    def step(self, leaving: set[DecodeState], joining: Sequence[DecodeState]) -> None:
         """Give every stream one more token."""
         self._remove(leaving)
-        logits = [self._decode()] if self.streams else []
-        alike: dict[tuple[tuple[int, ...], int | None], list[Stream]] = {}
-        for stream in joining:
-            alike.setdefault((stream.request.prompt, stream.request.slot), []).append(stream)
-        logits += [self._prefill(prompt, slot, streams) for (prompt, slot), streams in alike.items()]
+        logits = [self._decode()] if self.states else []
+        alike: dict[tuple[tuple[int, ...], int | None], list[DecodeState]] = {}
+        for state in joining:
+            alike.setdefault((state.request.prompt, state.request.slot), []).append(state)
+        logits += [self._prefill(prompt, slot, states) for (prompt, slot), states in alike.items()]
         if logits:
-            _draw(torch.cat(logits).float(), self.streams)
+            _draw(torch.cat(logits).float(), self.states)
 
     @torch.inference_mode()
     def score(self, tokens: Sequence[int], slot: int | None) -> Tensor:
@@ -61,32 +61,32 @@ class Decoder:
         self.model.to(device)
         torch.cuda.empty_cache()
 
-    def _remove(self, leaving: set[Stream]) -> None:
+    def _remove(self, leaving: set[DecodeState]) -> None:
         """Move the last rows into the gaps."""
-        size = sum(stream not in leaving for stream in self.streams)
-        gaps = [row for row in range(size) if self.streams[row] in leaving]
-        movers = [row for row in range(size, len(self.streams)) if self.streams[row] not in leaving]
+        size = sum(state not in leaving for state in self.states)
+        gaps = [row for row in range(size) if self.states[row] in leaving]
+        movers = [row for row in range(size, len(self.states)) if self.states[row] not in leaving]
         if gaps:
             for cache in self._cache.values():
                 cache[:, gaps] = cache[:, movers]
         for gap, mover in zip(gaps, movers, strict=True):
-            self.streams[gap] = self.streams[mover]
-        del self.streams[size:]
+            self.states[gap] = self.states[mover]
+        del self.states[size:]
 
-    def _prefill(self, prompt: tuple[int, ...], slot: int | None, streams: list[Stream]) -> Tensor:
+    def _prefill(self, prompt: tuple[int, ...], slot: int | None, states: list[DecodeState]) -> Tensor:
         """Compute a prompt once for all the streams that start with it."""
-        first = len(self.streams)
-        self.streams += streams
+        first = len(self.states)
+        self.states += states
         self.adapters.choose([slot])
 
         def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
             self._reserve(layer, k, len(prompt))[:, first:] = torch.stack([k, v])
             return _causal(layer, q, k, v, scale, window)
 
-        return self._forward([prompt], [range(len(prompt))], attend)[:, 0].expand(len(streams), -1)
+        return self._forward([prompt], [range(len(prompt))], attend)[:, 0].expand(len(states), -1)
 
     def _decode(self) -> Tensor:
-        places = [len(stream.request.prompt) + len(stream.tokens) - 1 for stream in self.streams]
+        places = [len(state.request.prompt) + len(state.tokens) - 1 for state in self.states]
         length = max(places) + 1
         rows = torch.arange(len(places), device=self.model.device)
         newest = torch.tensor(places, device=self.model.device)
@@ -97,16 +97,18 @@ class Decoder:
             keys[rows, :, newest], values[rows, :, newest] = k[:, :, 0], v[:, :, 0]
             # Query heads that share a key head pose as its tokens, which saves repeating the cache.
             grouped = q.reshape(len(places), k.shape[1], -1, q.shape[-1])
-            out = scaled_dot_product_attention(grouped, keys, values, in_sight(age, window), scale=scale)
+            out = scaled_dot_product_attention(
+                grouped, keys, values, causal_window_mask(age, window), scale=scale
+            )
             return out.reshape(len(places), 1, q.shape[1], -1)
 
-        self.adapters.choose([stream.request.slot for stream in self.streams])
-        last = [stream.tokens[-1:] for stream in self.streams]
+        self.adapters.choose([state.request.slot for state in self.states])
+        last = [state.tokens[-1:] for state in self.states]
         return self._forward(last, [[place] for place in places], attend)[:, 0]
 
     def _reserve(self, layer: Any, key: Tensor, length: int) -> Tensor:
         """The first `length` positions of the rows in use."""
-        rows = len(self.streams)
+        rows = len(self.states)
         cache = self._cache.get(layer)
         if cache is None:
             cache = key.new_zeros(2, 0, key.shape[1], 0, key.shape[3])
@@ -135,14 +137,14 @@ class Decoder:
 
 def _causal(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
     positions = torch.arange(q.shape[2], device=q.device)
-    mask = in_sight(positions[:, None] - positions, window)
+    mask = causal_window_mask(positions[:, None] - positions, window)
     return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
-def _draw(logits: Tensor, streams: list[Stream]) -> None:
+def _draw(logits: Tensor, states: list[DecodeState]) -> None:
     """Each stream draws with its own random numbers, so its tokens do not depend on its neighbours."""
-    for row, stream in zip(logits, streams, strict=True):
-        sampling = stream.request.sampling
+    for row, state in zip(logits, states, strict=True):
+        sampling = state.request.sampling
         logprobs = _distribution(row, sampling)
         if sampling.temperature == 0:
             token = int(logprobs.argmax())
@@ -150,9 +152,9 @@ def _draw(logits: Tensor, streams: list[Stream]) -> None:
             cumulative = logprobs.exp().cumsum(0, dtype=torch.float64)
             if not cumulative[-1].isfinite():
                 raise FloatingPointError("the model's logits are not finite")
-            token = int(torch.searchsorted(cumulative, stream.rng.random() * cumulative[-1], right=True))
-        stream.tokens.append(token)
-        stream.logprobs.append(float(logprobs[token]))
+            token = int(torch.searchsorted(cumulative, state.rng.random() * cumulative[-1], right=True))
+        state.tokens.append(token)
+        state.logprobs.append(float(logprobs[token]))
 
 
 def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:

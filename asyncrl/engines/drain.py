@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from asyncrl.utils.queues import Signal
 
 
-class Gate:
+class Drain:
     def __init__(self) -> None:
         self.closed = False
         self._inside = 0

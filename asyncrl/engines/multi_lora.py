@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 from asyncrl.models.lora import PREFIX, WEIGHTS_FILE, read_adapter_config
 
 
-class SlottedAdapters:
+class MultiLora:
     """They are added to the layers' outputs by hooks, so they come and go without changing the model."""
 
     def __init__(self, model: nn.Module) -> None:

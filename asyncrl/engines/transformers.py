@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from asyncrl.engines import EngineSettings, Request, Sample
-from asyncrl.engines.decoder import Decoder, Stream
-from asyncrl.engines.drain import Gate
+from asyncrl.engines.decoder import Decoder, DecodeState
+from asyncrl.engines.drain import Drain
 from asyncrl.models import loading
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.models.lora import attach_lora, lora_tensors
@@ -23,7 +23,7 @@ from asyncrl.weights.receive import receive
 T = TypeVar("T")
 
 
-class _Job(Stream):
+class _Job(DecodeState):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.versions: list[tuple[int, int]] = []
@@ -54,7 +54,7 @@ class TransformersEngine:
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         self._changed = Signal()
-        self._gate = Gate()
+        self._drain = Drain()
         self._turn = asyncio.Lock()  # a decode step, a scoring or an update: one at a time
         self._thread = ThreadPoolExecutor(1, "decode", loading.claim_device, (settings.gpu, settings.threads))
         self._broken: BaseException | None = None
@@ -67,13 +67,13 @@ class TransformersEngine:
                 await self._step()
 
     async def sample(self, request: Request) -> Sample:
-        async with self._gate.passing():
+        async with self._drain.passing():
             self._waiting.append(job := _Job(request))
             self._changed.fire()
             return await job.result
 
     async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
-        async with self._gate.passing(), self._turn:
+        async with self._drain.passing(), self._turn:
             return (await self._compute(self._decoder.score, tokens, slot)).numpy()
 
     async def load_weights(self, weights: Weights) -> float:
@@ -91,25 +91,25 @@ class TransformersEngine:
         return seconds
 
     async def load_adapter(self, slot: int, folder: str) -> None:
-        async with self._gate.passing(), self._turn:
+        async with self._drain.passing(), self._turn:
             await self._compute(self._decoder.adapters.load, slot, folder)
 
     async def sleep(self) -> None:
-        await self._gate.close()
+        await self._drain.close()
         async with self._turn:
             await self._step()  # in which the last requests leave
             await self._compute(self._decoder.move, torch.device("cpu"))
 
     async def wake(self) -> None:
-        if self._gate.closed:
+        if self._drain.closed:
             await self._compute(self._decoder.move, self._home)
-            self._gate.open()
+            self._drain.open()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
     async def _step(self) -> None:
-        leaving: set[Stream] = {job for job in self._running if job.result.done()}
+        leaving: set[DecodeState] = {job for job in self._running if job.result.done()}
         self._running = [job for job in self._running if job not in leaving]
         joining: list[_Job] = []
         while self._waiting and len(self._running) + len(joining) < self._capacity:

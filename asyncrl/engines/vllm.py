@@ -26,7 +26,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from asyncrl.engines import EngineSettings, Request, Sample
-from asyncrl.engines.drain import Gate
+from asyncrl.engines.drain import Drain
 from asyncrl.engines.vllm_worker import EXPERTS_BY_NAME, WorkerExtension
 from asyncrl.errors import ConfigError, require
 from asyncrl.models import loading
@@ -76,7 +76,7 @@ class VllmEngine:
         self._ids = map(str, itertools.count())
         self._update = asyncio.Lock()
         self._changed = Signal()
-        self._gate = Gate()
+        self._drain = Drain()
         self._loads: Counter[int | None] = Counter()  # of each slot
         self._broken: BaseException | None = None
         self._adapting = self._adapter is not None  # until it holds version 0's adapter
@@ -93,12 +93,12 @@ class VllmEngine:
             marking.cancel()
 
     async def sample(self, request: Request) -> Sample:
-        async with self._gate.passing():
+        async with self._drain.passing():
             return await self._sample(request)
 
     async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
         parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-        async with self._gate.passing():
+        async with self._drain.passing():
             await self._admit()
             [*_, output] = [output async for output in self._generate(tokens, parameters, slot)]
         pairs = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
@@ -125,19 +125,19 @@ class VllmEngine:
 
     async def load_adapter(self, slot: int, folder: str) -> None:
         # Always in place: after a removal, vLLM could move an adapter to the gap under a running batch.
-        async with self._gate.passing():
+        async with self._drain.passing():
             await self._llm.add_lora(LoRARequest(f"slot-{slot}", slot + 1, folder, load_inplace=True))
             self._loads[slot] += 1
 
     async def sleep(self) -> None:
-        await self._gate.close()
+        await self._drain.close()
         async with self._update:
             await self._llm.sleep(level=1)  # level 2 would discard the base, which no adapter brings back
 
     async def wake(self) -> None:
-        if self._gate.closed:
+        if self._drain.closed:
             await self._llm.wake_up()
-            self._gate.open()
+            self._drain.open()
 
     def close(self) -> None:
         self._llm.shutdown()

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from asyncrl.data import columns
-from asyncrl.errors import ConfigError, brief
+from asyncrl.errors import ConfigError, one_line
 from asyncrl.types import Row, Trajectory
 
 __all__ = ["load", "reward", "score"]
@@ -55,7 +55,7 @@ def load(split: str = "train") -> list[dict[str, Any]]:
     except Exception as error:  # its network errors have no common base
         flag = "--data" if split == "train" else "--eval-data"
         raise ConfigError(
-            f"cannot get GSM8K from the Hugging Face hub ({brief(error)}); "
+            f"cannot get GSM8K from the Hugging Face hub ({one_line(error)}); "
             f"pass {flag} FILE.jsonl, with a 'question' and an 'answer' on each line"
         ) from error
     rows: list[dict[str, Any]] = parquet.read_table(path).to_pylist()

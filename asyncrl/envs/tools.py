@@ -14,12 +14,12 @@ from msgspec import structs
 
 from asyncrl.envs.base import SingleTurn
 from asyncrl.envs.prompts import Prompt
-from asyncrl.errors import ConfigError, brief, require, require_count, require_positive
+from asyncrl.errors import ConfigError, one_line, require, require_count, require_positive
 from asyncrl.models.tool_calls import ToolCall, has_broken_call
 from asyncrl.rewards import RewardError, RewardSpec
 from asyncrl.rollout.policy import Policy
 from asyncrl.types import Row, Score, Trajectory
-from asyncrl.utils.process_pool import StartError, Workers
+from asyncrl.utils.process_pool import ProcessPool, StartError
 from asyncrl.utils.user_code import guarded, is_async
 from asyncrl.utils.worker_process import WorkerError
 
@@ -104,7 +104,7 @@ class ToolUse(SingleTurn):
             raise
         except Exception as error:
             policy.info["tool_errors"] += 1
-            text = f"Error: {error.last_line if isinstance(error, WorkerError) else brief(error)}"
+            text = f"Error: {error.last_line if isinstance(error, WorkerError) else one_line(error)}"
         return {"role": "tool", "name": call.name, "content": text[: self._max_result_length]}
 
     async def aclose(self) -> None:
@@ -118,7 +118,7 @@ class _Tool:
         named = callable(function) and getattr(function, "__name__", "").isidentifier()
         require(named, f"a tool must be a function with a name, not {function!r}")
         self.name: str = function.__name__
-        self.workers = Workers(partial(_call, function), WORKERS)
+        self.workers = ProcessPool(partial(_call, function), WORKERS)
         self._function = function
         parameters = _schema(function)
         described = {
@@ -152,7 +152,7 @@ def _schema(function: Any) -> dict[str, Any]:
         schema: dict[str, Any] = pydantic.TypeAdapter(function).json_schema()
     except (pydantic.PydanticUserError, NameError) as error:
         raise ConfigError(
-            f"the tool {function.__name__} cannot be described in JSON: {brief(error)}"
+            f"the tool {function.__name__} cannot be described in JSON: {one_line(error)}"
         ) from None
     for each in schema.get("properties", {}).values():
         each.pop("title", None)  # it only repeats the name

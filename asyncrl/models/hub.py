@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.errors import ConfigError, brief, require
+from asyncrl.errors import ConfigError, one_line, require
 
 
 class ModelShape(Struct, frozen=True):
@@ -72,7 +72,7 @@ def _config_file(model: str, options: Mapping[str, Any]) -> Path:
             )
         )
     except Exception as error:  # its network errors have no common base
-        cause = brief(error.__cause__ or error)
+        cause = one_line(error.__cause__ or error)
         raise ConfigError(
             f"the model {model} is not a folder, and cannot be had from the hub ({cause})"
         ) from error

@@ -27,7 +27,7 @@ class Attend(Protocol):
         """From (batch, heads, tokens, size) to (batch, tokens, heads, size)."""
 
 
-def in_sight(age: Tensor, window: int | None) -> Tensor:
+def causal_window_mask(age: Tensor, window: int | None) -> Tensor:
     """Whether a query sees a key that came `age` positions before it."""
     return age >= 0 if window is None else (age >= 0) & (age < window)
 

@@ -7,7 +7,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.models.chat import Chat, Messages, Tools, load_tokenizer
 from asyncrl.models.tool_calls import normalise
 from asyncrl.types import Row
-from asyncrl.utils.process_pool import Workers
+from asyncrl.utils.process_pool import ProcessPool
 from asyncrl.utils.worker_process import WorkerError
 
 TEMPLATE_ALLOWANCE = 1024  # tokens: more than a template adds to a conversation ...
@@ -38,7 +38,7 @@ async def find_too_long(
     def find() -> list[int]:
         return _find(rows, prompt, tools, limit, Chat(load_tokenizer(model, options), template_options))
 
-    worker = Workers(find, 1)
+    worker = ProcessPool(find, 1)
     try:
         numbers: list[int] = await worker.call(seconds=_SECONDS)
     except WorkerError as error:

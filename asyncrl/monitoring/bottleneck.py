@@ -17,7 +17,7 @@ SATURATED = 0.85  # a part this busy can do no more
 QUEUEING = 0.6  # groups that queue do so for a stage that is at least this busy
 
 
-class Verdict(Struct, frozen=True):
+class Diagnosis(Struct, frozen=True):
     part: str  # a key of `wait_seconds` or `group_seconds`, or "learner"
     sentence: str
 
@@ -57,7 +57,7 @@ class Bottleneck:
         return {part: min(total / seconds, 1) for part, total in totals.items()}
 
     @property
-    def verdict(self) -> Verdict | None:
+    def diagnosis(self) -> Diagnosis | None:
         if not self._lines:
             return None
         in_turns, training = not self._lines[-1]["run_ahead"], self.busy["learner"]
@@ -76,9 +76,9 @@ class Bottleneck:
             could_overlap = not self._must_take_turns and not self._lines[-1]["max_staleness"]
             overlap = "; --max-staleness 1 would overlap them" if could_overlap else ""
             found = f"Sampling and training take turns, and the bottleneck is {name}, at {share:.0%}"
-            return Verdict(part, f"{found} of the time: {remedy}{overlap}.")
+            return Diagnosis(part, f"{found} of the time: {remedy}{overlap}.")
         how = f"busy {training:.0%}" if part == "learner" else f"and the learner idles {1 - training:.0%}"
-        return Verdict(part, f"The bottleneck is {name}, {how} of the time: {remedy}.")
+        return Diagnosis(part, f"The bottleneck is {name}, {how} of the time: {remedy}.")
 
     def _places(self) -> dict[str, float]:
         """Where groups spend their time. A queue backs up through other stages, so it goes to the fullest."""

@@ -12,7 +12,7 @@ from rich.text import Text
 from asyncrl.monitoring.bottleneck import WINDOW, Bottleneck
 from asyncrl.monitoring.progress import figure, setbacks
 from asyncrl.utils.queues import Depths
-from asyncrl.utils.terminal import inert
+from asyncrl.utils.terminal import escape_control_chars
 
 CURVE = 2000  # steps, at most, in the reward's curve
 SAMPLE_LINES = 2
@@ -64,11 +64,11 @@ class View:
         glyphs = _ASCII if ascii_only else _GLYPHS
         if self._phases:
             return Group() if self.ended else _rows(self._start_up(now))
-        verdict = self._bottleneck.verdict
+        diagnosis = self._bottleneck.diagnosis
         blocks = [_rows(["", self._progress(width, now, glyphs), *self._figures(width, glyphs)])]
         blocks.append(_rows(["", *self._parts(width, glyphs)]))
-        if verdict:
-            blocks.append(Text(f"\n{inert(verdict.sentence)}", "bold"))
+        if diagnosis:
+            blocks.append(Text(f"\n{escape_control_chars(diagnosis.sentence)}", "bold"))
         if self.sample:
             blocks.append(_rows(["", *_sample(self.sample, width)]))
         return Group(*blocks)
@@ -78,7 +78,7 @@ class View:
         for (phase, began), ended in zip(self._phases, ends, strict=False):
             yield Text(f"{_duration(ended - began):>9}  {phase}", "dim")
         phase, began = self._phases[-1]
-        waits = f": waiting for {inert(_counted(self.starting))}" if self.starting else ""
+        waits = f": waiting for {escape_control_chars(_counted(self.starting))}" if self.starting else ""
         yield Text.assemble(f"{_duration(now - began):>9}  ", (phase, "bold"), waits)
 
     def _progress(self, width: int, now: float, glyphs: str) -> Text:
@@ -126,15 +126,15 @@ class View:
         buffer = next((each for each in self.depths.values() if "leased" in each), {})
         for name, depths in self.depths.items():
             if "inbox" in depths:
-                queues[f"stage/{name}"] = _held(depths, inbox="in", outlet="out")
-            elif "outlet" in depths:
-                queues["engine"] = _held(buffer | depths, leased="groups leased", outlet="out")
+                queues[f"stage/{name}"] = _held(depths, inbox="in", outbox="out")
+            elif "outbox" in depths:
+                queues["engine"] = _held(buffer | depths, leased="groups leased", outbox="out")
         queues["learner"] = _held(buffer, finished="groups ready")
         queues["weights"] = _held(buffer, behind="engines to update")
 
-        busy, verdict = self._bottleneck.busy, self._bottleneck.verdict
-        culprit = verdict and verdict.part.replace("rate_limit/", "stage/", 1)
-        names = {part: inert(part.replace("/", " ", 1))[:_NAME] for part in queues}
+        busy, diagnosis = self._bottleneck.busy, self._bottleneck.diagnosis
+        culprit = diagnosis and diagnosis.part.replace("rate_limit/", "stage/", 1)
+        names = {part: escape_control_chars(part.replace("/", " ", 1))[:_NAME] for part in queues}
         column, size = max(map(len, names.values())) + 1, min(width // 6, 40)
         yield Text(f"{'':{column}}{'busy':{size + 7}}queues", "dim")
         for part, held in queues.items():
@@ -157,7 +157,7 @@ def _sample(group: Line, width: int) -> Iterator[Text]:
 
 
 def _flat(text: str) -> str:
-    return " ".join(inert(text).split())
+    return " ".join(escape_control_chars(text).split())
 
 
 def _rows(rows: Iterable[Text | str]) -> Text:

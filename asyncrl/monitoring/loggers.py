@@ -9,7 +9,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Protocol
 
-from asyncrl.errors import brief, require
+from asyncrl.errors import one_line, require
 
 BACKLOG = 1000  # lines that a logger may fall behind
 CLOSE_SECONDS = 30.0
@@ -36,27 +36,27 @@ def check_loggers(loggers: Sequence[Logger]) -> None:
 class Loggers:
     def __init__(self, loggers: Sequence[Logger], warn: Callable[[str], None]) -> None:
         self._loggers, self._warn = loggers, warn
-        self._couriers: list[_Courier] = []
+        self._threads: list[_LoggerThread] = []
 
     def start(self, out: Path, settings: dict[str, Any]) -> None:
         """They go on through a return to a checkpoint."""
-        self._couriers = self._couriers or [
-            _Courier(logger, self._warn, out, copy.deepcopy(settings)) for logger in self._loggers
+        self._threads = self._threads or [
+            _LoggerThread(logger, self._warn, out, copy.deepcopy(settings)) for logger in self._loggers
         ]
 
     def log(self, kind: str, line: dict[str, Any]) -> None:
-        for courier in self._couriers:
-            courier.send(kind, line)
+        for thread in self._threads:
+            thread.send(kind, line)
 
     def close(self) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS
-        for courier in self._couriers:
-            courier.end()
-        for courier in self._couriers:
-            courier.join(deadline)
+        for thread in self._threads:
+            thread.end()
+        for thread in self._threads:
+            thread.join(deadline)
 
 
-class _Courier:
+class _LoggerThread:
     def __init__(
         self, logger: Logger, warn: Callable[[str], None], out: Path, settings: dict[str, Any]
     ) -> None:
@@ -91,7 +91,7 @@ class _Courier:
         try:
             getattr(self._logger, method, _nothing)(*arguments)
         except BaseException as error:
-            self._warn_once(complaint, f": {brief(error)}")
+            self._warn_once(complaint, f": {one_line(error)}")
             return False
         return True
 

@@ -10,7 +10,7 @@ from asyncrl.monitoring.bottleneck import Bottleneck
 from asyncrl.monitoring.loggers import Logger, Loggers
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.queues import Depths
-from asyncrl.utils.terminal import inert
+from asyncrl.utils.terminal import escape_control_chars
 
 
 class Progress:
@@ -27,8 +27,8 @@ class Progress:
         """From before the actors start until they have all gone."""
         try:
             yield
-            if verdict := self._bottleneck.verdict:
-                self.say(verdict.sentence)
+            if diagnosis := self._bottleneck.diagnosis:
+                self.say(diagnosis.sentence)
         finally:
             self._loggers.close()
 
@@ -48,10 +48,10 @@ class Progress:
 
     def say(self, text: str) -> None:
         if not self._quiet:
-            print(inert(text), flush=True)
+            print(escape_control_chars(text), flush=True)
 
     def warn(self, text: str) -> None:
-        print(f"warning: {inert(text)}", file=sys.stderr, flush=True)
+        print(f"warning: {escape_control_chars(text)}", file=sys.stderr, flush=True)
 
     def show(self, news: News) -> None:
         if news[0] != "warning":

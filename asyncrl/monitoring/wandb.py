@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.errors import ConfigError, brief, require
+from asyncrl.errors import ConfigError, one_line, require
 from asyncrl.storage.run_folder import RunFolder
 
 # The client waits for both as the process exits.
@@ -39,7 +39,7 @@ class Wandb:
             mode = self._options.get("mode", wandb.setup().settings.mode)
             ready = mode not in ("online", "shared") or wandb.run or wandb.login(prompt=False, verify=False)
         except (wandb.Error, ValueError) as error:
-            raise ConfigError(f"W&B cannot be used: {brief(error)}") from None
+            raise ConfigError(f"W&B cannot be used: {one_line(error)}") from None
         finally:
             sys.excepthook = excepthook  # the client's own adds a traceback to every plain error
         require(ready, "W&B has no key: run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")

@@ -34,11 +34,11 @@ def graph(title: str, arrows: Sequence[str]) -> str:
             text(x, top + 19, name[:22]),
         ]
     # The short ones first, so that the arcs nest.
-    for jump, (source, target, cargo) in sorted(
+    for jump, (source, target, edge_type) in sorted(
         zip(jumps, edges, strict=True), key=lambda pair: abs(pair[0])
     ):
         start, end = centres[source], centres[target]
-        if jump == 1 and " when " not in cargo:
+        if jump == 1 and " when " not in edge_type:
             y = top + _HEIGHT / 2
             path = f"M{start + half:.1f} {y}H{end - half:.1f}m-6 -4l6 4l-6 4"
         elif jump > 0:
@@ -48,13 +48,13 @@ def graph(title: str, arrows: Sequence[str]) -> str:
             y = under = under + _RISE
             end += 6 * jump  # or two that return to one node would hide each other
             path = f"M{start:.1f} {top + _HEIGHT}V{y}H{end:.1f}V{top + _HEIGHT}m-4 6l4 -6l4 6"
-        parts += [f'<path class="edge" d="{path}"/>', text((start + end) / 2, y - 5, cargo)]
+        parts += [f'<path class="edge" d="{path}"/>', text((start + end) / 2, y - 5, edge_type)]
     return figure(title, WIDE, under + 6, parts)
 
 
 def _in_order(edges: Sequence[Sequence[str]]) -> list[str]:
     """From the generator on. Only leases, and weights on their way back to it, go against the order."""
-    first = next((target for _, target, cargo in edges if cargo == "leases"), None)
+    first = next((target for _, target, edge_type in edges if edge_type == "leases"), None)
     sorter = TopologicalSorter[str]()
     for source, target, _ in edges:
         sorter.add(target, *([] if target == first else [source]))

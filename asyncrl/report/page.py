@@ -76,7 +76,7 @@ def _figures(run: Digest) -> dict[str, str]:
     )
     whole = Bottleneck(steps, window=None, settings=run.record.get("settings"))
     learner = whole.busy.get("learner", sum(step["train_seconds"] for step in steps) / seconds)
-    verdict = whole.verdict
+    diagnosis = whole.diagnosis
     return figures | {
         "training time": f"{seconds:,.0f} s",
         "reward, first and last four steps": ends or "none",
@@ -84,7 +84,7 @@ def _figures(run: Digest) -> dict[str, str]:
         "learner busy": f"{learner:.0%}",
         "lag": f"{statistics.fmean(step['lag_mean'] for step in steps):.2f} on average, "
         f"{max(step['lag_max'] for step in steps)} at most, within {steps[-1]['max_staleness']}",
-        **({"bottleneck": verdict.sentence} if verdict else {}),
+        **({"bottleneck": diagnosis.sentence} if diagnosis else {}),
     }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.errors import ConfigError, brief
+from asyncrl.errors import ConfigError, one_line
 from asyncrl.models.chat import Messages
 from asyncrl.rewards.reward import Reward
 from asyncrl.types import Row, TokenSequence, Trajectory, as_reward
@@ -92,7 +92,7 @@ class Rewards:
                 RewardError(f"{failed} failed: {error.last_line}", str(error) * ("\n" in str(error)))
             ] * count
         except (Exception, SystemExit) as error:
-            return [RewardError(f"{failed} failed: {brief(error)}", explain(error))] * count
+            return [RewardError(f"{failed} failed: {one_line(error)}", explain(error))] * count
         if not reward.per_group:
             values = [values]
         elif not isinstance(values, list | tuple | np.ndarray) or len(values) != count:

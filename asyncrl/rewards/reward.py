@@ -12,7 +12,7 @@ from asyncrl.errors import require, require_count, require_positive
 from asyncrl.models.chat import Messages
 from asyncrl.rewards.files import FileFunction
 from asyncrl.types import Row, Trajectory
-from asyncrl.utils.process_pool import Workers
+from asyncrl.utils.process_pool import ProcessPool
 from asyncrl.utils.user_code import guarded, is_async
 
 Style = Literal["completion", "group", "trl", "verl"]
@@ -64,7 +64,7 @@ class Reward:
         self.per_group = self.style in ("group", "trl")
         self._timeout = timeout
         self._workers = (
-            None if is_async(plain) else Workers(partial(_call_in_worker, self._function), workers)
+            None if is_async(plain) else ProcessPool(partial(_call_in_worker, self._function), workers)
         )
         self._settings_ = {
             "function": str(self._function) if isinstance(function, str) else function,

@@ -59,7 +59,7 @@ class Turn(Struct, frozen=True):
         )
 
 
-def carried_on(turns: Sequence[Turn], asked: Asked, chat: Chat) -> tuple[int, ...] | None:
+def extend_prefix(turns: Sequence[Turn], asked: Asked, chat: Chat) -> tuple[int, ...] | None:
     """The tokens of the turn that this conversation goes on from, and then those of the rest."""
     for turn in reversed(turns):
         before = turn.asked

@@ -17,12 +17,12 @@ from asyncrl.types import Group, Lease, Score, Trajectory
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.timers import Timers
 from asyncrl.utils.user_code import explain, guarded, in_thread, is_async
-from asyncrl.wire import Parcel
+from asyncrl.wire import GroupResult
 
 Ended = Trajectory | BaseException
 
 
-class Setting(Struct, frozen=True):
+class RolloutContext(Struct, frozen=True):
     """What all of a generator's episodes share."""
 
     engine: Engine
@@ -33,15 +33,15 @@ class Setting(Struct, frozen=True):
 
 
 class GroupRollout:
-    def __init__(self, lease: Lease, env: Any, setting: Setting) -> None:
-        self._lease, self._setting = lease, setting
+    def __init__(self, lease: Lease, env: Any, context: RolloutContext) -> None:
+        self._lease, self._context = lease, context
         self._rollout = getattr(env, "rollout", env)
         self._score_group: Any = getattr(env, "score_group", None)
         self._is_async = is_async(self._rollout)
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
         self._policies = [
             Policy(
-                setting.engine, lease.sampling, seed, setting.limits, setting.endpoints.url, setting.timers
+                context.engine, lease.sampling, seed, context.limits, context.endpoints.url, context.timers
             )
             for seed in seeds
         ]
@@ -60,7 +60,7 @@ class GroupRollout:
         for episode in self._episodes:
             episode.cancel()
 
-    async def result(self) -> tuple[Parcel, Group]:
+    async def result(self) -> tuple[GroupResult, Group]:
         """The episodes that ended well, and an empty parcel that gives the verdict."""
         ended: Sequence[Ended] = await asyncio.gather(*self._episodes, return_exceptions=True)
         if self._score_group and not self._given_up:
@@ -71,7 +71,7 @@ class GroupRollout:
         group = Group(self._lease, tuple(each for each in ended if isinstance(each, Trajectory)))
         errors = [] if self._given_up else [each for each in ended if isinstance(each, BaseException)]
         of_rewards = [error for error in errors if isinstance(error, RewardError)]
-        parcel = Parcel(
+        result = GroupResult(
             self._lease,
             "cancelled" if self._given_up else "finished" if group.trajectories else "failed",
             reason=str(of_rewards[0]) if of_rewards else next(map(explain, errors), ""),
@@ -79,20 +79,20 @@ class GroupRollout:
             reward_errors=sum(not error.invalid for error in of_rewards),
             rewards_invalid=sum(error.invalid for error in of_rewards),
             spent=spent,
-            busy=self._setting.timers.take(),
+            busy=self._context.timers.take(),
         )
-        return parcel, group
+        return result, group
 
     async def _episode(self, policy: Policy) -> Trajectory:
-        endpoints = self._setting.endpoints
+        endpoints = self._context.endpoints
         endpoints.begin(policy)
         try:
-            score = await guarded(self._play(policy), self._setting.timeout)
+            score = await guarded(self._play(policy), self._context.timeout)
         except Exception as error:
             # Losing such episodes would leave the model free to run into its limits.
             if not policy._is_limit(error):
                 raise
-            score = self._setting.limits.reward
+            score = self._context.limits.reward
         finally:
             endpoints.end(policy)
             self._slowest = policy
@@ -114,7 +114,7 @@ class GroupRollout:
         if not played:
             return ended
         try:
-            scores = await guarded(self._score_group(played, self._lease.row), self._setting.timeout)
+            scores = await guarded(self._score_group(played, self._lease.row), self._context.timeout)
             pairs = list(zip(played, scores, strict=True))
         except Exception as error:
             pairs = [(each, RewardError("a group's reward failed", explain(error))) for each in played]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
-from asyncrl.errors import brief
+from asyncrl.errors import one_line
 from asyncrl.models.tool_calls import parse_calls
 from asyncrl.rollout.conversation import Reply
 from asyncrl.rollout.policy import LimitReached, Policy
@@ -120,7 +120,7 @@ class Endpoints:
         except LimitReached as error:
             return _error(400, str(error), "context_length_exceeded")
         except Exception as error:  # not 5xx, which a client would only try again
-            return _error(400, brief(error))
+            return _error(400, one_line(error))
         if not request.stream:
             return web.json_response(completion)
         chunks = _chunks(completion, usage=bool((request.stream_options or {}).get("include_usage")))

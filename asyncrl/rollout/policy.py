@@ -13,7 +13,7 @@ from asyncrl.engines import Engine, Request, Sample
 from asyncrl.errors import require, require_count, require_positive
 from asyncrl.models.chat import Messages
 from asyncrl.models.tool_calls import normalise, parse_calls
-from asyncrl.rollout.conversation import Asked, Reply, Turn, carried_on, sequences, text_versions
+from asyncrl.rollout.conversation import Asked, Reply, Turn, extend_prefix, sequences, text_versions
 from asyncrl.types import Sampling, Trajectory, is_valid
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.timers import Timers
@@ -80,7 +80,7 @@ class Policy:
             else [*map(normalise, messages)]
         )
         asked = Asked(plain, list(tools), chat.render(plain, tools))
-        prompt = carried_on(self._turns, asked, chat) or chat.start(asked.rendered)
+        prompt = extend_prefix(self._turns, asked, chat) or chat.start(asked.rendered)
         return await self._take_turn(prompt, asked, max_new_tokens, stop)
 
     async def sample(

@@ -8,12 +8,12 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from asyncrl.data.sources import Stream, adopt
+from asyncrl.data.sources import RowIterator, adopt
 from asyncrl.errors import require, require_count
 from asyncrl.scheduling.metrics import Means
 from asyncrl.types import Lease, Row, Sampling, is_valid
 from asyncrl.utils.seeds import derive_seed
-from asyncrl.wire import Summary
+from asyncrl.wire import TrajectorySummary
 
 
 class Evaluation(Struct, frozen=True, eq=False):
@@ -33,7 +33,8 @@ class Evaluation(Struct, frozen=True, eq=False):
     def __post_init__(self) -> None:
         structs.force_setattr(self, "rows", adopt(self.rows, f"the evaluation {self.name!r}"))
         require(
-            not isinstance(self.rows, Stream), f"the evaluation {self.name!r} needs a list, not an iterator"
+            not isinstance(self.rows, RowIterator),
+            f"the evaluation {self.name!r} needs a list, not an iterator",
         )
         require_count(1, group_size=self.group_size, every=self.every)
 
@@ -43,7 +44,7 @@ def resolve_sampling(evaluation: Evaluation, training: Sampling) -> Sampling:
     return evaluation.sampling or usual
 
 
-class Tally:
+class EvalRun:
     """One evaluation of one version."""
 
     def __init__(
@@ -82,7 +83,7 @@ class Tally:
     def put_back(self, row: int) -> None:
         self._waiting.append(row)
 
-    def add(self, row: int, trajectories: Sequence[Summary]) -> None:
+    def add(self, row: int, trajectories: Sequence[TrajectorySummary]) -> None:
         """Count a row's result. With no valid reward among the trajectories, it is tried again or lost."""
         scored = [trajectory for trajectory in trajectories if is_valid(trajectory.reward)]
         self._attempts_left[row] -= 1
@@ -118,7 +119,7 @@ class Tally:
         return statistics.fmean(map(chance, self._rewards))
 
 
-class Pins(Struct, frozen=True):
+class EvalPins(Struct, frozen=True):
     """The generators that must hold `version` and no newer, for which its snapshot is kept."""
 
     serial: int = 0  # the highest is the latest news
@@ -136,8 +137,8 @@ class Evaluator:
         left_out: Mapping[str, Collection[int]],
         finished: Iterable[tuple[str, int]],
     ) -> None:
-        self.tallies: list[Tally] = []
-        self.pins = Pins()
+        self.runs: list[EvalRun] = []
+        self.pins = EvalPins()
         self._evaluations, self._retries, self._left_out = evaluations, retries, left_out
         self._begun = set(finished)  # by name and version
         self._takes_all = False
@@ -149,29 +150,29 @@ class Evaluator:
         self, version: int, generators: Collection[int], *, last: bool = False, first: bool = False
     ) -> None:
         """Start what is due. Before and after training every generator helps, and in between just one."""
-        if self.tallies:
+        if self.runs:
             return
         for each in self._evaluations:
             due = last or version == 0 or (each.every and version % each.every == 0)
             if due and (each.name, version) not in self._begun:
                 self._begun.add((each.name, version))
-                self.tallies.append(Tally(each, version, self._retries, self._left_out.get(each.name, ())))
-        if self.tallies:
+                self.runs.append(EvalRun(each, version, self._retries, self._left_out.get(each.name, ())))
+        if self.runs:
             self._takes_all = first or last
             self._pin(version, generators if self._takes_all else sorted(generators)[-1:])
 
-    def end(self, tally: Tally) -> None:
-        self.tallies.remove(tally)
-        if not self.tallies:
+    def end(self, eval_run: EvalRun) -> None:
+        self.runs.remove(eval_run)
+        if not self.runs:
             self._pin(None, ())
 
     def join(self, generator: int) -> None:
         """A new generator can load any version that is kept, so it takes over from one that has died."""
-        if self.tallies and (self._takes_all or not self.pins.generators):
+        if self.runs and (self._takes_all or not self.pins.generators):
             self._pin(self.pins.version, {*self.pins.generators, generator})
 
     def retire(self, generator: int) -> None:
         self._pin(self.pins.version, self.pins.generators - {generator})
 
     def _pin(self, version: int | None, generators: Iterable[int]) -> None:
-        self.pins = Pins(self.pins.serial + 1, version, frozenset(generators))
+        self.pins = EvalPins(self.pins.serial + 1, version, frozenset(generators))

@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from asyncrl.wire import Parcel, Summary
+from asyncrl.wire import GroupResult, TrajectorySummary
 
 FLAT_GROUPS_WARNING = 32  # this many trained groups, none with rewards that differ
 GAP_WARNING = 0.2  # ten times what bf16 explains
@@ -27,26 +27,26 @@ class Health:
             self._warned.add(kind)
             self.warnings.append(text)
 
-    def arrived(self, parcel: Parcel, *, retried: bool, hopeless: bool) -> None:
+    def arrived(self, result: GroupResult, *, retried: bool, hopeless: bool) -> None:
         """`hopeless` is whether the data has run out with nothing trained."""
-        row = f"{parcel.lease.source} row {parcel.lease.index}"
-        if parcel.reason and parcel.verdict != "filtered":
-            self.warn("error", f"{row} met an error (later ones are only counted): {parcel.reason}")
+        row = f"{result.lease.source} row {result.lease.index}"
+        if result.reason and result.verdict != "filtered":
+            self.warn("error", f"{row} met an error (later ones are only counted): {result.reason}")
         if not retried:  # or a few bad rows would count several times
-            self._count_errors(parcel)
+            self._count_errors(result)
 
-        self._untrained = 0 if parcel.verdict == "finished" else self._untrained + 1
+        self._untrained = 0 if result.verdict == "finished" else self._untrained + 1
         if self._untrained == self._patience or hopeless:
             why = f"{self._untrained} groups in a row were not trained"
             why = "the data ran out before one group was trained" if hopeless else why
             sample = "".join(
-                f". {_show(each)}" for each in parcel.summaries()[:1] if parcel.verdict == "filtered"
+                f". {_show(each)}" for each in result.summaries()[:1] if result.verdict == "filtered"
             )
             self.stuck = (
-                self.stuck or f"{why}. The last, {row}, was {parcel.verdict}: {parcel.reason}{sample}"
+                self.stuck or f"{why}. The last, {row}, was {result.verdict}: {result.reason}{sample}"
             )
 
-    def stepped(self, line: dict[str, Any], sample: Summary, *, compares_rewards: bool) -> None:
+    def stepped(self, line: dict[str, Any], sample: TrajectorySummary, *, compares_rewards: bool) -> None:
         if line["lag_max"] == 0 and (gap := line["logprob_gap_mean"]) > GAP_WARNING:
             self.warn(
                 "gap", f"on the same weights, the engine's logprobs and the learner's differ by {gap:.2f}"
@@ -57,12 +57,12 @@ class Health:
             so_far = f"in all {self._seen} groups so far the rewards were equal"
             self.warn("flat", f"{so_far}, so nothing is being learned. {_show(sample)}")
 
-    def _count_errors(self, parcel: Parcel) -> None:
-        errors, rates = parcel.reward_errors + parcel.rewards_invalid, self._error_rates
-        rates.append(errors / parcel.lease.group_size)
+    def _count_errors(self, result: GroupResult) -> None:
+        errors, rates = result.reward_errors + result.rewards_invalid, self._error_rates
+        rates.append(errors / result.lease.group_size)
         if not errors:
             return
-        self._first_error = self._first_error or parcel.reason
+        self._first_error = self._first_error or result.reason
         if len(rates) == rates.maxlen and (rate := sum(rates) / len(rates)) > self._max_error_rate:
             self.stuck = self.stuck or (
                 f"the reward failed in {rate:.0%} of the episodes of the last {len(rates)} rows "
@@ -70,5 +70,5 @@ class Health:
             )
 
 
-def _show(sample: Summary) -> str:
+def _show(sample: TrajectorySummary) -> str:
     return f"This sample scored {sample.reward}: {sample.text[:200]!r}"

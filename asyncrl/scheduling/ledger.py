@@ -50,7 +50,7 @@ class Settled(NamedTuple):
     outcome: Outcome
 
 
-class Saved(NamedTuple):
+class LedgerState(NamedTuple):
     """A ledger at one version, in terms that hold under other rules too."""
 
     version: int
@@ -73,7 +73,7 @@ class Ledger:
     """Every method that settles rows returns them, and each leased row is returned exactly once."""
 
     def __init__(
-        self, rows: Iterable[RowId], rules: Rules, saved: Saved | None = None, first_id: int = 0
+        self, rows: Iterable[RowId], rules: Rules, saved: LedgerState | None = None, first_id: int = 0
     ) -> None:
         """To go on from `saved`, give the same rows, and a `first_id` above every id there has been."""
         self.rules = rules
@@ -193,13 +193,13 @@ class Ledger:
         self._training, self._retries, self._next_row = [], deque(), None
         return [Settled(ticket, "unused") for ticket in waiting] + self._settle(self._open(), "unused")
 
-    def save(self) -> Saved:
+    def save(self) -> LedgerState:
         """At the newest version: a batch in training goes back as finished, and running rows wait."""
         finished = sorted([*self._training, *self._finished.values()])
         waiting = [*map(_unspent, self._running.values()), *self._retries]
-        return Saved(self.version, self.rows_leased, self.rules.max_staleness, finished, waiting)
+        return LedgerState(self.version, self.rows_leased, self.rules.max_staleness, finished, waiting)
 
-    def _readmit(self, saved: Saved) -> None:
+    def _readmit(self, saved: LedgerState) -> None:
         """Oldest first, by the rule for a grant, less the run-ahead: the work is done already."""
         for old in saved.finished:
             ticket = old._replace(deadline=old.deadline - saved.max_staleness + self.rules.max_staleness)

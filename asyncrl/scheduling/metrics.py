@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from asyncrl.scheduling.ledger import Outcome
 from asyncrl.types import is_valid
-from asyncrl.wire import Parcel, Summary
+from asyncrl.wire import GroupResult, TrajectorySummary
 
 _OUTCOMES = ("trained", "filtered", "stale", "failed")
 
@@ -21,7 +21,7 @@ class Means:
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
 
-    def add_trajectory(self, trajectory: Summary) -> None:
+    def add_trajectory(self, trajectory: TrajectorySummary) -> None:
         self._add("reward_mean", trajectory.reward)
         self._add("length_mean", trajectory.length)
         self._add("truncated_mean", trajectory.sequences[-1].finish == "length")
@@ -40,7 +40,7 @@ class Means:
             self._counts[name] += 1
 
 
-def by_source(sources: Sequence[str], groups: Sequence[Sequence[Summary]]) -> dict[str, Any]:
+def by_source(sources: Sequence[str], groups: Sequence[Sequence[TrajectorySummary]]) -> dict[str, Any]:
     """The means of each source in a batch."""
     means: defaultdict[str, Means] = defaultdict(Means)
     for source, group in zip(sources, groups, strict=True):
@@ -73,7 +73,7 @@ class Counts(Struct):
         return 1 - self.trained_tokens / self.trained_episodes / offered
 
 
-class Timesheet:
+class StepTimes:
     """Where the time of a step went: what the learner waited for, who was busy, and where groups were."""
 
     def __init__(self) -> None:
@@ -94,7 +94,7 @@ class Timesheet:
         for part, seconds in busy.items():
             self._busy[part] += seconds if part.startswith("stage/") else seconds / max(generators, 1)
 
-    def travelled(self, spent: Mapping[str, float], seconds: float) -> None:
+    def group_returned(self, spent: Mapping[str, float], seconds: float) -> None:
         """A group has come back, `seconds` after its lease."""
         for place, part in spent.items():
             self._groups[place] += part
@@ -108,7 +108,7 @@ class Timesheet:
         return line
 
 
-class Meter:
+class StepMetrics:
     """Counts what the buffer sees, and gives a line of metrics at each step's end."""
 
     def __init__(self, counts: Counts, elapsed: float) -> None:
@@ -118,26 +118,26 @@ class Meter:
         self._loads: list[tuple[int, int, float]] = []
         self._last_end = elapsed
 
-    def arrived(self, parcel: Parcel, *, usable: int, training: bool) -> None:
-        self._overlapped += parcel.sampled * training
-        self.counts.episodes_lost += max(0, parcel.lease.group_size - usable)
-        self.counts.reward_errors += parcel.reward_errors
-        self.counts.rewards_invalid += parcel.rewards_invalid
+    def arrived(self, result: GroupResult, *, usable: int, training: bool) -> None:
+        self._overlapped += result.sampled * training
+        self.counts.episodes_lost += max(0, result.lease.group_size - usable)
+        self.counts.reward_errors += result.reward_errors
+        self.counts.rewards_invalid += result.rewards_invalid
 
     def loaded(self, generator: int, version: int, paused: float, now: float) -> None:
         self._paused = max(self._paused, paused)
         self._loads.append((generator, version, now))
 
-    def dropped(self, parcel: Parcel) -> None:
+    def dropped(self, result: GroupResult) -> None:
         """A stale group. One that was cancelled counts at the length that it had reached."""
-        self.counts.stale_tokens += parcel.sampled
-        self.counts.stale_episodes += parcel.lease.group_size
+        self.counts.stale_tokens += result.sampled
+        self.counts.stale_episodes += result.lease.group_size
 
     def settled(self, outcome: Outcome) -> None:
         self.counts.outcomes[outcome] = self.counts.outcomes.get(outcome, 0) + 1
 
     def step(
-        self, step: int, groups: Sequence[Sequence[Summary]], started: float, ended: float
+        self, step: int, groups: Sequence[Sequence[TrajectorySummary]], started: float, ended: float
     ) -> dict[str, Any]:
         trajectories = [trajectory for group in groups for trajectory in group]
         means = Means()

@@ -13,7 +13,7 @@ from asyncrl.types import Row
 from asyncrl.utils.seeds import derive_seed
 
 
-class Shelf(Struct, frozen=True):
+class SourceRows(Struct, frozen=True):
     """A source, as the buffer holds it."""
 
     name: str
@@ -28,19 +28,19 @@ class Shelf(Struct, frozen=True):
         return len(self.rows) - len(self.left_out)
 
 
-class Mix:
+class RowSampler:
     """Sources take turns by weight, and each starts a new epoch when its rows run out.
 
     The order ends when every list has been through `epochs`. With no weights, each source weighs its size,
     so that all end their epochs together.
     """
 
-    def __init__(self, shelves: Sequence[Shelf], epochs: int | None, seed: int | None) -> None:
+    def __init__(self, sources: Sequence[SourceRows], epochs: int | None, seed: int | None) -> None:
         """Without a seed, rows come in their own order."""
-        self.rows = {shelf.name: shelf.rows for shelf in shelves}
+        self.rows = {source.name: source.rows for source in sources}
         self.drawn: Counter[str] = Counter()  # from each iterator
-        self.growing = {shelf.name for shelf in shelves if shelf.growing and not shelf.ended}
-        self._shelves, self._epochs, self._seed = shelves, epochs, seed
+        self.growing = {source.name for source in sources if source.growing and not source.ended}
+        self._sources, self._epochs, self._seed = sources, epochs, seed
 
     @property
     def waits_for(self) -> list[str]:
@@ -48,11 +48,11 @@ class Mix:
         return [name for name in self.growing if len(self.rows[name]) <= self.drawn[name]]
 
     def __iter__(self) -> Iterator[RowId]:
-        lists = {shelf.name: shelf.size for shelf in self._shelves if not shelf.growing}
-        by_size = len(lists) == len(self._shelves) and all(shelf.weight is None for shelf in self._shelves)
+        lists = {source.name: source.size for source in self._sources if not source.growing}
+        by_size = len(lists) == len(self._sources) and all(source.weight is None for source in self._sources)
         turns = (
             _timed(self._stream(s) if s.growing else self._cycle(s), s.size if by_size else s.weight or 1)
-            for s in self._shelves
+            for s in self._sources
         )
         left = self._epochs * sum(lists.values()) if self._epochs and lists else None
         for _, row in heapq.merge(*turns):
@@ -61,27 +61,27 @@ class Mix:
             if left and due and not (left := left - 1):
                 return
 
-    def _cycle(self, shelf: Shelf) -> Iterator[RowId]:
+    def _cycle(self, source: SourceRows) -> Iterator[RowId]:
         for epoch in itertools.count():
-            numbers = np.delete(np.arange(len(shelf.rows), dtype=np.int32), list(shelf.left_out))
+            numbers = np.delete(np.arange(len(source.rows), dtype=np.int32), list(source.left_out))
             if self._seed is not None:
-                np.random.default_rng(derive_seed(self._seed, shelf.name, epoch)).shuffle(numbers)
+                np.random.default_rng(derive_seed(self._seed, source.name, epoch)).shuffle(numbers)
             for number in numbers:
-                yield RowId(epoch, int(number), shelf.name)
+                yield RowId(epoch, int(number), source.name)
 
-    def _stream(self, shelf: Shelf) -> Iterator[RowId]:
-        while (number := self.drawn[shelf.name]) < len(shelf.rows):
-            self.drawn[shelf.name] += 1
-            yield RowId(0, number, shelf.name)
-        assert shelf.name not in self.growing, "the order went on while it was waiting for a row"
+    def _stream(self, source: SourceRows) -> Iterator[RowId]:
+        while (number := self.drawn[source.name]) < len(source.rows):
+            self.drawn[source.name] += 1
+            yield RowId(0, number, source.name)
+        assert source.name not in self.growing, "the order went on while it was waiting for a row"
 
 
-def count_rows(lists: Sequence[Shelf], epochs: int) -> int:
+def count_rows(lists: Sequence[SourceRows], epochs: int) -> int:
     """About how many rows the order has."""
-    if all(shelf.weight is None for shelf in lists):
-        return epochs * sum(shelf.size for shelf in lists)
-    longest = max(shelf.size / (shelf.weight or 1) for shelf in lists)
-    return round(epochs * longest * sum(shelf.weight or 1 for shelf in lists))
+    if all(source.weight is None for source in lists):
+        return epochs * sum(source.size for source in lists)
+    longest = max(source.size / (source.weight or 1) for source in lists)
+    return round(epochs * longest * sum(source.weight or 1 for source in lists))
 
 
 def _timed(rows: Iterable[RowId], weight: float) -> Iterator[tuple[float, RowId]]:

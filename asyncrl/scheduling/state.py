@@ -4,30 +4,30 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from asyncrl.data.columns import PROMPTS, find
-from asyncrl.scheduling.evaluation import Tally
-from asyncrl.scheduling.ledger import Saved, Settled
+from asyncrl.scheduling.evaluation import EvalRun
+from asyncrl.scheduling.ledger import LedgerState, Settled
 from asyncrl.scheduling.metrics import Counts
 from asyncrl.types import Lease, Row
-from asyncrl.wire import Parcel, Summary
+from asyncrl.wire import GroupResult, TrajectorySummary
 
 SAMPLE_SIZE, SAMPLE_LENGTH = 8, 4000  # trajectories, and characters of each, that a step shows
 
 
-class Leased(Struct):
+class LeaseState(Struct):
     lease: Lease
     generator: int
     leased_at: float
-    tally: Tally | None = None
-    parcel: Parcel | None = None
-    trajectories: Sequence[Summary] = ()
+    eval_run: EvalRun | None = None
+    result: GroupResult | None = None
+    trajectories: Sequence[TrajectorySummary] = ()
     finished_at: float | None = None
     retried: bool = False
 
 
-def group_line(settled: Settled, leased: Leased | None, version: int) -> dict[str, Any]:
+def group_line(settled: Settled, leased: LeaseState | None, version: int) -> dict[str, Any]:
     """A line of groups.jsonl. A row that was waiting for a new lease has only its ticket."""
     ticket, outcome = settled
     line: dict[str, Any] = {
@@ -45,7 +45,7 @@ def group_line(settled: Settled, leased: Leased | None, version: int) -> dict[st
         "generator": leased.generator,
         "leased_at": leased.leased_at,
         "finished_at": leased.finished_at,
-        "reason": leased.parcel.reason if leased.parcel else "",
+        "reason": leased.result.reason if leased.result else "",
         "trajectories": list(map(_trajectory_line, leased.trajectories)),
     }
 
@@ -69,7 +69,7 @@ def _excerpt(text: str) -> str:
     return text if len(text) <= SAMPLE_LENGTH else f"{text[:half]} [...] {text[-half:]}"
 
 
-def _trajectory_line(trajectory: Summary) -> dict[str, Any]:
+def _trajectory_line(trajectory: TrajectorySummary) -> dict[str, Any]:
     line = {"text": trajectory.text, "reward": trajectory.reward, "versions": trajectory.versions}
     runs = trajectory.text_versions
     if runs and sum(count for _, count in runs) == len(trajectory.text):  # a stage may have rewritten it
@@ -78,30 +78,30 @@ def _trajectory_line(trajectory: Summary) -> dict[str, Any]:
 
 
 class SavedGroup(Struct, frozen=True):
-    parcel: Parcel  # without its row, which can hold anything and is in the data
+    result: GroupResult = field(name="parcel")  # without its row, which can hold anything and is in the data
     generator: int
     leased_at: float
     finished_at: float | None
 
     @classmethod
-    def of(cls, leased: Leased) -> "SavedGroup":
-        assert leased.parcel
-        parcel = structs.replace(leased.parcel, lease=structs.replace(leased.lease, row={}))
-        return cls(parcel, leased.generator, leased.leased_at, leased.finished_at)
+    def of(cls, leased: LeaseState) -> "SavedGroup":
+        assert leased.result
+        result = structs.replace(leased.result, lease=structs.replace(leased.lease, row={}))
+        return cls(result, leased.generator, leased.leased_at, leased.finished_at)
 
-    def restore(self, rows: Mapping[str, Sequence[Row]], deadline: int) -> Leased:
-        old = self.parcel.lease
+    def restore(self, rows: Mapping[str, Sequence[Row]], deadline: int) -> LeaseState:
+        old = self.result.lease
         lease = structs.replace(old, row=rows[old.source][old.index], deadline=deadline)
-        parcel = structs.replace(self.parcel, lease=lease)
-        return Leased(
-            lease, self.generator, self.leased_at, None, parcel, parcel.summaries(), self.finished_at
+        result = structs.replace(self.result, lease=lease)
+        return LeaseState(
+            lease, self.generator, self.leased_at, None, result, result.summaries(), self.finished_at
         )
 
 
-class SavedDesk(Struct, frozen=True):
+class SchedulerState(Struct, frozen=True):
     """A checkpoint's ledger.msgpack. Changing it, or any type within it, changes the format."""
 
-    ledger: Saved
+    ledger: LedgerState
     groups: dict[int, SavedGroup]  # the finished ones, by lease
     counts: Counts
     elapsed: float
@@ -112,5 +112,5 @@ class SavedDesk(Struct, frozen=True):
         return msgspec.msgpack.encode(self)
 
     @classmethod
-    def decode(cls, data: bytes) -> "SavedDesk":
+    def decode(cls, data: bytes) -> "SchedulerState":
         return msgspec.msgpack.decode(data, type=cls)

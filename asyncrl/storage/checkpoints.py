@@ -35,7 +35,7 @@ class Checkpoint(Struct, frozen=True):
         return self.path / "trainer"
 
     @property
-    def desk(self) -> Path:
+    def scheduler_state(self) -> Path:
         return self.path / "ledger.msgpack"
 
 
@@ -50,9 +50,9 @@ class Checkpoints:
         draft.trainer.mkdir(parents=True)
         return draft
 
-    def commit(self, draft: Checkpoint, desk: bytes, keep: int) -> None:
+    def commit(self, draft: Checkpoint, scheduler_state: bytes, keep: int) -> None:
         """Only once the new checkpoint is whole, all but the last `keep` are removed."""
-        draft.desk.write_bytes(desk)
+        draft.scheduler_state.write_bytes(scheduler_state)
         paths = [path for path in draft.path.rglob("*") if path.is_file()]
         files = {path.relative_to(draft.path).as_posix(): _digest(path) for path in paths}
         manifest = draft.path / "manifest.json"

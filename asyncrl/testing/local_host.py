@@ -8,7 +8,7 @@ from asyncrl.actors.base import Actor, PeerLost
 from asyncrl.utils.background import Background
 
 
-class Local:
+class LocalActor:
     """Stands in for Ray's proxy, and can be killed as an actor can: its calls end, and raise PeerLost."""
 
     def __init__(self, actor: Actor) -> None:

@@ -18,12 +18,12 @@ from asyncrl.models.chat import Chat
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline, preflight
 from asyncrl.pipelines.cluster.placement import CPU_TOKEN_BUDGET, Placement
-from asyncrl.pipelines.runtime.actor_set import Job, Plan, Role
+from asyncrl.pipelines.runtime.actor_set import ActorSpec, Job, Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.audit import check_run
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.testing.fakes import Bytes, ScriptedEngine, ScriptedTrainer
-from asyncrl.testing.local_host import Local
+from asyncrl.testing.local_host import LocalActor
 from asyncrl.utils.event_loop import run_to_end
 
 Replies = Sequence[str] | Callable[[list[dict[str, str]]], str]
@@ -77,10 +77,10 @@ class _Host:
     def __init__(self, replies: Replies | None) -> None:
         self._engine = ScriptedEngine if replies is None else partial(_ReplyingEngine, replies=replies)
 
-    def spawn(self, role: Role) -> Local:
-        return Local(role.kind(*map(self._without_model, role.arguments)))
+    def spawn(self, spec: ActorSpec) -> LocalActor:
+        return LocalActor(spec.kind(*map(self._without_model, spec.arguments)))
 
-    def kill(self, actor: Local) -> None:
+    def kill(self, actor: LocalActor) -> None:
         actor.die()
 
     def _without_model(self, argument: Any) -> Any:

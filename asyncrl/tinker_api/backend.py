@@ -7,7 +7,7 @@ from typing import Protocol
 
 from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
-from asyncrl.tinker_api.forward_backward import Pass
+from asyncrl.tinker_api.forward_backward import ForwardBackward
 from asyncrl.tinker_api.schemas import AdamParams
 from asyncrl.tinker_api.slots import Adapter
 from asyncrl.types import Array
@@ -19,7 +19,7 @@ class Backend(Protocol):
 
     async def add(self, model: str, lora: Lora, seed: int, state: Path | None, *, moments: bool) -> None: ...
 
-    async def compute(self, model: str, work: Pass) -> tuple[float, Array, Array]: ...
+    async def compute(self, model: str, work: ForwardBackward) -> tuple[float, Array, Array]: ...
 
     async def optim_step(self, model: str, adam: AdamParams) -> float:
         """Gives the gradient's norm."""

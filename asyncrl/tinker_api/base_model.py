@@ -14,7 +14,7 @@ from asyncrl.types import Array
 ALPHA = 32  # whatever the rank, as the learning rates of Tinker's recipes assume
 
 
-class Base(Struct, frozen=True, kw_only=True):
+class BaseModelInfo(Struct, frozen=True, kw_only=True):
     name: str
     fingerprint: str
     vocabulary: int

@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Order(Generic[T]):
+class CallOrder(Generic[T]):
     """Calls are numbered from 1. Each is given out once, after all those before it.
 
     A number that the client used and never delivered would hold the rest up for ever, so it is passed

@@ -25,7 +25,7 @@ class Example(Struct, frozen=True):
     inputs: Mapping[str, Array]
 
 
-class Part(Struct, frozen=True):
+class RankResult(Struct, frozen=True):
     """What one rank has computed."""
 
     loss: float
@@ -33,15 +33,15 @@ class Part(Struct, frozen=True):
     logprobs: list[Array]
 
 
-class Pass(Struct, frozen=True):
+class ForwardBackward(Struct, frozen=True):
     examples: Sequence[Example]
     loss: Loss
     backward: bool
 
-    def share_out(self, token_budget: int, ranks: int) -> list[list[Pack]]:
+    def split(self, token_budget: int, ranks: int) -> list[list[Pack]]:
         return pack_for_ranks(list(map(_datum, self.examples, self._starts[:-1])), token_budget, ranks)
 
-    def gather(self, parts: Sequence[Part]) -> tuple[float, Array, Array]:
+    def gather(self, parts: Sequence[RankResult]) -> tuple[float, Array, Array]:
         """The loss; all logprobs, in the order of the examples; and where each example's begin."""
         logprobs = np.empty(self._starts[-1], np.float32)
         for part in parts:
@@ -54,12 +54,12 @@ class Pass(Struct, frozen=True):
         return np.cumsum([0, *(len(example.tokens) for example in self.examples)])
 
 
-def compute(trainer: Trainer, packs: Sequence[Pack], loss: Loss, backward: bool) -> Part:
+def compute(trainer: Trainer, packs: Sequence[Pack], loss: Loss, backward: bool) -> RankResult:
     real = [pack for pack in packs if not pack.filler]
     places = [pack.columns["places"] for pack in real]
     if not backward:
         scored = [each for pack, each in zip(packs, trainer.forward(packs), strict=True) if not pack.filler]
-        return Part(
+        return RankResult(
             sum(_value(loss, pack, each) for pack, each in zip(real, scored, strict=True)), places, scored
         )
 
@@ -70,7 +70,7 @@ def compute(trainer: Trainer, packs: Sequence[Pack], loss: Loss, backward: bool)
         return loss.function(logprobs, batch)
 
     totals = trainer.forward_backward(packs, Loss(recording, (), "sum"))
-    return Part(totals.loss, places, [each.cpu().numpy() for each in seen])
+    return RankResult(totals.loss, places, [each.cpu().numpy() for each in seen])
 
 
 def _datum(example: Example, start: int) -> Datum:

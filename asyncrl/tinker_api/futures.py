@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.errors import ConfigError, brief
+from asyncrl.errors import ConfigError, one_line
 
 KEPT_UNREAD, KEPT_READ = 3600.0, 60.0  # seconds; an answer can get lost, and be asked for again
 
@@ -22,31 +22,31 @@ class Busy(Exception):
     """A queue is full, and the client should send the same again later."""
 
 
-class _Result(Struct):
+class _Future(Struct):
     done: asyncio.Event
     value: Value = b""
     expires: float = float("inf")
 
 
-class Results:
+class Futures:
     def __init__(self) -> None:
-        self._results: dict[str, _Result] = {}
+        self._futures: dict[str, _Future] = {}
 
     def __contains__(self, request_id: str) -> bool:
-        return request_id in self._results
+        return request_id in self._futures
 
     def promise(self, request_id: str) -> None:
-        self._results[request_id] = _Result(asyncio.Event())
+        self._futures[request_id] = _Future(asyncio.Event())
 
     def settle(self, request_id: str, value: Value | BaseException) -> None:
-        result = self._results[request_id]
+        result = self._futures[request_id]
         result.value = _failure(value) if isinstance(value, BaseException) else value
         result.expires = time.monotonic() + KEPT_UNREAD
         result.done.set()
 
     async def fetch(self, request_id: str, seconds: float) -> Value | None:
         """None if it takes longer than that."""
-        if (result := self._results.get(request_id)) is None:
+        if (result := self._futures.get(request_id)) is None:
             raise Missing(f"the result of {request_id} has expired, or the server has been restarted")
         with suppress(TimeoutError):
             await asyncio.wait_for(result.done.wait(), seconds)
@@ -55,11 +55,11 @@ class Results:
         return None
 
     def expire(self, now: float) -> None:
-        self._results = {name: each for name, each in self._results.items() if each.expires > now}
+        self._futures = {name: each for name, each in self._futures.items() if each.expires > now}
 
 
 def _failure(error: BaseException) -> Value:
     """A failure is an ordinary answer: the SDK would poll for ever after an HTTP error of the server's."""
     if isinstance(error, ConfigError | Missing):
         return {"error": str(error), "category": "user"}
-    return {"error": brief(error), "category": "server"}
+    return {"error": one_line(error), "category": "server"}

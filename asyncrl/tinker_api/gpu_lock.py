@@ -10,7 +10,7 @@ from asyncrl.utils.queues import Signal
 Side = Literal["sampling", "training"]
 
 
-class Turns:
+class GpuLock:
     """Work on one side shares a turn. Once the other side waits, new work waits behind it."""
 
     def __init__(self, hand_to: Callable[[Side], Awaitable[None]]) -> None:

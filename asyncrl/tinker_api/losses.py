@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Kind(Struct, frozen=True):
+class LossKind(Struct, frozen=True):
     make: Callable[..., Loss]  # from the settings, in order
     inputs: tuple[str, ...] = ("logprobs", "advantages")  # besides target_tokens
     settings: dict[str, float | None] = {}  # with their defaults
@@ -44,12 +44,12 @@ def _clip(low: float, high: float) -> dict[str, float | None]:
 
 
 KINDS = {
-    "cross_entropy": Kind(lambda: Loss(_cross_entropy), ("weights",)),
-    "importance_sampling": Kind(lambda: losses.ppo(0, math.inf, math.inf)),
-    "ppo": Kind(partial(losses.ppo, cap=math.inf), settings=_clip(0.8, 1.2)),
-    "cispo": Kind(losses.cispo, settings=_clip(0, 4)),
-    "dro": Kind(lambda beta: Loss(partial(_dro, beta=beta)), settings={"beta": None}),
-    "gspo": Kind(
+    "cross_entropy": LossKind(lambda: Loss(_cross_entropy), ("weights",)),
+    "importance_sampling": LossKind(lambda: losses.ppo(0, math.inf, math.inf)),
+    "ppo": LossKind(partial(losses.ppo, cap=math.inf), settings=_clip(0.8, 1.2)),
+    "cispo": LossKind(losses.cispo, settings=_clip(0, 4)),
+    "dro": LossKind(lambda beta: Loss(partial(_dro, beta=beta)), settings={"beta": None}),
+    "gspo": LossKind(
         lambda low, high: Loss(partial(_gspo, low=low, high=high)),
         ("logprobs", "advantages", "sequence_ratio_mask"),
         _clip(1 - 3e-4, 1 + 4e-4),

@@ -10,8 +10,8 @@ from tinker.proto import tinker_public_pb2 as schema
 from asyncrl.engines import Sample
 from asyncrl.errors import ConfigError, require
 from asyncrl.tinker_api import losses
-from asyncrl.tinker_api.base_model import Base
-from asyncrl.tinker_api.forward_backward import Example, Pass
+from asyncrl.tinker_api.base_model import BaseModelInfo
+from asyncrl.tinker_api.forward_backward import Example, ForwardBackward
 from asyncrl.types import Array
 
 _DTYPES: dict[int, np.dtype[Any]] = {
@@ -28,7 +28,7 @@ def parse_pass(body: bytes) -> Any:
         raise ConfigError("the body is not a ForwardBackwardRequest in protobuf; upgrade the SDK") from None
 
 
-def read_pass(message: Any, base: Base) -> Pass:
+def read_pass(message: Any, base: BaseModelInfo) -> ForwardBackward:
     """Checks all of it, so that a call which is refused has added nothing to the gradient."""
     config = dict(message.loss_fn_config)
     config |= {name: np.nan for name, each in message.loss_fn_config_v2.items() if each.HasField("text")}
@@ -39,7 +39,7 @@ def read_pass(message: Any, base: Base) -> Pass:
         _example(datum, f"datum {number}", message.loss_fn, inputs, base)
         for number, datum in enumerate(message.data)
     ]
-    return Pass(examples, loss, backward=not message.forward_only)
+    return ForwardBackward(examples, loss, backward=not message.forward_only)
 
 
 def pass_output(loss: float, logprobs: Array, starts: Array) -> bytes:
@@ -63,7 +63,7 @@ def sample_output(samples: Sequence[Sample], prompt_logprobs: Array | None) -> b
     return bytes(output.SerializeToString())
 
 
-def _example(datum: Any, what: str, loss: str, inputs: Sequence[str], base: Base) -> Example:
+def _example(datum: Any, what: str, loss: str, inputs: Sequence[str], base: BaseModelInfo) -> Example:
     text = all(chunk.HasField("encoded_text") for chunk in datum.model_input)
     require(text, f"{what} holds an image or audio; only text is supported")
     pieces = (chunk.encoded_text.tokens for chunk in datum.model_input)

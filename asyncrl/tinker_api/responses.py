@@ -4,25 +4,25 @@ from datetime import UTC, datetime
 from typing import Any
 
 from asyncrl.config.lora import Lora
-from asyncrl.tinker_api.base_model import Base
+from asyncrl.tinker_api.base_model import BaseModelInfo
 from asyncrl.tinker_api.futures import Missing
 from asyncrl.tinker_api.service import Service
-from asyncrl.tinker_api.store import Saved
+from asyncrl.tinker_api.store import CheckpointManifest
 
 Json = dict[str, Any]
 
 
-def capabilities(base: Base) -> Json:
+def capabilities(base: BaseModelInfo) -> Json:
     model = {"model_name": base.name, "max_context_length": base.max_length}
     return {"supported_models": [model | {"trainable": True, "sampleable": True}]}
 
 
-def model_info(base: Base, model_id: str, lora: Lora) -> Json:
+def model_info(base: BaseModelInfo, model_id: str, lora: Lora) -> Json:
     names = {"model_name": base.name, "tokenizer_id": base.name}
     return {"model_id": model_id, "model_data": names, "model_name": base.name, **_adapter(lora)}
 
 
-def weights_info(base: Base, saved: Saved) -> Json:
+def weights_info(base: BaseModelInfo, saved: CheckpointManifest) -> Json:
     attention, mlp = (
         bool({*base.layers[part]} & {*(saved.lora.targets or ())}) for part in ("attention", "mlp")
     )
@@ -48,7 +48,7 @@ def training_run(service: Service, model_id: str) -> Json:
     }
 
 
-def checkpoint(saved: Saved) -> Json:
+def checkpoint(saved: CheckpointManifest) -> Json:
     *_, kind, name = saved.path.split("/")
     return {
         "checkpoint_id": f"{kind}/{name}",

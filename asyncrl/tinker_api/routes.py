@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from asyncrl.errors import ConfigError, brief, require
+from asyncrl.errors import ConfigError, one_line, require
 from asyncrl.tinker_api import protobuf, responses, schemas
 from asyncrl.tinker_api.futures import Busy, Missing, Value
 from asyncrl.tinker_api.responses import Json
 from asyncrl.tinker_api.service import Service
-from asyncrl.tinker_api.training_client import Model
+from asyncrl.tinker_api.training_client import TrainingClient
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[Any]]
@@ -41,9 +41,9 @@ def application(service: Service, key: str | None) -> web.Application:
         "load_weights": routes.load_weights,
         "get_info": routes.get_info,
         "forward_backward": routes.forward_backward,
-        "optim_step": partial(routes.call, Model.optim_step, schemas.OptimStep),
-        "save_weights": partial(routes.call, Model.save_state, schemas.Save),
-        "save_weights_for_sampler": partial(routes.call, Model.save_for_sampler, schemas.Save),
+        "optim_step": partial(routes.call, TrainingClient.optim_step, schemas.OptimStep),
+        "save_weights": partial(routes.call, TrainingClient.save_state, schemas.Save),
+        "save_weights_for_sampler": partial(routes.call, TrainingClient.save_for_sampler, schemas.Save),
         "save_weights_external": partial(routes.call, _save_external, schemas.Save),
         "create_sampling_session": routes.create_sampler,
         "asample": routes.sample,
@@ -74,7 +74,7 @@ class _Routes:
 
     async def heartbeat(self, request: web.Request) -> Json | web.Response:
         try:
-            self._service.hear((await _read(request, schemas.OfSession)).session_id)
+            self._service.touch((await _read(request, schemas.OfSession)).session_id)
         except Missing as error:
             return _refusal(410, error)  # which stops the heartbeat
         return {}
@@ -100,7 +100,7 @@ class _Routes:
         return {"request_id": model.submit(message.seq_id, len(body), partial(model.compute, message))}
 
     async def call(
-        self, method: Callable[[Model, T], Awaitable[Value]], kind: type[T], request: web.Request
+        self, method: Callable[[TrainingClient, T], Awaitable[Value]], kind: type[T], request: web.Request
     ) -> Json:
         """The rest of the body is read in its turn, since a call that is refused still uses its number."""
         call, body = await _read(request, schemas.Call), await request.read()
@@ -120,13 +120,13 @@ class _Routes:
 
     async def sample(self, request: web.Request) -> Json:
         body = await _read(request, schemas.Sample)
-        self._service.hear(body.sampling_session_id.partition(":")[0])
+        self._service.touch(body.sampling_session_id.partition(":")[0])
         name = self._service.samplers.submit(body)
         return {"request_id": name, "sample_sequence_ids": [f"{name}:{n}" for n in range(body.num_samples)]}
 
     async def poll(self, request: web.Request) -> Json | web.Response:
         try:
-            value = await self._service.results.fetch(
+            value = await self._service.futures.fetch(
                 (await _read(request, schemas.Poll)).request_id, POLL_SECONDS
             )
         except Missing as error:
@@ -184,11 +184,11 @@ async def _guard(key: str | None, request: web.Request, handler: Handler) -> web
         )
     except Exception as error:
         logging.getLogger(__name__).exception("%s failed", request.path)
-        return _refusal(424, brief(error))
+        return _refusal(424, one_line(error))
     return answer if isinstance(answer, web.Response) else web.json_response(answer)
 
 
-async def _save_external(_model: Model, _body: schemas.Save) -> Value:
+async def _save_external(_model: TrainingClient, _body: schemas.Save) -> Value:
     raise ConfigError(
         "save_weights_external is not supported; "
         "save_weights_for_sampler writes a PEFT adapter to the server's folder"

@@ -13,8 +13,8 @@ from asyncrl.engines import Request
 from asyncrl.errors import require
 from asyncrl.tinker_api import protobuf, schemas
 from asyncrl.tinker_api.backend import Backend
-from asyncrl.tinker_api.base_model import Base
-from asyncrl.tinker_api.futures import Busy, Missing, Results
+from asyncrl.tinker_api.base_model import BaseModelInfo
+from asyncrl.tinker_api.futures import Busy, Futures, Missing
 from asyncrl.tinker_api.slots import Adapter
 from asyncrl.types import Array, Sampling
 from asyncrl.utils.seeds import derive_seed
@@ -30,7 +30,7 @@ _UNSUPPORTED = (
 )
 
 
-class Snapshot:
+class AdapterFolder:
     """An adapter's folder, which is removed when neither a sampler nor a request holds this any more."""
 
     def __init__(self, folder: Path, name: str | None = None, serial: int = 0) -> None:
@@ -41,13 +41,13 @@ class Snapshot:
 class Target(Struct):
     """What a sampler reads; with no snapshot, the base model. A model's in-flight samplers share one."""
 
-    snapshot: Snapshot | None = None
+    snapshot: AdapterFolder | None = None
     path: str | None = None
 
 
 class Samplers:
-    def __init__(self, base: Base, backend: Backend, results: Results) -> None:
-        self._base, self._backend, self._results = base, backend, results
+    def __init__(self, base: BaseModelInfo, backend: Backend, futures: Futures) -> None:
+        self._base, self._backend, self._futures = base, backend, futures
         self._targets: dict[str, dict[str, Target]] = {}  # by session, and in the order of their last use
         self._tasks: dict[asyncio.Task[bytes], str] = {}  # with their sessions
         self._waiting = 0
@@ -81,20 +81,20 @@ class Samplers:
 
     def submit(self, body: schemas.Sample) -> str:
         request_id = f"{body.sampling_session_id}:{body.seq_id}"
-        if request_id in self._results:
+        if request_id in self._futures:
             return request_id
         snapshot = self.find(body.sampling_session_id).snapshot
         requests = self._requests(body)
         if self._waiting + len(requests) > MAX_WAITING:
             raise Busy(f"{self._waiting} samples are waiting")
         self._waiting += len(requests)
-        self._results.promise(request_id)
+        self._futures.promise(request_id)
 
         def finish(task: asyncio.Task[bytes]) -> None:
             self._waiting -= len(requests)
             del self._tasks[task]
             ended = Missing("the sampler's session has ended") if task.cancelled() else task.exception()
-            self._results.settle(request_id, ended or task.result())
+            self._futures.settle(request_id, ended or task.result())
 
         task = asyncio.create_task(self._sample(snapshot, requests, body))
         task.add_done_callback(finish)
@@ -102,7 +102,7 @@ class Samplers:
         return request_id
 
     async def _sample(
-        self, snapshot: Snapshot | None, requests: list[Request], body: schemas.Sample
+        self, snapshot: AdapterFolder | None, requests: list[Request], body: schemas.Sample
     ) -> bytes:
         adapter = snapshot.adapter if snapshot else None
         samples, scores = await self._backend.sample(adapter, requests, score=bool(body.prompt_logprobs))

@@ -14,11 +14,11 @@ from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require
 from asyncrl.tinker_api import schemas
 from asyncrl.tinker_api.backend import Backend
-from asyncrl.tinker_api.base_model import Base
-from asyncrl.tinker_api.futures import Busy, Missing, Results
-from asyncrl.tinker_api.samplers import Samplers, Snapshot, Target
-from asyncrl.tinker_api.store import Saved, Store
-from asyncrl.tinker_api.training_client import Model, Shared
+from asyncrl.tinker_api.base_model import BaseModelInfo
+from asyncrl.tinker_api.futures import Busy, Futures, Missing
+from asyncrl.tinker_api.samplers import AdapterFolder, Samplers, Target
+from asyncrl.tinker_api.store import CheckpointManifest, Store
+from asyncrl.tinker_api.training_client import ServerContext, TrainingClient
 
 MAX_SESSIONS = 1024
 SWEEP_SECONDS = 30.0
@@ -26,15 +26,15 @@ SWEEP_SECONDS = 30.0
 
 class Service:
     def __init__(
-        self, base: Base, backend: Backend, store: Store, max_models: int, session_timeout: float
+        self, base: BaseModelInfo, backend: Backend, store: Store, max_models: int, session_timeout: float
     ) -> None:
-        self.base, self.store, self.results = base, store, Results()
-        self.samplers = Samplers(base, backend, self.results)
-        self._shared = Shared(base, backend, store, self.results, self.samplers)
+        self.base, self.store, self.futures = base, store, Futures()
+        self.samplers = Samplers(base, backend, self.futures)
+        self._context = ServerContext(base, backend, store, self.futures, self.samplers)
         self._backend, self._max_models, self._session_timeout = backend, max_models, session_timeout
-        self._heard: dict[str, float] = {}  # when, by session
-        self._models: dict[str, Model] = {}
-        self._lives: dict[str, asyncio.Task[None]] = {}  # by model; it ends a little after its session
+        self._last_seen: dict[str, float] = {}  # when, by session
+        self._models: dict[str, TrainingClient] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # by model; it ends a little after its session
 
     async def run(self) -> NoReturn:
         while True:
@@ -45,38 +45,38 @@ class Service:
 
     async def close(self) -> None:
         """Waits for the training calls that were accepted."""
-        for session in list(self._heard):
+        for session in list(self._last_seen):
             self.end_session(session)
-        await asyncio.gather(*self._lives.values(), return_exceptions=True)
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     def expire(self, now: float) -> None:
-        self.results.expire(now)
-        for session, heard in list(self._heard.items()):
-            if now - heard > self._session_timeout:
+        self.futures.expire(now)
+        for session, last_seen in list(self._last_seen.items()):
+            if now - last_seen > self._session_timeout:
                 self.end_session(session)
 
     def begin_session(self) -> str:
-        if len(self._heard) >= MAX_SESSIONS:
+        if len(self._last_seen) >= MAX_SESSIONS:
             raise Busy(f"there are {MAX_SESSIONS} sessions")
-        self._heard[session := secrets.token_hex(16)] = time.monotonic()
+        self._last_seen[session := secrets.token_hex(16)] = time.monotonic()
         return session
 
-    def hear(self, session: str) -> None:
-        if session not in self._heard:
+    def touch(self, session: str) -> None:
+        if session not in self._last_seen:
             raise Missing(
                 "the session has ended, was silent for too long, or is from before the server's start; "
                 "make a new ServiceClient, and go on from a saved state"
             )
-        self._heard[session] = time.monotonic()
+        self._last_seen[session] = time.monotonic()
 
     def end_session(self, session: str) -> None:
-        self._heard.pop(session, None)
+        self._last_seen.pop(session, None)
         self.samplers.end(session)
         for model in [each for each in self._models.values() if each.session == session]:
             self._models.pop(model.id).close()
 
-    def model(self, model_id: str) -> Model:
-        self.hear(model_id.partition(":")[0])
+    def model(self, model_id: str) -> TrainingClient:
+        self.touch(model_id.partition(":")[0])
         if model_id not in self._models:
             raise Missing(f"there is no model {model_id}")
         return self._models[model_id]
@@ -102,15 +102,15 @@ class Service:
         return self._begin_model(body, plan, 0, moments=body.optimizer)
 
     def create_sampler(self, body: schemas.CreateSampler) -> str:
-        self.hear(body.session_id)
+        self.touch(body.session_id)
         self.base.check_name(body.base_model)
         target = Target()
         if path := body.model_path:
             self._usable(path)
-            target = Target(Snapshot(self.store.pin(path)), path)
+            target = Target(AdapterFolder(self.store.pin(path)), path)
         return self.samplers.add(body.session_id, body.sampling_session_seq_id, target)
 
-    def _usable(self, path: str) -> Saved:
+    def _usable(self, path: str) -> CheckpointManifest:
         saved = self.store.read(path)
         require(
             saved.fingerprint == self.base.fingerprint,
@@ -127,11 +127,11 @@ class Service:
         *,
         moments: bool,
     ) -> str:
-        self.hear(body.session_id)
+        self.touch(body.session_id)
         model_id = f"{body.session_id}:train:{body.model_seq_id}"  # the SDK works this out for itself
-        if model_id in self.results or model_id in self._lives:
+        if model_id in self.futures or model_id in self._tasks:
             return model_id
-        self.results.promise(model_id)
+        self.futures.promise(model_id)
         try:
             self.base.check_name(body.base_model)
             self.base.check_optimizer(body.optimizer_config)
@@ -141,25 +141,27 @@ class Service:
             )
             lora, state = plan()
         except (ConfigError, Missing, OSError) as error:
-            self.results.settle(model_id, error)
+            self.futures.settle(model_id, error)
             return model_id
-        model = self._models[model_id] = Model(model_id, lora, body.user_metadata, self._shared)
+        model = self._models[model_id] = TrainingClient(model_id, lora, body.user_metadata, self._context)
         add = partial(self._backend.add, model_id, lora, seed, state, moments=moments)
-        self._lives[model_id] = asyncio.create_task(self._live(model, add, state))
+        self._tasks[model_id] = asyncio.create_task(self._run_model(model, add, state))
         return model_id
 
-    async def _live(self, model: Model, add: Callable[[], Awaitable[None]], state: Path | None) -> None:
+    async def _run_model(
+        self, model: TrainingClient, add: Callable[[], Awaitable[None]], state: Path | None
+    ) -> None:
         try:
             async with self._backend.training():
                 await add()
         except Exception as error:
-            self.results.settle(model.id, error)
+            self.futures.settle(model.id, error)
             self._models.pop(model.id, None)
             model.close()
         else:
-            self.results.settle(model.id, {"model_id": model.id})
+            self.futures.settle(model.id, {"model_id": model.id})
         if state:
             shutil.rmtree(state, ignore_errors=True)
         await model.run()
         await self._backend.remove(model.id)
-        del self._lives[model.id]
+        del self._tasks[model.id]

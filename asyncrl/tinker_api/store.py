@@ -27,7 +27,7 @@ _PATH = re.compile(rf"tinker://({_MODEL})/(weights|sampler_weights)/({_NAME})", 
 _REPLACED = "~"  # no name starts with it
 
 
-class Saved(Struct, frozen=True, kw_only=True):
+class CheckpointManifest(Struct, frozen=True, kw_only=True):
     """Its folder is a PEFT adapter. Under "weights" it also has trainer/, with the optimizer."""
 
     format: int = FORMAT
@@ -72,7 +72,7 @@ class Store:
         assert found
         return self._root / found[1].replace(":", "_") / found[2] / found[3]
 
-    def commit(self, draft: Path, saved: Saved) -> None:
+    def commit(self, draft: Path, saved: CheckpointManifest) -> None:
         (draft / MANIFEST).write_bytes(msgspec.json.encode(saved))
         for path in (*draft.rglob("*"), draft):
             sync(path)
@@ -86,11 +86,11 @@ class Store:
             sync(path)
         shutil.rmtree(old, ignore_errors=True)
 
-    def read(self, path: str) -> Saved:
+    def read(self, path: str) -> CheckpointManifest:
         try:
             fields = msgspec.json.decode((self.folder(path) / MANIFEST).read_bytes(), type=dict)
             require(fields.get("format") == FORMAT, f"{path} has a format that needs a newer asyncrl")
-            return msgspec.convert(fields, Saved)
+            return msgspec.convert(fields, CheckpointManifest)
         except FileNotFoundError:
             raise Missing(f"{path} is not in {self._root}: it has expired, or was saved elsewhere") from None
         except msgspec.DecodeError as error:
@@ -107,7 +107,7 @@ class Store:
 
         return shutil.copytree(self.folder(path), self.draft(), copy_function=link, dirs_exist_ok=True)
 
-    def list(self, model_id: str | None = None) -> list[Saved]:
+    def list(self, model_id: str | None = None) -> list[CheckpointManifest]:
         """Newest first."""
         found = []
         for folder in self._root.glob("*_train_*/*/*"):

@@ -16,23 +16,23 @@ from asyncrl.config.lora import Lora
 from asyncrl.errors import require
 from asyncrl.tinker_api import protobuf, schemas
 from asyncrl.tinker_api.backend import Backend
-from asyncrl.tinker_api.base_model import Base
-from asyncrl.tinker_api.call_order import Order
-from asyncrl.tinker_api.futures import Busy, Missing, Results, Value
-from asyncrl.tinker_api.samplers import Samplers, Snapshot, Target
-from asyncrl.tinker_api.store import Kind, Saved, Store, path_of
+from asyncrl.tinker_api.base_model import BaseModelInfo
+from asyncrl.tinker_api.call_order import CallOrder
+from asyncrl.tinker_api.futures import Busy, Futures, Missing, Value
+from asyncrl.tinker_api.samplers import AdapterFolder, Samplers, Target
+from asyncrl.tinker_api.store import CheckpointManifest, Kind, Store, path_of
 
 MAX_CALLS, MAX_BYTES = 1024, 256 << 20  # that wait, for each model
-PATIENCE = 60.0  # seconds, for a call whose number was skipped
+SKIP_SECONDS = 60.0  # seconds, for a call whose number was skipped
 
 
-class Shared(Struct, frozen=True):
+class ServerContext(Struct, frozen=True):
     """What all of a server's models use."""
 
-    base: Base
+    base: BaseModelInfo
     backend: Backend
     store: Store
-    results: Results
+    futures: Futures
     samplers: Samplers
 
 
@@ -41,12 +41,14 @@ class _Call(Struct, frozen=True):
     run: Callable[[], Awaitable[Value]]
 
 
-class Model:
-    def __init__(self, model_id: str, lora: Lora, metadata: dict[str, Any] | None, shared: Shared) -> None:
+class TrainingClient:
+    def __init__(
+        self, model_id: str, lora: Lora, metadata: dict[str, Any] | None, context: ServerContext
+    ) -> None:
         self.id, self.lora, self.metadata = model_id, lora, metadata
         self.session = model_id.partition(":")[0]
-        self._shared, self._backend = shared, shared.backend
-        self._order = Order[_Call](PATIENCE)
+        self._context, self._backend = context, context.backend
+        self._order = CallOrder[_Call](SKIP_SECONDS)
         self._sizes: dict[str, int] = {}  # of the calls that have not ended
         self._changed = asyncio.Event()
         self._closing = False
@@ -61,7 +63,7 @@ class Model:
                 raise Busy(f"{len(self._sizes)} calls are waiting")
             self._order.add(number, _Call(request_id, run))
             self._sizes[request_id] = size
-            self._shared.results.promise(request_id)
+            self._context.futures.promise(request_id)
             self._changed.set()
         return request_id
 
@@ -78,10 +80,10 @@ class Model:
                 continue
             self._changed.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), PATIENCE if self._sizes else None)
+                await asyncio.wait_for(self._changed.wait(), SKIP_SECONDS if self._sizes else None)
 
     async def compute(self, message: Any) -> Value:
-        work = await asyncio.to_thread(protobuf.read_pass, message, self._shared.base)
+        work = await asyncio.to_thread(protobuf.read_pass, message, self._context.base)
         return protobuf.pass_output(*await self._backend.compute(self.id, work))
 
     async def optim_step(self, body: schemas.OptimStep) -> Value:
@@ -103,9 +105,9 @@ class Model:
         async with self._written(state=False) as folder:
             if self._closing:
                 raise Missing("the model's session has ended")
-            target = self._publish(folder) if body.kind == "inflight" else Target(Snapshot(folder))
+            target = self._publish(folder) if body.kind == "inflight" else Target(AdapterFolder(folder))
         return {
-            "sampling_session_id": self._shared.samplers.add(
+            "sampling_session_id": self._context.samplers.add(
                 self.session, body.sampling_session_seq_id, target
             )
         }
@@ -125,21 +127,21 @@ class Model:
 
     def _settle(self, call: _Call, value: Value | Exception) -> None:
         del self._sizes[call.request_id]
-        self._shared.results.settle(call.request_id, value)
+        self._context.futures.settle(call.request_id, value)
 
     def _publish(self, folder: Path) -> Target:
         serial = self._live.snapshot.adapter.serial if self._live.snapshot else 0
-        self._live.snapshot = Snapshot(folder, self.id, serial + 1)
+        self._live.snapshot = AdapterFolder(folder, self.id, serial + 1)
         return self._live
 
     async def _save_named(self, kind: Kind, body: schemas.Save, *, overwrite: bool) -> Value:
-        base, store, now = self._shared.base, self._shared.store, time.time()
+        base, store, now = self._context.base, self._context.store, time.time()
         path = path_of(self.id, kind, secrets.token_hex(8) if body.path is None else body.path)
         require(
             overwrite or not store.folder(path).exists(),
             f"{path} exists; choose another name, or pass overwrite=True",
         )
-        saved = Saved(
+        saved = CheckpointManifest(
             path=path,
             base_model=base.name,
             fingerprint=base.fingerprint,
@@ -156,7 +158,7 @@ class Model:
     @asynccontextmanager
     async def _written(self, *, state: bool) -> AsyncIterator[Path]:
         """A draft that holds the model, and is removed if anything fails."""
-        folder = self._shared.store.draft()
+        folder = self._context.store.draft()
         try:
             await self._backend.save(self.id, folder, state=state)
             yield folder

@@ -10,7 +10,7 @@ from asyncrl.training.metrics import Totals
 from asyncrl.types import Array
 
 
-class Sums:
+class Accumulator:
     """Kept on the device until the end, since reading one would wait for all the work before it."""
 
     def __init__(self, device: torch.device) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from asyncrl.models.loading import Attend, in_sight
+from asyncrl.models.loading import Attend, causal_window_mask
 from asyncrl.training.packing import Pack
 from asyncrl.types import Array
 
@@ -58,17 +58,17 @@ class _Masked:
         for (start, end), (first, last) in segments:
             visible[start:end, pack.keys[first:last]] = True
         age = np.where(visible, pack.positions[:, None] - pack.positions, -1)
-        families = list(itertools.pairwise([*np.flatnonzero(pack.positions == 0), len(pack.tokens)]))
-        self.sizes = [int(end - start) for start, end in families]
-        self.ages = [to_device(age[start:end, start:end], device) for start, end in families]
+        groups = list(itertools.pairwise([*np.flatnonzero(pack.positions == 0), len(pack.tokens)]))
+        self.sizes = [int(end - start) for start, end in groups]
+        self.ages = [to_device(age[start:end, start:end], device) for start, end in groups]
 
     def __call__(
         self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        masks = (in_sight(age, window) for age in self.ages)
-        families = zip(*(x.split(self.sizes, dim=2) for x in (q, k, v)), masks, strict=True)
+        masks = (causal_window_mask(age, window) for age in self.ages)
+        groups = zip(*(x.split(self.sizes, dim=2) for x in (q, k, v)), masks, strict=True)
         outs = [
             scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
-            for queries, keys, values, mask in families
+            for queries, keys, values, mask in groups
         ]
         return torch.cat(outs, dim=2).transpose(1, 2)

@@ -16,9 +16,11 @@ from asyncrl.training import TrainerSettings
 
 
 @torch.no_grad()
-def export(scorer: Any, settings: TrainerSettings, gather: Callable[[Tensor], Tensor], folder: Path) -> None:
+def export(
+    logprob_model: Any, settings: TrainerSettings, gather: Callable[[Tensor], Tensor], folder: Path
+) -> None:
     """Every rank calls it, and rank 0 writes."""
-    model, lora = scorer.model, settings.lora
+    model, lora = logprob_model.model, settings.lora
     adapter, state = {name: gather(each).cpu() for name, each in lora_tensors(model).items()}, {}
     for name, parameter in model.named_parameters() if not lora or lora.merge else ():
         if ".lora_" not in name:
@@ -36,7 +38,7 @@ def export(scorer: Any, settings: TrainerSettings, gather: Callable[[Tensor], Te
         # `save_pretrained` refuses many published generation configs, so that file is written apart.
         model.generation_config.to_json_file(partial / "generation_config.json")
     else:
-        write_adapter(partial, scorer.adapter_config, adapter)
+        write_adapter(partial, logprob_model.adapter_config, adapter)
     load_tokenizer(settings.model, settings.options).save_pretrained(partial)
     shutil.rmtree(folder, ignore_errors=True)  # of a run that has since been taken further
     partial.rename(folder)

@@ -17,11 +17,11 @@ from asyncrl.losses import Loss, MicroBatch
 from asyncrl.models import loading
 from asyncrl.models.lora import lora_disabled, lora_tensors
 from asyncrl.training import TrainerSettings
-from asyncrl.training.accumulator import Sums
+from asyncrl.training.accumulator import Accumulator
 from asyncrl.training.attention import has_flash, to_device
 from asyncrl.training.export import export
 from asyncrl.training.metrics import Totals
-from asyncrl.training.offload import Parking, trim_cache
+from asyncrl.training.offload import CpuOffload, trim_cache
 from asyncrl.training.optimizer import Adam, Optimizer, local
 from asyncrl.training.packing import Datum, Pack, pack_for_ranks
 from asyncrl.training.sharding import load_sharded
@@ -40,31 +40,31 @@ class FsdpTrainer:
         compiled = has_flash(device, dtype) if settings.compile is None else settings.compile
         self._store = _join_ranks(settings, device)
 
-        self._scorer = load_sharded(settings, device, dtype, compiled)
+        self._logprob_model = load_sharded(settings, device, dtype, compiled)
         self._reference = None  # under LoRA it is the base
         if settings.reference and not settings.lora:
             self._reference = load_sharded(settings, device, dtype, compiled).requires_grad_(False)
-        model = self._scorer.model
+        model = self._logprob_model.model
         self._masters: dict[str, Any] = lora_tensors(model) or dict(model.named_parameters())
         self._layout = plan_layout({name: tuple(each.shape) for name, each in self._masters.items()}, dtype)
         adam = Adam(settings.betas, settings.weight_decay)
         self._optimizer = Optimizer(self._masters, adam, offload=settings.offload)
-        self._parking = Parking()
+        self._cpu_offload = CpuOffload()
         if compiled:
             self._warm_up()
 
     def forward(self, packs: Sequence[Pack]) -> list[Array]:
-        return [_score(self._scorer, pack).cpu().numpy() for pack in packs]
+        return [_score(self._logprob_model, pack).cpu().numpy() for pack in packs]
 
     def forward_backward(self, packs: Sequence[Pack], loss: Loss, *, moved: bool = False) -> Totals:
-        sums = Sums(self._device)
+        sums = Accumulator(self._device)
         for pack in packs:
             if self._settings.ranks == 1 and not self._settings.recompute:
                 # With nothing to share, cast and hand over once, not for each pack.
-                self._scorer.set_requires_gradient_sync(pack is packs[-1])
-                self._scorer.set_reshard_after_backward(pack is packs[-1])
+                self._logprob_model.set_requires_gradient_sync(pack is packs[-1])
+                self._logprob_model.set_reshard_after_backward(pack is packs[-1])
             reference = self._score_reference(pack) if "reference_logprobs" in loss.needs else None
-            logprobs, entropy = self._scorer(pack, entropy="entropy" in loss.needs)
+            logprobs, entropy = self._logprob_model(pack, entropy="entropy" in loss.needs)
             if pack.filler:
                 (logprobs.sum() * 0).backward()
                 continue
@@ -108,10 +108,10 @@ class FsdpTrainer:
         return Snapshot(self._layout, lambda name: self._gather(self._masters[name]), home, self._device)
 
     def offload(self) -> None:
-        self._parking.park(self._held())
+        self._cpu_offload.offload(self._held())
 
     def restore(self) -> None:
-        self._parking.fetch()
+        self._cpu_offload.fetch()
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -123,7 +123,7 @@ class FsdpTrainer:
         _on_every_rank(dcp.load, self._state(), folder)
 
     def export(self, folder: str) -> None:
-        export(self._scorer, self._settings, self._gather, Path(folder))
+        export(self._logprob_model, self._settings, self._gather, Path(folder))
 
     def close(self) -> None:
         dist.destroy_process_group()
@@ -131,18 +131,18 @@ class FsdpTrainer:
     def _score_reference(self, pack: Pack) -> Tensor:
         if self._reference:
             return _score(self._reference, pack)
-        with lora_disabled(self._scorer):
-            return _score(self._scorer, pack)
+        with lora_disabled(self._logprob_model):
+            return _score(self._logprob_model, pack)
 
     def _held(self) -> Iterator[Tensor]:
-        for scorer in filter(None, (self._scorer, self._reference)):
-            _reshard(scorer)
-            yield from scorer.parameters()
+        for logprob_model in filter(None, (self._logprob_model, self._reference)):
+            _reshard(logprob_model)
+            yield from logprob_model.parameters()
         yield from self._optimizer.tensors()
 
     def _state(self) -> dict[str, Any]:
         """The live tensors, which loading fills in place."""
-        read = self._parking.readable
+        read = self._cpu_offload.readable
         return {
             "model": {name: read(master) for name, master in self._optimizer.masters.items()},
             "optimizer": {
@@ -156,13 +156,13 @@ class FsdpTrainer:
         budget = self._settings.token_budget
         datum = Datum(np.ones(211, np.int32), np.arange(211) >= 50, {"temperature": np.ones(161, np.float32)})
         pack = pack_for_ranks([datum] * max(2, budget // 170), budget, ranks=1)[0][0]
-        self._scorer(pack)[0].sum().backward()
+        self._logprob_model(pack)[0].sum().backward()
         self._optimizer.zero_grad()
 
     def _gather(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, DTensor) and self._settings.ranks > 1:
             return tensor.full_tensor()
-        return local(self._parking.readable(tensor))
+        return local(self._cpu_offload.readable(tensor))
 
     def _tensors(self, arrays: dict[str, Array]) -> dict[str, Tensor]:
         return {name: to_device(array, self._device) for name, array in arrays.items()}
@@ -200,15 +200,15 @@ def _join_ranks(settings: TrainerSettings, device: torch.device) -> Any:
 
 
 @torch.no_grad()
-def _score(scorer: Any, pack: Pack) -> Tensor:
-    logprobs: Tensor = scorer(pack)[0]
-    _reshard(scorer)
+def _score(logprob_model: Any, pack: Pack) -> Tensor:
+    logprobs: Tensor = logprob_model(pack)[0]
+    _reshard(logprob_model)
     return logprobs
 
 
-def _reshard(scorer: Any) -> None:
+def _reshard(logprob_model: Any) -> None:
     """Only a backward pass lets go of gathered weights. Kept, they would outlive the next update."""
-    for module in scorer.modules():
+    for module in logprob_model.modules():
         if hasattr(module, "reshard"):
             module.reshard()
 

@@ -14,7 +14,7 @@ from asyncrl.training.packing import Datum, Pack, pack_for_ranks
 CHUNK_LOGITS = 1 << 27  # half a GiB in fp32
 
 
-class Scorer(nn.Module):
+class LogprobModel(nn.Module):
     """FSDP's root. A tied head cannot be sharded apart from its embedding, so one forward covers both."""
 
     def __init__(self, model: Any) -> None:

@@ -16,7 +16,7 @@ from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.optimizer import Adam, Optimizer
 
 
-class SharedTrainer(FsdpTrainer):
+class MultiLoraTrainer(FsdpTrainer):
     """After `use`, a trainer's calls apply to that adapter.
 
     Its tensors take the places of the one adapter that peft knows, so compiled layers serve them all.
@@ -28,11 +28,11 @@ class SharedTrainer(FsdpTrainer):
         self._blank = self._optimizer
         for master in self._blank.masters.values():
             master.requires_grad_(False)
-        modules = self._scorer.model.named_modules()
+        modules = self._logprob_model.model.named_modules()
         self._layers: dict[str, Any] = {
             PREFIX + name: each for name, each in modules if isinstance(each, LoraLayer)
         }
-        self._tenants: dict[str, tuple[Lora, Optimizer]] = {}
+        self._adapters: dict[str, tuple[Lora, Optimizer]] = {}
         self._lora = Lora()
 
     def layer_names(self) -> dict[str, list[str]]:
@@ -50,13 +50,13 @@ class SharedTrainer(FsdpTrainer):
                 for side, shape in shapes.items():
                     key = f"{path}.lora_{side}.weight"
                     masters[key] = nn.Parameter(initial_value(key, shape, generator).to(self._device))
-        self._tenants[name] = lora, Optimizer(masters, self._blank.adam, offload=self._settings.offload)
+        self._adapters[name] = lora, Optimizer(masters, self._blank.adam, offload=self._settings.offload)
 
     def use(self, name: str) -> None:
-        self._install(*self._tenants[name])
+        self._install(*self._adapters[name])
 
     def remove(self, name: str) -> None:
-        if self._tenants.pop(name)[1] is self._optimizer:
+        if self._adapters.pop(name)[1] is self._optimizer:
             self._install(self._lora, self._blank)
 
     def tune(self, betas: tuple[float, float], weight_decay: float, eps: float) -> None:
@@ -70,7 +70,7 @@ class SharedTrainer(FsdpTrainer):
     def export(self, folder: str) -> None:
         """Into a folder that exists, and without the tokenizer, since this is done at every step."""
         if self._settings.rank == 0:
-            config = copy.copy(self._scorer.adapter_config)
+            config = copy.copy(self._logprob_model.adapter_config)
             config.r, config.lora_alpha = self._lora.rank, self._lora.alpha
             config.target_modules = set(self._lora.targets or config.target_modules)
             weights = {name: self._gather(each) for name, each in self._optimizer.masters.items()}
@@ -86,7 +86,7 @@ class SharedTrainer(FsdpTrainer):
 
     def _held(self) -> Iterator[Tensor]:
         yield from super()._held()
-        for _, optimizer in self._tenants.values():
+        for _, optimizer in self._adapters.values():
             yield from optimizer.tensors()
 
 

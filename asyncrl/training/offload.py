@@ -14,12 +14,12 @@ SLACK = 1.2  # times the most that tensors have ever taken
 HEADROOM = 2 << 30  # bytes, for what allocates past torch: NCCL, and kernels as they are first used
 
 
-class Parking:
+class CpuOffload:
     def __init__(self) -> None:
         self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # each one's copy on the host
 
     @torch.no_grad()
-    def park(self, tensors: Iterable[Tensor]) -> None:
+    def offload(self, tensors: Iterable[Tensor]) -> None:
         for storage in {local(tensor).untyped_storage() for tensor in tensors}:
             if storage.resizable() and storage not in self._storages:
                 host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=storage.is_cuda)

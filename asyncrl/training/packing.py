@@ -42,60 +42,60 @@ class Pack(Struct, frozen=True, eq=False):
     filler: bool = False  # only there to keep this rank in step with the others
 
 
-class _Family(Struct):
+class _PrefixGroup(Struct):
     members: list[Datum]
     size: int
 
 
 def pack_for_ranks(data: Sequence[Datum], budget: int, ranks: int) -> list[list[Pack]]:
     """As many packs for each rank, of about equal size. A sequence over the budget goes alone."""
-    families = sorted(_families(data, budget), key=lambda family: -family.size)
-    needed = math.ceil(sum(min(family.size, budget) for family in families) / budget)
+    groups = sorted(_prefix_groups(data, budget), key=lambda group: -group.size)
+    needed = math.ceil(sum(min(group.size, budget) for group in groups) / budget)
     count = ranks * max(1, math.ceil(needed / ranks))
-    while (bins := _spread(families, count, budget)) is None:
+    while (bins := _spread(groups, count, budget)) is None:
         count += ranks
     packs = [_pack(chosen) if chosen else _filler() for chosen in bins]
     return [packs[rank::ranks] for rank in range(ranks)]
 
 
-def _families(data: Sequence[Datum], budget: int) -> list[_Family]:
-    families = []
-    newest: dict[bytes, _Family] = {}
+def _prefix_groups(data: Sequence[Datum], budget: int) -> list[_PrefixGroup]:
+    groups = []
+    newest: dict[bytes, _PrefixGroup] = {}
     for datum in data:
         shared = datum.prompt_length
         own = len(datum.tokens) - 1 - shared  # the last token predicts nothing
-        family = newest.get(prompt := datum.tokens[:shared].tobytes())
-        if family is None or family.size + own > budget:
-            families.append(family := _Family([], shared))
-            newest[prompt] = family
-        family.members.append(datum)
-        family.size += own
-    return families
+        group = newest.get(prompt := datum.tokens[:shared].tobytes())
+        if group is None or group.size + own > budget:
+            groups.append(group := _PrefixGroup([], shared))
+            newest[prompt] = group
+        group.members.append(datum)
+        group.size += own
+    return groups
 
 
-def _spread(families: list[_Family], count: int, budget: int) -> list[list[_Family]] | None:
+def _spread(groups: list[_PrefixGroup], count: int, budget: int) -> list[list[_PrefixGroup]] | None:
     """Put each family in the emptiest of `count` bins, or give None if one does not fit."""
-    bins: list[list[_Family]] = [[] for _ in range(count)]
+    bins: list[list[_PrefixGroup]] = [[] for _ in range(count)]
     loads = [(0, number) for number in range(count)]
-    for family in families:
+    for group in groups:
         load, number = loads[0]
-        if load and load + family.size > budget:
+        if load and load + group.size > budget:
             return None
-        bins[number].append(family)
-        heapq.heapreplace(loads, (load + family.size, number))
+        bins[number].append(group)
+        heapq.heapreplace(loads, (load + group.size, number))
     return bins
 
 
-def _pack(families: list[_Family], *, filler: bool = False) -> Pack:
+def _pack(groups: list[_PrefixGroup], *, filler: bool = False) -> Pack:
     tokens, positions, keys, sources = [], [], [], []
     used = 0
-    for family in families:
-        shared = family.members[0].prompt_length
+    for group in groups:
+        shared = group.members[0].prompt_length
         prompt = np.arange(used, used := used + shared)
-        tokens.append(family.members[0].tokens[:shared])
+        tokens.append(group.members[0].tokens[:shared])
         positions.append(np.arange(shared))
         keys.append(prompt)
-        for datum in family.members:
+        for datum in group.members:
             own = datum.tokens[shared:-1]
             places = np.concatenate([prompt, np.arange(used, used := used + len(own))])
             sources.append(places[datum.mask[1:]])
@@ -103,7 +103,7 @@ def _pack(families: list[_Family], *, filler: bool = False) -> Pack:
                 tokens.append(own)
                 positions.append(np.arange(shared, len(places)))
                 keys.append(places)
-    data = [datum for family in families for datum in family.members]
+    data = [datum for group in groups for datum in group.members]
     return Pack(
         tokens=np.concatenate(tokens),
         positions=np.concatenate(positions, dtype=np.int32),
@@ -121,7 +121,7 @@ def _pack(families: list[_Family], *, filler: bool = False) -> Pack:
 
 def _filler() -> Pack:
     datum = Datum(np.zeros(2, np.int32), np.array([False, True]), {"temperature": np.ones(1, np.float32)})
-    return _pack([_Family([datum], 1)], filler=True)
+    return _pack([_PrefixGroup([datum], 1)], filler=True)
 
 
 def _ends(pieces: list[Array]) -> Array:

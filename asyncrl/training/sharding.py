@@ -15,49 +15,51 @@ from torch.utils.checkpoint import checkpoint
 from asyncrl.models import loading
 from asyncrl.models.lora import attach_lora, lora_tensors
 from asyncrl.training import TrainerSettings
-from asyncrl.training.logprobs import Scorer
+from asyncrl.training.logprobs import LogprobModel
 
 
 def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.dtype, compiled: bool) -> Any:
     """A Scorer. Weights that train are fp32, and a frozen base is `dtype`. An adapter is not sharded."""
-    scorer = _build(settings, dtype if settings.lora else torch.float32)
+    logprob_model = _build(settings, dtype if settings.lora else torch.float32)
     options: dict[str, Any] = {
         "mesh": init_device_mesh(device.type, (settings.ranks,)),
         "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
-        "ignored_params": set(lora_tensors(scorer.model).values()),
+        "ignored_params": set(lora_tensors(logprob_model.model).values()),
     }
     frugal = settings.ranks > 1 or settings.recompute
     done: set[nn.Module] = set()
-    kinds = scorer.model._no_split_modules or ()
-    for block in [module for module in scorer.modules() if type(module).__name__ in kinds]:
+    kinds = logprob_model.model._no_split_modules or ()
+    for block in [module for module in logprob_model.modules() if type(module).__name__ in kinds]:
         forward = block.forward
         if compiled:  # a small model's step is spent in Python, launching kernels
             forward = torch.compile(forward, dynamic=True)
         block.forward = partial(_recomputed, forward) if settings.recompute else forward  # type: ignore[method-assign]
         _materialise(block, device, done)
         fully_shard(block, reshard_after_forward=frugal, **options)
-    _materialise(scorer, device, done)
-    return fully_shard(scorer, **options)
+    _materialise(logprob_model, device, done)
+    return fully_shard(logprob_model, **options)
 
 
-def _build(settings: TrainerSettings, dtype: torch.dtype) -> Scorer:
+def _build(settings: TrainerSettings, dtype: torch.dtype) -> LogprobModel:
     config = [None]
     if settings.rank == 0:
-        scorer = Scorer(loading.load_model(settings.model, dtype, settings.options))
-        scorer.verify()
-        config = [scorer.model.config]
+        logprob_model = LogprobModel(loading.load_model(settings.model, dtype, settings.options))
+        logprob_model.verify()
+        config = [logprob_model.model.config]
     if settings.ranks > 1:
         dist.broadcast_object_list(config)
     if settings.rank != 0:
-        scorer = Scorer(loading.skeleton(config[0], dtype, settings.options))
-    scorer.model.set_attn_implementation(loading.ATTENTION)
+        logprob_model = LogprobModel(loading.skeleton(config[0], dtype, settings.options))
+    logprob_model.model.set_attn_implementation(loading.ATTENTION)
     if settings.lora:
-        scorer.adapter_config = attach_lora(scorer.model, settings.lora, torch.float32, settings.seed)
+        logprob_model.adapter_config = attach_lora(
+            logprob_model.model, settings.lora, torch.float32, settings.seed
+        )
         base = Path(settings.model)
-        scorer.adapter_config.base_model_name_or_path = (
+        logprob_model.adapter_config.base_model_name_or_path = (
             str(base.resolve()) if base.is_dir() else settings.model
         )
-    return scorer
+    return logprob_model
 
 
 @torch.no_grad()

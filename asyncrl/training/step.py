@@ -15,16 +15,16 @@ from asyncrl.wire import Batch
 Share = Sequence[list[Pack]]  # one rank's packs, for each update
 
 
-class Recipe(Struct, frozen=True):
+class TrainStep(Struct, frozen=True):
     advantage: Advantage
     loss: Loss
     truncation: Truncation
     updates: int
     max_grad_norm: float | None
 
-    def share_out(self, batch: Batch, token_budget: int, ranks: int) -> tuple[list[Share], float]:
+    def split(self, batch: Batch, token_budget: int, ranks: int) -> tuple[list[Share], float]:
         """Gives each rank's share, and the batch's entropy."""
-        groups = [parcel.open() for parcel in batch.parcels]
+        groups = [result.open() for result in batch.results]
         check_lag(groups, batch.step, batch.max_staleness)
         count, updates = min(self.updates, len(groups)), []
         for first in range(count):

@@ -37,7 +37,7 @@ class _Call(Struct, frozen=True):
             self.answer.set_result(answer)
 
 
-class Workers:
+class ProcessPool:
     """Calls `function` on the main thread of one of up to `limit` processes, which start as needed.
 
     Quick calls travel in batches. One at a time, each would take a turn of the event loop, and beside a
@@ -49,7 +49,7 @@ class Workers:
         self._reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Workers, (self._function, self._limit)
+        return ProcessPool, (self._function, self._limit)
 
     def _reset(self) -> None:
         self._workers: set[Worker] = set()

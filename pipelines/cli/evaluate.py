@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from asyncrl.actors import Generator
-from asyncrl.actors.base import together
+from asyncrl.actors.base import gather_or_cancel
 from asyncrl.engines import EngineSettings, build_engine
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import read_shape
@@ -20,9 +20,9 @@ from asyncrl.pipelines import preflight
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.cluster.placement import require_vllm
 from asyncrl.pipelines.flags import Flags
-from asyncrl.rollout.group import GroupRollout, Setting
+from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
-from asyncrl.scheduling.evaluation import Evaluation, Tally, resolve_sampling
+from asyncrl.scheduling.evaluation import EvalRun, Evaluation, resolve_sampling
 from asyncrl.types import Sampling
 from asyncrl.utils.event_loop import run_to_end
 
@@ -83,21 +83,23 @@ async def _score(
 ) -> list[dict[str, Any]]:
     env: Any = generator.env
     engine = await asyncio.to_thread(build_engine, generator.engine, settings)
-    setting = Setting(engine, Endpoints(), generator.limits, generator.timeout)
+    context = RolloutContext(engine, Endpoints(), generator.limits, generator.timeout)
     reasons: list[str] = []
 
-    async def work(tally: Tally) -> None:
-        while (row := tally.next_row()) is not None:
-            parcel, group = await GroupRollout(tally.lease(row, row, seed), env, setting).result()
-            tally.add(row, parcel.holding(group).summaries())
-            if parcel.reason and not reasons:
-                reasons.append(parcel.reason)
-                progress.warn(f"row {row} met an error (later ones are only counted): {parcel.reason}")
+    async def work(eval_run: EvalRun) -> None:
+        while (row := eval_run.next_row()) is not None:
+            result, group = await GroupRollout(eval_run.lease(row, row, seed), env, context).result()
+            eval_run.add(row, result.holding(group).summaries())
+            if result.reason and not reasons:
+                reasons.append(result.reason)
+                progress.warn(f"row {row} met an error (later ones are only counted): {result.reason}")
 
     async def evaluate(evaluation: Evaluation, skipped: Collection[int]) -> dict[str, Any]:
-        tally = Tally(evaluation, 0, RETRIES, skipped)
-        await together(*(work(tally) for _ in range(max(1, EPISODES_AT_ONCE // evaluation.group_size))))
-        line = {name: value for name, value in tally.result().items() if name != "version"}
+        eval_run = EvalRun(evaluation, 0, RETRIES, skipped)
+        await gather_or_cancel(
+            *(work(eval_run) for _ in range(max(1, EPISODES_AT_ONCE // evaluation.group_size)))
+        )
+        line = {name: value for name, value in eval_run.result().items() if name != "version"}
         progress.say(evaluation_line(line))
         return line
 

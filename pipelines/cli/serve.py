@@ -115,17 +115,17 @@ async def running(
 ) -> AsyncIterator["Service"]:
     from aiohttp import web
 
-    from asyncrl.pipelines.runtime.tinker_backend import Crew
-    from asyncrl.tinker_api.base_model import Base
+    from asyncrl.pipelines.runtime.tinker_backend import TinkerBackend
+    from asyncrl.tinker_api.base_model import BaseModelInfo
     from asyncrl.tinker_api.routes import application
     from asyncrl.tinker_api.service import Service
     from asyncrl.tinker_api.store import Store
 
     async with AsyncExitStack() as held:
-        crew = Crew(*flags.nodes(), placement, host, warn)
-        held.push_async_callback(crew.close)
-        layers, (context, vocabulary) = await crew.start()
-        base = Base(
+        backend = TinkerBackend(*flags.nodes(), placement, host, warn)
+        held.push_async_callback(backend.close)
+        layers, (context, vocabulary) = await backend.start()
+        base = BaseModelInfo(
             name=flags.model,
             fingerprint=fingerprint_model(flags.model, {}),
             vocabulary=vocabulary,
@@ -134,7 +134,7 @@ async def running(
             layers=layers,
         )
         service = Service(
-            base, crew, Store(Path(flags.out).resolve()), flags.max_models, flags.session_timeout
+            base, backend, Store(Path(flags.out).resolve()), flags.max_models, flags.session_timeout
         )
         runner = web.AppRunner(application(service, key), access_log=None, shutdown_timeout=1)
         await runner.setup()

@@ -14,14 +14,14 @@ from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispa
 
 from asyncrl.errors import RunError
 from asyncrl.storage.run_folder import RunFolder
-from asyncrl.utils.terminal import inert, uncoloured
+from asyncrl.utils.terminal import escape_control_chars, uncoloured
 
 TAIL = 30  # lines of a failed actor's output, which an error shows
 LINGER_SECONDS = 0.2  # Ray reads the actors' output ten times a second
 
 _RAYS_OWN, _OURS = "ray_print_logs", "asyncrl"
 _FILES = {f"{name.title()}Actor": name for name in ("generator", "stage", "buffer", "learner", "broadcaster")}
-_FILES |= {"ServedGenerator": "generator", "ServedRank": "learner"}
+_FILES |= {"TinkerEngineActor": "generator", "TinkerTrainerActor": "learner"}
 
 Handler = Callable[[dict[str, Any]], None]
 
@@ -68,7 +68,7 @@ class _Logs:
         if name := "ray" if unnamed else _FILES.get(actor or ""):
             place = batch["pid"] if batch["ip"] == batch["localhost"] else f"{batch['ip']}:{batch['pid']}"
             head = f"{time.strftime('%H:%M:%S')} [{place}]"
-            lines = [f"{head} {inert(uncoloured(line))}\n" for line in batch["lines"]]
+            lines = [f"{head} {escape_control_chars(uncoloured(line))}\n" for line in batch["lines"]]
             self._tails[name].extend(lines)
             with suppress(OSError):
                 self._folder.mkdir(exist_ok=True)

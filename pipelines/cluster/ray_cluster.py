@@ -21,7 +21,7 @@ from asyncrl.errors import ConfigError, require
 from asyncrl.pipelines.cluster import reaper
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.cluster.placement import Hardware
-from asyncrl.pipelines.runtime.actor_set import Role
+from asyncrl.pipelines.runtime.actor_set import ActorSpec
 
 # For every process of an embedded Ray.
 _EMBEDDED = {
@@ -70,14 +70,14 @@ class RayHost:
     def __init__(self, learner_group: Any = None) -> None:
         self._learner_group = learner_group
 
-    def spawn(self, role: Role) -> Any:
+    def spawn(self, spec: ActorSpec) -> Any:
         where: Any = "DEFAULT"
         # Beside the driver: the buffer reads its files, and neither should be lost with an engine's node.
-        if isinstance(role.node, Buffer | Broadcaster):
+        if isinstance(spec.node, Buffer | Broadcaster):
             where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        elif isinstance(role.node, Learner) and self._learner_group:
+        elif isinstance(spec.node, Learner) and self._learner_group:
             where = PlacementGroupSchedulingStrategy(self._learner_group)
-        return remote.spawn(role.kind, role.arguments, gpus=role.gpus, where=where)
+        return remote.spawn(spec.kind, spec.arguments, gpus=spec.gpus, where=where)
 
     def kill(self, actor: Any) -> None:
         remote.kill(actor)

@@ -16,11 +16,11 @@ from asyncrl.actors.learner import LearnerActor, objective
 from asyncrl.actors.stage import StageActor
 from asyncrl.config.graph import Graph
 from asyncrl.data import Source
-from asyncrl.data.sources import Stream, streams_of
+from asyncrl.data.sources import RowIterator, iterators_of
 from asyncrl.pipelines.cluster.placement import Placement
 from asyncrl.scheduling.ledger import Rules
-from asyncrl.scheduling.row_sampler import Shelf, count_rows
-from asyncrl.scheduling.scheduler import Work
+from asyncrl.scheduling.row_sampler import SourceRows, count_rows
+from asyncrl.scheduling.scheduler import SchedulerConfig
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import RunFolder
 
@@ -48,7 +48,7 @@ class Plan(Struct, frozen=True):
         return planned_steps(self.graph.the(Buffer), self.job, self.left_out)
 
 
-class Role(Struct, frozen=True):
+class ActorSpec(Struct, frozen=True):
     """An actor that is yet to be made."""
 
     node: Node
@@ -66,42 +66,42 @@ class Role(Struct, frozen=True):
 class Host(Protocol):
     """Where actors live."""
 
-    def spawn(self, role: Role) -> Any: ...
+    def spawn(self, spec: ActorSpec) -> Any: ...
 
     def kill(self, actor: Any) -> None: ...
 
 
-class Cast:
+class ActorSet:
     """The actors of one attempt at a run, by name."""
 
     def __init__(self, plan: Plan, host: Host, checkpoint: Checkpoint | None = None) -> None:
         self._plan, self._host, self._checkpoint = plan, host, checkpoint
-        self.streams = streams_of(plan.graph.the(Buffer).sources)
+        self.iterators = iterators_of(plan.graph.the(Buffer).sources)
         self._generator_ids = itertools.count()
         self._spawned: list[Any] = []
-        self.roles = self._roles()
-        self.actors: dict[str, Any] = {name: self._spawn(role) for name, role in self.roles.items()}
+        self.specs = self._specs()
+        self.actors: dict[str, Any] = {name: self._spawn(spec) for name, spec in self.specs.items()}
         self.buffer: BufferActor = self._replicas(plan.graph.the(Buffer))[0]
         self.leader: LearnerActor = self._replicas(plan.graph.the(Learner))[0]
 
     def peers(self, name: str) -> Peers:
         """The graph's edges become the actor's routes."""
         graph = self._plan.graph
-        edges = graph.routes(self.roles[name].node)
+        edges = graph.routes(self.specs[name].node)
         return Peers(
             buffer=self.buffer,
             broadcaster=self._replicas(graph.the(Broadcaster))[0],
             learners=self._replicas(graph.the(Learner)),
             generators={
-                r.generator: self.actors[n] for n, r in self.roles.items() if r.generator is not None
+                r.generator: self.actors[n] for n, r in self.specs.items() if r.generator is not None
             },
             routes=[Route(edge.when, self._replicas(edge.target.node)) for edge in edges],
         )
 
-    def understudy(self, name: str) -> tuple[Role, Any]:
+    def spawn_replacement(self, name: str) -> tuple[ActorSpec, Any]:
         """A new actor for this part. It takes the part once it is entered in `roles` and `actors`."""
-        role = self.roles[name] if self.roles[name].generator is None else self._generator()
-        return role, self._spawn(role)
+        spec = self.specs[name] if self.specs[name].generator is None else self._generator()
+        return spec, self._spawn(spec)
 
     def kill(self, actor: Any) -> None:
         self._spawned.remove(actor)
@@ -111,36 +111,39 @@ class Cast:
         while self._spawned:
             self.kill(self._spawned[-1])
 
-    def _spawn(self, role: Role) -> Any:
-        self._spawned.append(actor := self._host.spawn(role))
+    def _spawn(self, spec: ActorSpec) -> Any:
+        self._spawned.append(actor := self._host.spawn(spec))
         return actor
 
     def _replicas(self, node: Node) -> list[Any]:
-        return [self.actors[name] for name, role in self.roles.items() if role.node is node]
+        return [self.actors[name] for name, spec in self.specs.items() if spec.node is node]
 
-    def _roles(self) -> dict[str, Role]:
+    def _specs(self) -> dict[str, ActorSpec]:
         graph, placement = self._plan.graph, self._plan.placement
         buffer, broadcaster = graph.the(Buffer), graph.the(Broadcaster)
         # vLLM reads an adapter from the host, and a GPU on which they take turns has no room for a copy.
         by_host = graph.the(Learner).lora or placement.takes_turns
         sending = Broadcaster("object_store") if by_host else broadcaster
         replicas = [
-            *([Role(stage, StageActor, (stage,), stage.gpus)] * stage.replicas for stage in graph.all(Map)),
+            *(
+                [ActorSpec(stage, StageActor, (stage,), stage.gpus)] * stage.replicas
+                for stage in graph.all(Map)
+            ),
             [self._rank(rank) for rank in range(graph.the(Learner).ranks)],
             [self._generator() for _ in range(placement.generators)],
-            [Role(buffer, BufferActor, (self._work(), self._plan.folder, self._checkpoint))],
-            [Role(broadcaster, BroadcasterActor, (sending,))],
+            [ActorSpec(buffer, BufferActor, (self._work(), self._plan.folder, self._checkpoint))],
+            [ActorSpec(broadcaster, BroadcasterActor, (sending,))],
         ]
         return {
-            graph.names[role.node] + (f"[{index}]" if len(roles) > 1 else ""): role
-            for roles in replicas
-            for index, role in enumerate(roles)
+            graph.names[spec.node] + (f"[{index}]" if len(specs) > 1 else ""): spec
+            for specs in replicas
+            for index, spec in enumerate(specs)
         }
 
-    def _work(self) -> Work:
+    def _work(self) -> SchedulerConfig:
         buffer, job = self._plan.graph.the(Buffer), self._plan.job
-        return Work(
-            shelves=[_shelf(source, self._plan.left_out) for source in buffer.sources],
+        return SchedulerConfig(
+            sources=[_source_rows(source, self._plan.left_out) for source in buffer.sources],
             shuffle=buffer.shuffle,
             epochs=job.epochs,
             seed=job.seed,
@@ -149,30 +152,30 @@ class Cast:
             sampling=buffer.sampling,
             evaluations=[structs.replace(each, env=None) for each in buffer.evaluations],
             left_out=self._plan.left_out,
-            needs_variance=buffer.filter_flat,
+            filter_flat=buffer.filter_flat,
             max_error_rate=buffer.max_error_rate,
             rewards_needed=rewards_needed(self._plan.graph.the(Learner)),
             patience=buffer.patience or max(100, 10 * buffer.groups_per_step),
             generators=self._plan.placement.generators,
         )
 
-    def _generator(self) -> Role:
+    def _generator(self) -> ActorSpec:
         generator, placement = self._plan.graph.the(Generator), self._plan.placement
         settings = placement.engine_settings(generator, self._plan.graph.the(Learner))
-        spec = (
+        node = (
             generator if callable(generator.engine) else structs.replace(generator, engine=placement.engine)
         )
         number = next(self._generator_ids)
         envs = {task.name: task.env for task in self._plan.graph.tasks()}
-        return Role(
-            generator, GeneratorActor, (number, spec, settings, envs), placement.generator_gpus, number
+        return ActorSpec(
+            generator, GeneratorActor, (number, node, settings, envs), placement.generator_gpus, number
         )
 
-    def _rank(self, rank: int) -> Role:
+    def _rank(self, rank: int) -> ActorSpec:
         learner, placement = self._plan.graph.the(Learner), self._plan.placement
         settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
         arguments = (learner, settings, self._plan.folder, self._checkpoint, self._plan.steps)
-        return Role(learner, LearnerActor, arguments, placement.learner_gpus)
+        return ActorSpec(learner, LearnerActor, arguments, placement.learner_gpus)
 
 
 def rewards_needed(learner: Learner) -> int:
@@ -180,18 +183,18 @@ def rewards_needed(learner: Learner) -> int:
     return 0 if "rewards" not in loss.needs else 2 if advantage.needs_group else 1
 
 
-def _shelf(source: Source, left_out: LeftOut) -> Shelf:
-    if isinstance(stream := source.rows, Stream):
-        return Shelf(source.name, stream.rows, source.weight, growing=True, ended=stream.ended)
-    return Shelf(source.name, source.rows, source.weight, left_out.get(source.name, frozenset()))
+def _source_rows(source: Source, left_out: LeftOut) -> SourceRows:
+    if isinstance(iterator := source.rows, RowIterator):
+        return SourceRows(source.name, iterator.rows, source.weight, growing=True, ended=iterator.ended)
+    return SourceRows(source.name, source.rows, source.weight, left_out.get(source.name, frozenset()))
 
 
 def planned_steps(buffer: Buffer, job: Job, left_out: LeftOut) -> int | None:
     """If no group is lost. None if only an iterator's end would tell."""
-    if job.epochs is None or streams_of(buffer.sources):
+    if job.epochs is None or iterators_of(buffer.sources):
         return job.steps
-    shelves = [_shelf(source, left_out) for source in buffer.sources]
-    return min(math.ceil(count_rows(shelves, job.epochs) / buffer.groups_per_step), job.steps or sys.maxsize)
+    sources = [_source_rows(source, left_out) for source in buffer.sources]
+    return min(math.ceil(count_rows(sources, job.epochs) / buffer.groups_per_step), job.steps or sys.maxsize)
 
 
 def resolve_rules(buffer: Buffer, steps: int | None, *, takes_turns: bool = False) -> Rules:

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 
 from msgspec import structs
 
-from asyncrl.actors.base import PeerLost, Peers, together
+from asyncrl.actors.base import PeerLost, Peers, gather_or_cancel
 from asyncrl.errors import RunError
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.runtime import queue_depths, watchdog
-from asyncrl.pipelines.runtime.actor_set import Cast, Job
+from asyncrl.pipelines.runtime.actor_set import ActorSet, Job
 from asyncrl.pipelines.runtime.iterator_feed import feed
-from asyncrl.utils.terminal import inert, uncoloured
+from asyncrl.utils.terminal import escape_control_chars, uncoloured
 from asyncrl.utils.user_code import explain
 
 CLOSE_SECONDS = 20
@@ -40,11 +40,11 @@ class Restarts:
 
 
 class Driver:
-    def __init__(self, cast: Cast, job: Job, restarts: Restarts, progress: Progress) -> None:
-        self._cast, self._job, self._restarts, self._progress = cast, job, restarts, progress
+    def __init__(self, actor_set: ActorSet, job: Job, restarts: Restarts, progress: Progress) -> None:
+        self._actor_set, self._job, self._restarts, self._progress = actor_set, job, restarts, progress
         self._calls: set[asyncio.Future[Any]] = set()
         self._unfinished = {
-            name for name, actor in cast.actors.items() if actor in (cast.buffer, cast.leader)
+            name for name, actor in actor_set.actors.items() if actor in (actor_set.buffer, actor_set.leader)
         }
         self._finished = asyncio.Event()
         self._rewiring = asyncio.Lock()
@@ -52,45 +52,50 @@ class Driver:
 
     async def drive(self, on_ready: Callable[[], None], stop: asyncio.Event) -> None:
         """Returns when the last step, evaluation and export are done, or once `stop` has been obeyed."""
-        cast = self._cast
+        actor_set = self._actor_set
         relay = self._begin(self._relay())
         try:
             await _first(
-                self._play(on_ready), self._obey(stop), watchdog.watch(cast, self._job.stall_timeout)
+                self._play(on_ready), self._obey(stop), watchdog.watch(actor_set, self._job.stall_timeout)
             )
         finally:
             # The buffer goes first, or the episodes that closing an engine breaks would count as failed.
-            await self._settle([cast.buffer.close(), relay], CLOSE_SECONDS)
-            others = [actor for actor in cast.actors.values() if actor is not cast.buffer]
+            await self._settle([actor_set.buffer.close(), relay], CLOSE_SECONDS)
+            others = [actor for actor in actor_set.actors.values() if actor is not actor_set.buffer]
             await self._settle([actor.close() for actor in others], CLOSE_SECONDS)
             for call in self._calls:
                 call.cancel()
             await asyncio.gather(*self._calls, return_exceptions=True)
 
     async def _play(self, on_ready: Callable[[], None]) -> None:
-        self._progress.phase("loading the model", list(self._cast.actors))
-        await together(*map(self._start, self._cast.actors))
+        self._progress.phase("loading the model", list(self._actor_set.actors))
+        await gather_or_cancel(*map(self._start, self._actor_set.actors))
         on_ready()
         self._running = True
-        feeds = (feed(name, stream, self._cast.buffer) for name, stream in self._cast.streams.items())
-        polls = [queue_depths.poll(self._cast, self._progress.gauge)] if self._progress.wants_depths else []
-        await _first(self._finished.wait(), *map(self._attend, self._cast.actors), *feeds, *polls)
+        feeds = (
+            feed(name, iterator, self._actor_set.buffer)
+            for name, iterator in self._actor_set.iterators.items()
+        )
+        polls = (
+            [queue_depths.poll(self._actor_set, self._progress.gauge)] if self._progress.wants_depths else []
+        )
+        await _first(self._finished.wait(), *map(self._attend, self._actor_set.actors), *feeds, *polls)
 
     async def _obey(self, stop: asyncio.Event) -> None:
         await stop.wait()
         if self._running:
             with suppress(PeerLost):
-                await self._cast.buffer.wind_down()
+                await self._actor_set.buffer.request_stop()
             await asyncio.Future()
 
     async def _relay(self) -> None:
-        while news := await self._cast.buffer.news():
+        while news := await self._actor_set.buffer.news():
             for item in news:
                 self._progress.show(item)
 
     async def _start(self, name: str) -> None:
         try:
-            await self._cast.actors[name].start(self._introduce(name))
+            await self._actor_set.actors[name].start(self._introduce(name))
         except Exception as error:
             await self._check_vitals()
             failure = _failure(name, error)
@@ -98,28 +103,28 @@ class Driver:
         self._progress.started(name)
 
     def _introduce(self, name: str) -> Peers:
-        return structs.replace(self._cast.peers(name), name=queue_depths.node_name(name))
+        return structs.replace(self._actor_set.peers(name), name=queue_depths.node_name(name))
 
     async def _attend(self, name: str) -> NoReturn:
         """One part, for the whole attempt, through however many actors."""
         while True:
             try:
-                await self._cast.actors[name].run()
+                await self._actor_set.actors[name].run()
                 self._unfinished.discard(name)
                 if not self._unfinished:
                     self._finished.set()
-                await self._cast.actors[name].linger()
+                await self._actor_set.actors[name].wait_forever()
             except Exception as error:
                 await self._check_vitals()
-                if not self._cast.roles[name].replaceable:
+                if not self._actor_set.specs[name].replaceable:
                     raise _failure(name, error) from None
                 await self._replace(name, _failure(name, error))
 
     async def _check_vitals(self) -> None:
         """An actor also fails when one that it calls has died. Then the dead one is the cause."""
-        names = [name for name, role in self._cast.roles.items() if not role.replaceable]
+        names = [name for name, spec in self._actor_set.specs.items() if not spec.replaceable]
         pings = await self._settle(
-            [self._cast.actors[name].ping() for name in names], watchdog.ANSWER_SECONDS
+            [self._actor_set.actors[name].ping() for name in names], watchdog.ANSWER_SECONDS
         )
         for name, ping in zip(names, pings, strict=True):
             if ping.done() and (death := ping.exception()):
@@ -127,13 +132,13 @@ class Driver:
 
     async def _replace(self, name: str, cause: RunError) -> None:
         """Training goes on meanwhile. The other actors hear of the new one only once it has started."""
-        cast = self._cast
-        role, actor = cast.roles[name], cast.actors[name]
+        actor_set = self._actor_set
+        spec, actor = actor_set.specs[name], actor_set.actors[name]
         while True:
             self._restarts.spend(cause, f"Replacing {name}")
-            await self._settle([self._reissue(role.generator), actor.close()], CLOSE_SECONDS)
-            cast.kill(actor)
-            role, actor = cast.understudy(name)
+            await self._settle([self._reissue(spec.generator), actor.close()], CLOSE_SECONDS)
+            actor_set.kill(actor)
+            spec, actor = actor_set.spawn_replacement(name)
             try:
                 await actor.start(self._introduce(name))
                 break
@@ -142,23 +147,25 @@ class Driver:
                 cause = _failure(name, error)
 
         async with self._rewiring:
-            cast.roles[name], cast.actors[name] = role, actor
+            actor_set.specs[name], actor_set.actors[name] = spec, actor
             with suppress(PeerLost):  # whoever fails to hear this has died, and is attended to
-                if role.generator is not None:
-                    await cast.buffer.join(role.generator)  # first, or it would miss the first weights
-                calls = (other.rewire(cast.peers(each)) for each, other in cast.actors.items())
+                if spec.generator is not None:
+                    await actor_set.buffer.join(spec.generator)  # first, or it would miss the first weights
+                calls = (other.rewire(actor_set.peers(each)) for each, other in actor_set.actors.items())
                 await asyncio.gather(*calls, return_exceptions=True)
-                if role.generator is None:
+                if spec.generator is None:
                     await self._reissue(None)  # again, for what was sent to the old one meanwhile
 
     async def _reissue(self, generator: int | None) -> None:
         """Lease again what a generator held; or, for a stage, all that had left the generators."""
-        buffer = self._cast.buffer
+        buffer = self._actor_set.buffer
         if generator is not None:
             await buffer.retire(generator)
             return
-        generators = self._cast.peers(next(iter(self._cast.roles))).generators.values()
-        answers = await asyncio.gather(*(each.in_hand() for each in generators), return_exceptions=True)
+        generators = self._actor_set.peers(next(iter(self._actor_set.specs))).generators.values()
+        answers = await asyncio.gather(
+            *(each.running_leases() for each in generators), return_exceptions=True
+        )
         await buffer.reissue_all_but([lease for held in answers if isinstance(held, list) for lease in held])
 
     async def _settle(self, calls: Iterable[Awaitable[Any]], seconds: float) -> list[asyncio.Future[Any]]:
@@ -185,7 +192,7 @@ async def _first(*calls: Awaitable[Any]) -> None:
 
 
 def _failure(name: str, error: BaseException) -> RunError:
-    return RunError(inert(uncoloured(f"{name} {_fate(error)}")))  # it may quote the model
+    return RunError(escape_control_chars(uncoloured(f"{name} {_fate(error)}")))  # it may quote the model
 
 
 def _fate(error: BaseException) -> str:

@@ -8,9 +8,9 @@ from typing import NoReturn
 from asyncrl.actors.base import PeerLost
 from asyncrl.actors.buffer import BufferActor
 from asyncrl.data import Source
-from asyncrl.data.sources import Stream, streams_of
+from asyncrl.data.sources import RowIterator, iterators_of
 from asyncrl.errors import RunError, require
-from asyncrl.scheduling.state import SavedDesk
+from asyncrl.scheduling.state import SchedulerState
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.utils.user_code import explain, in_thread
 
@@ -19,27 +19,27 @@ _ROUND_SECONDS = 0.05  # a slow iterator's rows are handed over as they come
 
 async def catch_up(sources: Sequence[Source], checkpoint: Checkpoint | None) -> None:
     """Draw again what the checkpoint's run had drawn, which the iterator is taken to repeat."""
-    streams = streams_of(sources)
-    if not streams or not checkpoint:
+    iterators = iterators_of(sources)
+    if not iterators or not checkpoint:
         return
-    for name, count in SavedDesk.decode(checkpoint.desk.read_bytes()).drawn.items():
-        await _draw(name, streams[name], count + 1)
-        given = len(streams[name].rows)
+    for name, count in SchedulerState.decode(checkpoint.scheduler_state.read_bytes()).drawn.items():
+        await _draw(name, iterators[name], count + 1)
+        given = len(iterators[name].rows)
         require(given >= count, f"the iterator of {name} ended after {given} rows, and the run had {count}")
 
 
-async def feed(name: str, stream: Stream, buffer: BufferActor) -> NoReturn:
+async def feed(name: str, iterator: RowIterator, buffer: BufferActor) -> NoReturn:
     with suppress(PeerLost):  # the driver hears of that itself
-        while not stream.ended:
-            await _draw(name, stream, await buffer.rows_wanted(name), _ROUND_SECONDS)
+        while not iterator.ended:
+            await _draw(name, iterator, await buffer.rows_wanted(name), _ROUND_SECONDS)
             await buffer.rows_added(name, False)
         await buffer.rows_added(name, True)
     await asyncio.Future()
     raise AssertionError
 
 
-async def _draw(name: str, stream: Stream, total: int, seconds: float = float("inf")) -> None:
+async def _draw(name: str, iterator: RowIterator, total: int, seconds: float = float("inf")) -> None:
     try:
-        await in_thread(stream.draw, total, seconds)
+        await in_thread(iterator.draw, total, seconds)
     except Exception as error:
         raise RunError(f"the iterator of {name} failed: {explain(error)}") from None

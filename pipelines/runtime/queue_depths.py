@@ -6,22 +6,24 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from asyncrl.pipelines.runtime.actor_set import Cast
+from asyncrl.pipelines.runtime.actor_set import ActorSet
 from asyncrl.utils.queues import Depths
 
 POLL_SECONDS = 1.0
 
 
-async def poll(cast: Cast, show: Callable[[dict[str, Depths]], None]) -> NoReturn:
+async def poll(actor_set: ActorSet, show: Callable[[dict[str, Depths]], None]) -> NoReturn:
     """An actor that is slow to answer keeps its last figures, and is not asked twice."""
     latest: dict[str, Depths] = {
-        name: {} for name, role in cast.roles.items() if role.replaceable or cast.actors[name] is cast.buffer
+        name: {}
+        for name, spec in actor_set.specs.items()
+        if spec.replaceable or actor_set.actors[name] is actor_set.buffer
     }
 
     async def follow(name: str) -> None:
         while True:
             with suppress(Exception):  # whatever is wrong with an actor, the driver hears of it itself
-                latest[name] = await cast.actors[name].depths()
+                latest[name] = await actor_set.actors[name].depths()
             await asyncio.sleep(POLL_SECONDS)
 
     async with asyncio.TaskGroup() as tasks:

@@ -8,7 +8,7 @@ from typing import Any
 from asyncrl.actors import Buffer
 from asyncrl.errors import require
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines.runtime.actor_set import Cast, Host, Job, Plan
+from asyncrl.pipelines.runtime.actor_set import ActorSet, Host, Job, Plan
 from asyncrl.pipelines.runtime.driver import Crash, Driver, Restarts
 from asyncrl.pipelines.runtime.iterator_feed import catch_up
 from asyncrl.storage.checkpoints import Checkpoint
@@ -66,8 +66,10 @@ class Supervisor:
             self._progress.say(f"ready after {time.monotonic() - began:.0f} s; {where}")
 
         await catch_up(self._plan.graph.the(Buffer).sources, checkpoint)
-        self.cast = Cast(self._plan, self._host, checkpoint)
+        self.actor_set = ActorSet(self._plan, self._host, checkpoint)
         try:
-            await Driver(self.cast, self._plan.job, self._restarts, self._progress).drive(on_ready, self.stop)
+            await Driver(self.actor_set, self._plan.job, self._restarts, self._progress).drive(
+                on_ready, self.stop
+            )
         finally:
-            self.cast.dismiss()
+            self.actor_set.dismiss()

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from asyncrl.actors import Generator, Learner
-from asyncrl.actors.base import PeerLost, together
-from asyncrl.actors.tinker import ServedGenerator, ServedRank
+from asyncrl.actors.base import PeerLost, gather_or_cancel
+from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
-from asyncrl.errors import RunError, brief
+from asyncrl.errors import RunError, one_line
 from asyncrl.pipelines.cluster.placement import Placement
-from asyncrl.pipelines.runtime.actor_set import Host, Role
-from asyncrl.tinker_api.forward_backward import Pass
+from asyncrl.pipelines.runtime.actor_set import ActorSpec, Host
+from asyncrl.tinker_api.forward_backward import ForwardBackward
 from asyncrl.tinker_api.futures import Missing
-from asyncrl.tinker_api.gpu_lock import Side, Turns
+from asyncrl.tinker_api.gpu_lock import GpuLock, Side
 from asyncrl.tinker_api.schemas import AdamParams
 from asyncrl.tinker_api.slots import Adapter
 from asyncrl.types import Array
@@ -31,7 +31,7 @@ MAX_RESTARTS = 5
 CLOSE_SECONDS = 20
 
 
-class Crew:
+class TinkerBackend:
     """The serving package's Backend. A dead actor is noticed by the call that needs it."""
 
     def __init__(
@@ -46,19 +46,24 @@ class Crew:
         self._placement, self._host, self._warn = placement, host, warn
         settings = placement.engine_settings(generator, learner)
         settings = structs.replace(settings, lora=None, slots=SLOTS, slot_rank=learner.lora.rank)
-        self._engine_role = Role(
-            generator, ServedGenerator, (placement.engine, settings), placement.generator_gpus
+        self._engine_spec = ActorSpec(
+            generator, TinkerEngineActor, (placement.engine, settings), placement.generator_gpus
         )
-        self._rank_roles = [
-            Role(learner, ServedRank, (placement.trainer_settings(learner, rank, 0),), placement.learner_gpus)
+        self._rank_specs = [
+            ActorSpec(
+                learner,
+                TinkerTrainerActor,
+                (placement.trainer_settings(learner, rank, 0),),
+                placement.learner_gpus,
+            )
             for rank in range(learner.ranks)
         ]
-        self._engines: dict[int, ServedGenerator] = {}
-        self._ranks: list[ServedRank] = []
+        self._engines: dict[int, TinkerEngineActor] = {}
+        self._ranks: list[TinkerTrainerActor] = []
         self._watches: dict[int, asyncio.Task[None]] = {}  # by engine
         self._mending = [asyncio.Lock() for _ in range(placement.generators)]
         self._stepping = asyncio.Lock()
-        self._turns = Turns(self._hand_to) if placement.takes_turns else None
+        self._turns = GpuLock(self._hand_to) if placement.takes_turns else None
         self._tickets = itertools.count()
         self._models: dict[str, str | None] = {}  # with the cause, if the learner has lost one
         self._causes: list[str] = []
@@ -71,7 +76,7 @@ class Crew:
                 await self._ranks[0].offload()
                 return layers, await self._start_engine(0)
             engines = map(self._start_engine, range(self._placement.generators))
-            layers, *sizes = await together(self._start_ranks(), *engines)
+            layers, *sizes = await gather_or_cancel(self._start_ranks(), *engines)
         except Exception as error:
             raise RunError(f"the server could not start: {error}") from None
         return layers, min(sizes)
@@ -85,23 +90,25 @@ class Crew:
     async def add(self, model: str, lora: Lora, seed: int, state: Path | None, *, moments: bool) -> None:
         async with self._learner(None) as ranks:
             self._models[model] = None
-            await together(*(rank.add(model, lora, seed, state, moments) for rank in ranks))
+            await gather_or_cancel(*(rank.add(model, lora, seed, state, moments) for rank in ranks))
 
-    async def compute(self, model: str, work: Pass) -> tuple[float, Array, Array]:
-        shares = await asyncio.to_thread(work.share_out, self._placement.token_budget, len(self._rank_roles))
+    async def compute(self, model: str, work: ForwardBackward) -> tuple[float, Array, Array]:
+        shares = await asyncio.to_thread(work.split, self._placement.token_budget, len(self._rank_specs))
         async with self._learner(model) as ranks:
             pairs = zip(ranks, shares, strict=True)
             return work.gather(
-                await together(*(r.compute(model, packs, work.loss, work.backward) for r, packs in pairs))
+                await gather_or_cancel(
+                    *(r.compute(model, packs, work.loss, work.backward) for r, packs in pairs)
+                )
             )
 
     async def optim_step(self, model: str, adam: AdamParams) -> float:
         async with self._learner(model) as ranks:
-            return float((await together(*(rank.optim_step(model, adam) for rank in ranks)))[0])
+            return float((await gather_or_cancel(*(rank.optim_step(model, adam) for rank in ranks)))[0])
 
     async def save(self, model: str, folder: Path, *, state: bool) -> None:
         async with self._learner(model) as ranks:
-            await together(*(rank.save(model, folder, state) for rank in ranks))
+            await gather_or_cancel(*(rank.save(model, folder, state) for rank in ranks))
 
     async def remove(self, model: str) -> None:
         async with self._stepping:
@@ -160,7 +167,7 @@ class Crew:
                     await (rank.restore() if side == "training" else rank.offload())
 
     @asynccontextmanager
-    async def _learner(self, model: str | None) -> AsyncIterator[list[ServedRank]]:
+    async def _learner(self, model: str | None) -> AsyncIterator[list[TinkerTrainerActor]]:
         """One call at a time. After a failure, but for a file's, its state cannot be trusted."""
         async with self._stepping:
             if model and (lost := self._models.get(model, "it could not be made")):
@@ -180,7 +187,7 @@ class Crew:
                 await self._dismiss_ranks()
                 raise RunError(cause) from None
 
-    async def _engine(self, index: int) -> ServedGenerator:
+    async def _engine(self, index: int) -> TinkerEngineActor:
         async with self._mending[index]:
             if index in self._engines and self._watches[index].done():
                 self._note(f"the engine failed: {_cause(self._watches[index].exception())}")
@@ -208,23 +215,23 @@ class Crew:
         finally:
             task.cancel()
 
-    async def _has_died(self, index: int, engine: ServedGenerator) -> bool:
+    async def _has_died(self, index: int, engine: TinkerEngineActor) -> bool:
         """Its loop may take a moment to notice what a request has met."""
         if self._engines.get(index) is not engine or index not in self._watches:
             return True
         return bool((await asyncio.wait([self._watches[index]], timeout=3))[0])
 
     async def _start_engine(self, index: int) -> tuple[int, int]:
-        engine: ServedGenerator = self._host.spawn(self._engine_role)
+        engine: TinkerEngineActor = self._host.spawn(self._engine_spec)
         self._engines[index] = engine
         sizes = await engine.begin()
         self._watches[index] = asyncio.create_task(engine.run())
         return sizes
 
     async def _start_ranks(self) -> dict[str, list[str]]:
-        self._ranks = list(map(self._host.spawn, self._rank_roles))
+        self._ranks = list(map(self._host.spawn, self._rank_specs))
         layers: dict[str, list[str]] = (
-            await together(*(rank.begin(self._ranks[0]) for rank in self._ranks))
+            await gather_or_cancel(*(rank.begin(self._ranks[0]) for rank in self._ranks))
         )[0]
         return layers
 
@@ -239,7 +246,7 @@ class Crew:
         ranks, self._ranks = self._ranks, []
         await asyncio.gather(*map(self._dismiss, ranks))
 
-    async def _dismiss(self, actor: ServedGenerator | ServedRank) -> None:
+    async def _dismiss(self, actor: TinkerEngineActor | TinkerTrainerActor) -> None:
         try:
             with suppress(Exception):
                 await asyncio.wait_for(actor.close(), CLOSE_SECONDS)
@@ -261,4 +268,4 @@ class Crew:
 
 def _cause(error: BaseException | None) -> str:
     """Ray wraps an error, with its traceback."""
-    return brief(getattr(error, "cause", None) or error or RunError("it has ended"))
+    return one_line(getattr(error, "cause", None) or error or RunError("it has ended"))

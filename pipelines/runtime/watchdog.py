@@ -7,27 +7,27 @@ from typing import NoReturn
 
 from asyncrl.actors.base import PeerLost
 from asyncrl.errors import RunError
-from asyncrl.pipelines.runtime.actor_set import Cast
+from asyncrl.pipelines.runtime.actor_set import ActorSet
 
 ANSWER_SECONDS = 5
 
 
-async def watch(cast: Cast, timeout: float) -> NoReturn:
+async def watch(actor_set: ActorSet, timeout: float) -> NoReturn:
     """Any result, step or weight update counts as movement. It asks, since a stuck actor cannot tell."""
     moves, since = 0, time.monotonic()
     while time.monotonic() - since < timeout:
         await asyncio.sleep(min(timeout / 4, 10))
         with suppress(TimeoutError, PeerLost):
-            if (now := await asyncio.wait_for(cast.buffer.moves(), ANSWER_SECONDS)) != moves:
+            if (now := await asyncio.wait_for(actor_set.buffer.moves(), ANSWER_SECONDS)) != moves:
                 moves, since = now, time.monotonic()
-    reports = await asyncio.gather(*(_report(cast, name) for name in cast.actors))
+    reports = await asyncio.gather(*(_report(actor_set, name) for name in actor_set.actors))
     states, stacks = ("\n".join(filter(None, texts)) for texts in zip(*reports, strict=True))
     raise RunError(f"nothing has moved for {timeout:g} s.\n{states}\n\n{stacks}")
 
 
-async def _report(cast: Cast, name: str) -> tuple[str, str]:
+async def _report(actor_set: ActorSet, name: str) -> tuple[str, str]:
     try:
-        state, stacks = await asyncio.wait_for(cast.actors[name].report(), ANSWER_SECONDS)
+        state, stacks = await asyncio.wait_for(actor_set.actors[name].report(), ANSWER_SECONDS)
     except TimeoutError:
         return f"  {name} does not answer: its event loop is blocked, or Ray has no room for it", ""
     except PeerLost:
