@@ -5,6 +5,8 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("tests.helpers")
+
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
@@ -27,7 +29,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(architecture, **config) gives the folder of a small random model."""
-    from tests.tiny import save_model
+    from tests.helpers.tiny_models import save_model
 
     folders = {}
 

@@ -1,18 +1,12 @@
-import re
 import sys
 from pathlib import Path
 
 import pytest
 
 from asyncrl.testing import run_scripted
-from tests.rig import Run, audit, pipeline
-from tests.test_cli import call
-
-ROOT = Path(__file__).parents[1]
-
-
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+from tests.helpers.commands import call
+from tests.helpers.docs import python_blocks, run_page
+from tests.helpers.runs import Run, audit, pipeline
 
 
 @pytest.mark.slow
@@ -22,13 +16,6 @@ def test_the_readmes_pipeline_runs(tiny, tmp_path):
     done = call([sys.executable, "-c", code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny())], tmp_path)
     assert done.returncode == 0, done.stderr
     audit(next((tmp_path / "runs").iterdir()))
-
-
-def run_page(page):
-    defined = {"__name__": "__main__"}  # so that its functions travel by value, as a script's do
-    for code in python_blocks(page):
-        exec(code, defined)
-    return defined
 
 
 def mean_reward(env, reply):

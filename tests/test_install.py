@@ -4,14 +4,12 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import pytest
 
-from tests.rig import audit
-from tests.test_cli import call, make_project
-
-ROOT = Path(__file__).parents[1]
+from tests.helpers.commands import call, make_project
+from tests.helpers.paths import ROOT
+from tests.helpers.runs import audit
 
 
 @pytest.mark.slow

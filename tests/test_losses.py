@@ -8,7 +8,7 @@ import torch
 from asyncrl import ConfigError, MicroBatch, losses
 from asyncrl.advantages import centred, leave_one_out
 from asyncrl.config.lr_schedules import rate_at
-from tests.batches import make_group
+from tests.helpers.batches import make_group
 
 LOG = math.log(0.2)  # the learner's logprob of every token
 

@@ -13,8 +13,7 @@ from asyncrl.models.hub import ModelShape
 from asyncrl.pipelines.cluster.memory_estimate import GIB
 from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
-from tests.rig import Run, pipeline, read, rows
-from tests.test_resume import crash_at
+from tests.helpers.runs import Run, crash_at, pipeline, read, rows
 
 QWEN = ModelShape(
     layers=28, hidden=1536, inner=8960, kv_width=256, vocabulary=151936, parameters=1_544_000_000

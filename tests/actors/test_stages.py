@@ -11,7 +11,7 @@ from asyncrl import SingleTurn
 from asyncrl.actors import Filter, Map
 from asyncrl.actors.stage import StageActor
 from asyncrl.testing.fakes import ScriptedTrainer
-from tests.rig import Run, nodes, pipeline
+from tests.helpers.runs import Run, nodes, pipeline
 
 
 def give(reward):

@@ -7,7 +7,7 @@ import pytest
 from asyncrl import ConfigError, Evaluation, Loss, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
 from asyncrl.pipelines import Pipeline
-from tests.rig import nodes, pipeline, rows
+from tests.helpers.runs import nodes, pipeline, rows
 
 
 def same(group):

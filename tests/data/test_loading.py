@@ -22,7 +22,7 @@ from asyncrl import ConfigError, Prompt, Sampling, SingleTurn, load_rows
 from asyncrl.data import files, text
 from asyncrl.envs import gsm8k
 from asyncrl.pipelines.preflight import inspect_rows
-from tests.rig import pipeline
+from tests.helpers.runs import pipeline
 
 ROWS = [
     {"question": question, "answer": answer}

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from asyncrl import ConfigError, RunError, SingleTurn, Source
 from asyncrl.scheduling.row_sampler import RowSampler, SourceRows
-from tests.rig import Run, pipeline, rows, varied
-from tests.test_resume import UNEVEN, crash_at
+from tests.helpers.runs import UNEVEN, Run, crash_at, pipeline, rows, varied
 
 
 def endless():

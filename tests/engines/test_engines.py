@@ -17,7 +17,7 @@ from asyncrl.models import loading
 from asyncrl.models.lora import attach_lora, lora_tensors
 from asyncrl.weights import Layout, Spool, Weights
 from asyncrl.weights.snapshot import Snapshot, plan_layout
-from tests.tiny import EOS, GPU, OTHER_EOS, load, plain_logprobs
+from tests.helpers.tiny_models import EOS, GPU, OTHER_EOS, load, plain_logprobs
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -2,8 +2,8 @@
 
 import psutil
 
-from tests.rig import audit, pipeline
-from tests.tiny import GPU
+from tests.helpers.runs import audit, pipeline
+from tests.helpers.tiny_models import GPU
 
 
 def processes(title, parent=None):

@@ -7,7 +7,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from asyncrl import Sampling, SingleTurn
+from asyncrl import RunError, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline
@@ -27,6 +27,14 @@ def rows(count):
 
 async def varied(completion, row):
     return zlib.crc32(completion.encode()) / 2**32
+
+
+def engine(**script):
+    """The Generator's settings for a scripted engine."""
+    return {"engine": partial(ScriptedEngine, **script)}
+
+
+UNEVEN = engine(seconds=lambda prompt: 0.04 if int(prompt[4:]) % 7 == 2 else 0.001, chunks=4)
 
 
 def nodes(
@@ -142,6 +150,17 @@ class Run(Progress):
 
     def rows(self, outcome):
         return sorted(line["row"] for line in self.groups if line["outcome"] == outcome)
+
+
+async def crash_at(run, version):
+    import pytest  # not at the top: every Ray actor that is given `varied` imports this module
+
+    task = await run.reach(version)
+    for actor in run.actor_set.actors.values():
+        actor.die()
+    with pytest.raises(RunError, match="died"):
+        await task
+    await asyncio.sleep(0.1)  # unlike a process's, this one's threads outlive the kill
 
 
 def read(out, log):

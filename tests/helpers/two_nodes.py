@@ -1,4 +1,4 @@
-"""Run by test_cluster.py inside the head's network namespace. The GPUs are only Ray's bookkeeping."""
+"""Run by test_multi_node.py inside the head's network namespace. The GPUs are only Ray's bookkeeping."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ from asyncrl.pipelines import preflight
 from asyncrl.pipelines.cluster import ray_cluster
 from asyncrl.pipelines.cluster.placement import Hardware
 from asyncrl.testing.fakes import ScriptedEngine
-from tests.rig import pipeline
+from tests.helpers.runs import pipeline
 
 out, address, worker = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
 

@@ -15,9 +15,8 @@ from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.report import write_report
 from asyncrl.testing.fakes import ScriptedTrainer
 from asyncrl.utils import timers
-from tests.rig import Run, pipeline, read, rows, varied
-from tests.test_scheduling import engine
-from tests.test_view import screen
+from tests.helpers.runs import Run, engine, pipeline, read, rows, varied
+from tests.helpers.terminal import screen
 
 SLOW = 0.1  # seconds: many times what the runtime takes for a step
 

@@ -18,17 +18,12 @@ from asyncrl.monitoring.dashboard import View
 from asyncrl.monitoring.live import LiveProgress
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.runtime import queue_depths
-from tests.rig import Run, pipeline, read
-from tests.test_resume import STORED
+from tests.helpers.paths import STORED
+from tests.helpers.runs import Run, pipeline, read
+from tests.helpers.terminal import screen
 
 HOSTILE = "\x1b[2J\x1b]0;title\x07\x9b1m[bold]x[/] :smile:"
 SHOWN = r"\x1b[2J\x1b]0;title\x07\x9b1m[bold]x[/] :smile:"
-
-
-def screen(view, width=80, now=0, **options):
-    console = Console(file=io.StringIO(), width=width)
-    console.print(view.draw(width, now, **options))
-    return console.file.getvalue()
 
 
 @pytest.fixture
@@ -120,7 +115,8 @@ async def test_without_a_terminal_it_is_a_line_a_step_and_errors_stay_text(tmp_p
 
 @pytest.mark.slow
 def test_a_run_on_a_terminal_draws_the_view_and_leaves_the_cursor_shown(tmp_path):
-    code = "import sys; from tests.rig import pipeline; pipeline(8, step_seconds=0.5).run(out=sys.argv[1])"
+    code = "import sys; from tests.helpers.runs import pipeline\n"
+    code += "pipeline(8, step_seconds=0.5).run(out=sys.argv[1])"
     ours, theirs = pty.openpty()
     env, output = os.environ | {"TERM": "xterm", "COLUMNS": "80"}, b""
     with subprocess.Popen(

@@ -13,9 +13,9 @@ import pytest
 from asyncrl import ConfigError, Evaluation
 from asyncrl.monitoring import loggers
 from asyncrl.pipelines import Wandb, parse_flags
-from tests.rig import Run, pipeline, rows
-from tests.test_cli import TRAIN, call, make_project
-from tests.test_docs import run_page
+from tests.helpers.commands import TRAIN, call, make_project
+from tests.helpers.docs import run_page
+from tests.helpers.runs import Run, pipeline, rows
 
 
 class Recorder:
@@ -195,8 +195,9 @@ def test_wandb_without_a_key_or_a_valid_name_is_refused_in_one_line(tiny, tmp_pa
 def test_a_wandb_server_that_never_answers_keeps_neither_the_run_nor_its_process(tmp_path):
     code = """
 import asyncio, sys
-from asyncrl.pipelines import Wandb, loggers
-from tests.rig import Run, pipeline
+from asyncrl.monitoring import loggers
+from asyncrl.pipelines import Wandb
+from tests.helpers.runs import Run, pipeline
 loggers.CLOSE_SECONDS = 10
 (logger := Wandb("trial")).check()
 run = asyncio.run(Run(pipeline(6), sys.argv[1], loggers=[logger]).finish())

@@ -20,9 +20,9 @@ from asyncrl import Lora, Reward, RunError, Sampling, SingleTurn
 from asyncrl.actors import Map, remote
 from asyncrl.actors.stage import StageActor
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
-from tests.ray_rig import assert_no_actor_is_left, assert_parity, real
-from tests.rig import audit, pipeline, read, varied
-from tests.tiny import GPU, load, plain_logprobs
+from tests.helpers.ray_runs import assert_no_actor_is_left, assert_parity, real
+from tests.helpers.runs import audit, pipeline, read, varied
+from tests.helpers.tiny_models import GPU, load, plain_logprobs
 
 pytestmark = pytest.mark.usefixtures("embedded_ray")
 
@@ -227,7 +227,8 @@ def test_everything_listens_on_loopback_and_nothing_reports_home(tiny, tmp_path)
 
 
 def test_a_cluster_is_used_when_its_address_is_given(tmp_path):
-    code = "import sys; from tests.rig import pipeline; pipeline(4).run(out=sys.argv[1], address=sys.argv[2])"
+    code = "import sys; from tests.helpers.runs import pipeline\n"
+    code += "pipeline(4).run(out=sys.argv[1], address=sys.argv[2])"
     jobs = len(ray._private.state.jobs())
     command = [sys.executable, "-c", code, tmp_path, ray.get_runtime_context().gcs_address]
     subprocess.run(command, check=True, env=os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"})
@@ -239,7 +240,7 @@ def test_a_cluster_is_used_when_its_address_is_given(tmp_path):
 def test_runs_start_side_by_side_on_one_core_with_a_large_environment(tmp_path):
     code = """
 import os, sys
-from tests.rig import pipeline
+from tests.helpers.runs import pipeline
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
 os.environ["LARGE"] = "x" * 100_000  # two, since Linux starts no process with one above 128 KB
 os.environ["LARGER"] = "x" * 100_000
@@ -255,7 +256,7 @@ pipeline(8, learner=dict(ranks=2)).run(out=sys.argv[1], quiet=True)
 @pytest.mark.slow
 def test_a_variable_that_a_job_sets_too_is_no_conflict(tmp_path):
     """`ray job submit` hands its driver the job's runtime environment in this variable."""
-    code = "import sys; from tests.rig import pipeline; pipeline(4).run(out=sys.argv[1])"
+    code = "import sys; from tests.helpers.runs import pipeline; pipeline(4).run(out=sys.argv[1])"
     shared = {"VLLM_HOST_IP": "127.0.0.1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     job = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": {"env_vars": shared}})}
     env = os.environ | shared | job | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}

@@ -10,9 +10,8 @@ from asyncrl import ConfigError, Evaluation
 from asyncrl.actors import Map
 from asyncrl.report import timeline_svg, write_report
 from asyncrl.report.graph import graph
-from tests.rig import Run, pipeline, rows
-from tests.test_cli import call
-from tests.test_scheduling import engine
+from tests.helpers.commands import call
+from tests.helpers.runs import Run, engine, pipeline, rows
 
 MARKUP = "<script>document.title = 'run'</script><img src='http://127.0.0.1:9/x'>"
 

@@ -8,7 +8,6 @@ import sys
 import time
 
 import numpy as np
-import psutil
 import pytest
 from msgspec.structs import replace
 
@@ -18,12 +17,9 @@ from asyncrl.losses import ppo
 from asyncrl.training.batching import Truncation, prepare
 from asyncrl.utils.process_pool import ProcessPool
 from asyncrl.utils.worker_process import WorkerError
-from tests.batches import make_group
-from tests.rig import Run, pipeline, record_of, rows
-
-
-def workers():
-    return [p for p in psutil.Process().children() if "asyncrl.utils.worker_process" in " ".join(p.cmdline())]
+from tests.helpers.batches import make_group
+from tests.helpers.processes import gone, workers
+from tests.helpers.runs import Run, pipeline, record_of, rows
 
 
 async def test_a_reward_that_loops_exits_or_gives_nan_costs_only_its_rows(tmp_path):
@@ -194,21 +190,13 @@ async def test_a_worker_is_killed_with_what_it_started(tmp_path):
 def test_a_worker_that_is_stuck_dies_with_its_parent():
     code = """
 import asyncio, os
-from asyncrl.workers import Workers
-asyncio.run(Workers(lambda: (print(os.getpid(), flush=True), eval("9**9**9**9")), 1).call(seconds=100))
+from asyncrl.utils.process_pool import ProcessPool
+asyncio.run(ProcessPool(lambda: (print(os.getpid(), flush=True), eval("9**9**9**9")), 1).call(seconds=100))
 """
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
         worker = int(parent.stdout.readline())
         parent.kill()
     assert gone(worker)
-
-
-def gone(pid):
-    try:
-        alive = psutil.wait_procs([psutil.Process(pid)], timeout=5)[1]
-        return all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
-    except psutil.NoSuchProcess:
-        return True
 
 
 async def test_workers_are_added_for_calls_that_wait(tmp_path):

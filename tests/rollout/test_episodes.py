@@ -15,7 +15,7 @@ from asyncrl import ConfigError, Limits, RunError, Sampling, Stepwise, ToolUse
 from asyncrl.actors import Map
 from asyncrl.models.tool_calls import ToolCall, parse_calls
 from asyncrl.testing import run_scripted
-from tests.rig import pipeline
+from tests.helpers.runs import pipeline
 
 ROW = {"prompt": "Add 2 and 3.", "answer": 5}
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}

@@ -3,7 +3,7 @@ import pytest
 from asyncrl import Policy, Sampling
 from asyncrl.engines import Sample
 from asyncrl.models.chat import Chat
-from tests.tiny import BOS, EOS, TEMPLATE, make_tokenizer
+from tests.helpers.tiny_models import BOS, EOS, TEMPLATE, make_tokenizer
 
 ID = make_tokenizer().convert_tokens_to_ids
 

@@ -9,9 +9,7 @@ from asyncrl import Evaluation, SingleTurn
 from asyncrl.actors import Map
 from asyncrl.scheduling.evaluation import EvalRun
 from asyncrl.wire import SequenceSummary, TrajectorySummary
-from tests.rig import Run, pipeline, read, rows
-from tests.test_resume import crash_at
-from tests.test_scheduling import engine
+from tests.helpers.runs import Run, crash_at, engine, pipeline, read, rows
 
 
 def by_version(group):

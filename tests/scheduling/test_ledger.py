@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from asyncrl.scheduling import ledger
-from tests.ledger_oracle import Oracle
+from tests.helpers.ledger_oracle import Oracle
 
 picks = st.integers(0, 1000)
 

@@ -12,12 +12,8 @@ from asyncrl.pipelines.runtime.actor_set import ActorSet
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 from asyncrl.training.metrics import Totals
 from asyncrl.wire import Batch, GroupResult
-from tests.batches import make_group
-from tests.rig import Run, pipeline, read, rows, varied
-
-
-def engine(**script):
-    return {"engine": partial(ScriptedEngine, **script)}
+from tests.helpers.batches import make_group
+from tests.helpers.runs import Run, engine, pipeline, read, rows, varied
 
 
 async def test_filtered_groups_give_their_places_back(tmp_path):

@@ -10,8 +10,8 @@ import sys
 
 from asyncrl import Evaluation
 from asyncrl.pipelines import cli
-from tests.rig import Run, pipeline, read, record_of, rows
-from tests.test_resume import STORED
+from tests.helpers.paths import STORED
+from tests.helpers.runs import Run, pipeline, read, record_of, rows
 
 PROMISED = {
     "metrics": """step seconds reward_mean max_staleness lag_mean lag_max logprob_gap_mean completion_tokens

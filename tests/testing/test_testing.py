@@ -15,8 +15,8 @@ from asyncrl.losses import ppo
 from asyncrl.pipelines import Pipeline
 from asyncrl.training.batching import prepare
 from asyncrl.wire import GroupResult
-from tests.rig import Run, pipeline, rows, varied
-from tests.test_cli import call
+from tests.helpers.commands import call
+from tests.helpers.runs import Run, pipeline, rows, varied
 
 
 @given(testing.groups())

@@ -16,8 +16,18 @@ from peft import AutoPeftModelForCausalLM
 
 from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.tinker_api import routes, samplers, training_client
-from tests.tinker_rig import PROMPT, datum, logprobs, sample, scores, serving, snapshot, step, tinker
-from tests.tiny import VOCABULARY, load, plain_logprobs
+from tests.helpers.tinker_server import (
+    PROMPT,
+    datum,
+    logprobs,
+    sample,
+    scores,
+    serving,
+    snapshot,
+    step,
+    tinker,
+)
+from tests.helpers.tiny_models import VOCABULARY, load, plain_logprobs
 
 TEXT, OTHER_TEXT = list(range(30, 50)), list(range(90, 60, -1))
 

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,11 +20,21 @@ from asyncrl.pipelines.cli.serve import listen
 from asyncrl.tinker_api.call_order import CallOrder
 from asyncrl.tinker_api.gpu_lock import GpuLock
 from asyncrl.tinker_api.store import CheckpointManifest, Store
-from tests.tinker_rig import PROMPT, datum, logprobs, sample, scores, serving, snapshot, step, tinker
-from tests.tiny import GPU
+from tests.helpers.paths import STORED, STORED_SERVER
+from tests.helpers.tinker_server import (
+    PROMPT,
+    datum,
+    logprobs,
+    sample,
+    scores,
+    serving,
+    snapshot,
+    step,
+    tinker,
+)
+from tests.helpers.tiny_models import GPU
 
 TEXT = list(range(30, 50))
-STORED = Path(__file__).parent / "stored" / "server-1"
 # As `python -m` runs it, but that it fetches no price list.
 RECIPE = """
 import runpy
@@ -57,13 +66,13 @@ def test_state_outlives_the_server_and_training_goes_on_exactly(tiny, tmp_path):
 
 
 def test_a_state_of_format_1_still_loads(tmp_path):
-    shutil.copytree(STORED / "out", tmp_path / "out")
-    with serving(str(STORED.parent / "format-1" / "model"), tmp_path / "out") as server:
+    shutil.copytree(STORED_SERVER / "out", tmp_path / "out")
+    with serving(str(STORED / "model"), tmp_path / "out") as server:
         [saved] = server.service.store.list()
         trainer = server.client().create_training_client_from_state_with_optimizer(saved.path).result()
         step(trainer, [datum(TEXT)])
         np.testing.assert_allclose(
-            logprobs(trainer, TEXT), json.loads((STORED / "next.json").read_text()), atol=1e-3
+            logprobs(trainer, TEXT), json.loads((STORED_SERVER / "next.json").read_text()), atol=1e-3
         )
 
 

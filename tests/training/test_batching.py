@@ -11,7 +11,7 @@ from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
 from asyncrl.training.batching import prepare
 from asyncrl.training.packing import pack_for_ranks
-from tests.batches import make_group
+from tests.helpers.batches import make_group
 
 GRPO = Advantage(group_relative)
 

@@ -2,9 +2,7 @@
 
 import math
 import multiprocessing
-import socket
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -14,38 +12,16 @@ from asyncrl import Advantage, Lora, Loss, losses
 from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
 from asyncrl.models import loading
-from asyncrl.training import Rendezvous, TrainerSettings
+from asyncrl.training import Rendezvous
 from asyncrl.training import logprobs as logprobs_module
 from asyncrl.training.batching import prepare
-from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.packing import pack_for_ranks
 from asyncrl.weights.snapshot import unpack
-from tests.batches import make_group
-from tests.tiny import load, plain_logprobs
+from tests.helpers.batches import make_group
+from tests.helpers.tiny_models import load, plain_logprobs
+from tests.helpers.trainers import BATCHES, new_rendezvous, packs_for, trainer_for
 
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"]
-BATCHES = {
-    "uneven": [
-        make_group([1, 2, 30, 60], [0, 1, 0.5, 0], temperature=0.7),
-        make_group([4, 4], [1, 1], seed=1),
-    ],
-    "odd count": [make_group([90, 90, 90], [0, 1, 0], seed=2), make_group([1, 2], [1, 0], seed=3)],
-    "one pack": [make_group([3, 4], [0, 1])],
-}
-
-
-def meeting():
-    listener = socket.create_server(("127.0.0.1", 0))
-    return Rendezvous("127.0.0.1", listener.getsockname()[1], listener.detach())
-
-
-def trainer_for(model, **settings):
-    settings = {"rendezvous": meeting(), "dtype": "float32"} | settings
-    return closing(FsdpTrainer(TrainerSettings(model=model, **settings)))
-
-
-def packs_for(batch, budget=1000, rank=0, ranks=1):
-    return pack_for_ranks(prepare(BATCHES[batch], Advantage(group_relative), ppo()), budget, ranks)[rank]
 
 
 def whole(tensor):
@@ -172,10 +148,10 @@ def three_steps(trainer, budget, rank=0, ranks=1):
     return norms
 
 
-def meetings(rank, ports):
+def shared_rendezvous(rank, ports):
     while True:
         if rank == 0:
-            ports.put((place := meeting()).port)
+            ports.put((place := new_rendezvous()).port)
         else:
             place = Rendezvous("127.0.0.1", ports.get())
         yield place
@@ -183,7 +159,7 @@ def meetings(rank, ports):
 
 def one_of_two_ranks(rank, ports, folders, out):
     results = {}
-    places = meetings(rank, ports)
+    places = shared_rendezvous(rank, ports)
     if rank:  # only rank 0 may read the model
         loading.load_model = None
     for folder in folders:

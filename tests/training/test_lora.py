@@ -11,11 +11,10 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from asyncrl import ConfigError, Evaluation, Lora, RunError, Sampling, SingleTurn, losses
 from asyncrl.testing.fakes import ScriptedEngine
-from tests.rig import Run, pipeline, read
-from tests.test_cli import call
-from tests.test_resume import crash_at
-from tests.test_trainer import packs_for, trainer_for
-from tests.tiny import load, plain_logprobs
+from tests.helpers.commands import call
+from tests.helpers.runs import Run, crash_at, pipeline, read
+from tests.helpers.tiny_models import load, plain_logprobs
+from tests.helpers.trainers import packs_for, trainer_for
 
 TOKENS = range(5, 40)
 

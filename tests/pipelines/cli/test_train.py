@@ -1,6 +1,5 @@
 import asyncio
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -12,40 +11,9 @@ import pytest
 
 from asyncrl import Trajectory, load_rows
 from asyncrl.pipelines import parse_flags
-from tests.rig import audit, read
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-TRAIN = [sys.executable, "-m", "asyncrl", "train"]
-REWARD = """
-from helper import vowels
-
-def score(completion, row):
-    return {"vowels": vowels(completion), "length": len(completion) / 100}
-
-def broken(completion, row):
-    return row["city"]
-"""
-
-
-def make_project(folder):
-    """A user's folder, with packages whose names asyncrl also uses."""
-    (folder / "data.jsonl").write_text(
-        "".join(f'{{"question": "{n} + 1?", "answer": {n + 1}}}\n' for n in range(6))
-    )
-    (folder / "reward.py").write_text(REWARD)
-    (folder / "helper.py").write_text("def vowels(text): return sum(map(text.count, 'aeiou'))")
-    for name in ("actors", "pipelines"):
-        (folder / name).mkdir()
-        (folder / name / "__init__.py").write_text("raise ImportError('this is the user\\'s own')")
-    return (
-        "--data=data.jsonl --reward reward.py:score --groups-per-step 2 --max-new-tokens 8 --out run".split()
-    )
-
-
-def call(command, folder, **env):
-    return subprocess.run(
-        command, cwd=folder, capture_output=True, text=True, env=os.environ | env, timeout=500
-    )
+from tests.helpers.commands import TRAIN, call, make_project
+from tests.helpers.paths import EXAMPLES
+from tests.helpers.runs import audit, read
 
 
 @pytest.mark.parametrize(

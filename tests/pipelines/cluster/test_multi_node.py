@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.rig import audit, read
-from tests.test_cli import make_project
+from tests.helpers.commands import make_project
+from tests.helpers.runs import audit, read
 
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
 DASHBOARD = "http://127.0.0.1:8265"
@@ -89,7 +89,7 @@ def cluster():
 
 def test_a_late_node_joins_and_cutting_it_off_does_not_end_the_run(cluster, tmp_path):
     cluster.start_head("--num-gpus", "3", "--include-dashboard=false")
-    command = [sys.executable, "tests/two_nodes.py", tmp_path, f"{HEAD}:6379", cluster.spaces[WORKER]]
+    command = [sys.executable, "tests/helpers/two_nodes.py", tmp_path, f"{HEAD}:6379", cluster.spaces[WORKER]]
     driver = cluster.start(HEAD, *command, **CAPTURED)
     said = ""
     for line in driver.stdout:

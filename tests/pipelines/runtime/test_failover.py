@@ -12,8 +12,7 @@ from asyncrl.models.hub import ModelShape
 from asyncrl.pipelines import launch
 from asyncrl.pipelines.cluster.placement import Hardware
 from asyncrl.testing.fakes import ScriptedEngine
-from tests.rig import Run, pipeline, read, rows, varied
-from tests.test_scheduling import engine
+from tests.helpers.runs import Run, engine, pipeline, read, rows, varied
 
 
 async def relay(group):

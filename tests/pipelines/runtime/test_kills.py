@@ -13,9 +13,9 @@ import pytest
 from asyncrl import ConfigError, RunError
 from asyncrl.actors import Map
 from asyncrl.testing.fakes import ScriptedTrainer
-from tests.ray_rig import assert_no_actor_is_left, assert_parity, processes, real
-from tests.rig import audit, pipeline, read
-from tests.tiny import GPU, load, plain_logprobs
+from tests.helpers.ray_runs import assert_no_actor_is_left, assert_parity, processes, real
+from tests.helpers.runs import audit, pipeline, read
+from tests.helpers.tiny_models import GPU, load, plain_logprobs
 
 pytestmark = pytest.mark.usefixtures("embedded_ray")
 
@@ -84,9 +84,8 @@ def test_a_second_ctrl_c_ends_the_run_at_once(tmp_path):
 
 
 def start_run(out, step_seconds=0.2, until="step 3"):
-    code = (
-        f"from tests.rig import pipeline; pipeline(9999, step_seconds={step_seconds}).run(out={str(out)!r})"
-    )
+    code = "from tests.helpers.runs import pipeline\n"
+    code += f"pipeline(9999, step_seconds={step_seconds}).run(out={str(out)!r})"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     run = subprocess.Popen([sys.executable, "-c", code], text=True, start_new_session=True, **pipes)
     next(line for line in run.stdout if line.startswith(until))
@@ -104,8 +103,8 @@ def test_a_signal_at_any_moment_leaves_no_process_and_spares_other_runs(tmp_path
     code = f"""
 import os, sys, time
 from asyncrl import SingleTurn
-from asyncrl.scripted import ScriptedTrainer
-from tests.rig import pipeline
+from asyncrl.testing.fakes import ScriptedTrainer
+from tests.helpers.runs import pipeline
 
 def slowly(self, *arguments):
     os.close(os.open({str(tmp_path / "now")!r}, os.O_CREAT))

@@ -1,6 +1,5 @@
 """Checkpoints, and going on from them."""
 
-import asyncio
 import errno
 import json
 import shutil
@@ -16,12 +15,9 @@ from asyncrl.pipelines.runtime.actor_set import Job
 from asyncrl.pipelines.runtime.supervisor import is_finished
 from asyncrl.storage import checkpoints
 from asyncrl.testing.fakes import ScriptedTrainer
-from tests.rig import Run, pipeline, read, rows
-from tests.test_scheduling import engine
-from tests.tiny import load
-
-STORED = Path(__file__).parent / "stored/format-1"
-UNEVEN = engine(seconds=lambda prompt: 0.04 if int(prompt[4:]) % 7 == 2 else 0.001, chunks=4)
+from tests.helpers.paths import STORED
+from tests.helpers.runs import UNEVEN, Run, crash_at, pipeline, read, rows
+from tests.helpers.tiny_models import load
 
 
 def uneven(every=1, generators=1, ranks=1, **settings):
@@ -34,15 +30,6 @@ def uneven(every=1, generators=1, ranks=1, **settings):
         step_seconds=0.005,
         **{"max_staleness": 2} | settings,
     )
-
-
-async def crash_at(run, version):
-    task = await run.reach(version)
-    for actor in run.actor_set.actors.values():
-        actor.die()
-    with pytest.raises(RunError, match="died"):
-        await task
-    await asyncio.sleep(0.1)  # unlike a process's, this one's threads outlive the kill
 
 
 def saved(out):
