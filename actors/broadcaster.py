@@ -3,25 +3,14 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
-from typing import ClassVar, get_args
 
-from asyncrl.actors.base import Actor, EdgeType, Node, PeerLost, Peers, gather_or_cancel
-from asyncrl.errors import require_choice
+from asyncrl.actors.base import Actor
+from asyncrl.actors.peers import PeerLost, Peers
+from asyncrl.config.broadcaster import Broadcaster
 from asyncrl.scheduling.evaluation import EvalPins
 from asyncrl.utils.queues import Signal
-from asyncrl.weights import Collective, Layout, Transport, Weights, choose_transport
-
-
-class Broadcaster(Node, frozen=True, eq=False):
-    """Brings each generator the newest weights, by the `transport` that suits where it runs."""
-
-    takes: ClassVar[EdgeType] = "weights"
-    gives: ClassVar[EdgeType] = "weights"
-
-    transport: Transport | str = "auto"
-
-    def __post_init__(self) -> None:
-        require_choice(("auto", *get_args(Transport)), transport=self.transport)
+from asyncrl.utils.tasks import gather_or_cancel
+from asyncrl.weights import Collective, Layout, Weights, choose_transport
 
 
 class BroadcasterActor(Actor):

@@ -3,84 +3,19 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, Literal
 
-from msgspec import structs
-
-from asyncrl.actors.base import Actor, EdgeType, Node, PeerLost, Port, freeze_gc
-from asyncrl.data import Source
-from asyncrl.errors import RunError, require, require_choice, require_count
-from asyncrl.scheduling.evaluation import EvalPins, Evaluation
-from asyncrl.scheduling.ledger import OnStale
+from asyncrl.actors.base import Actor, freeze_gc
+from asyncrl.actors.peers import PeerLost
+from asyncrl.errors import RunError
+from asyncrl.monitoring.progress import News
+from asyncrl.scheduling.evaluation import EvalPins
 from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig
 from asyncrl.scheduling.state import SchedulerState, sample_line
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import Log, RunFolder
-from asyncrl.types import Sampling
 from asyncrl.utils.queues import Depths, Signal
 from asyncrl.wire import Batch, Grant, GroupResult
-
-News = tuple[str, Any]  # a line of the "metrics" or the "evals", a step's "samples", or a "warning"
-
-
-class Buffer(Node, frozen=True, eq=False):
-    """Leases `rows` out, and releases their groups in batches within the staleness bound.
-
-    `rows` is a list of dicts, an iterator of them, a Source, or a list of Sources to mix.
-    """
-
-    takes: ClassVar[EdgeType] = "groups"
-    gives: ClassVar[EdgeType] = "batches"
-
-    rows: Any
-    groups_per_step: int = 64
-    group_size: int = 8
-    sampling: Sampling = Sampling()
-    max_staleness: int = 4
-    on_stale: OnStale = "wait"
-    run_ahead: int | None = None
-    retries: int = 2
-    patience: int | None = None
-    evaluations: Sequence[Evaluation] = ()
-    shuffle: bool = True
-    filter_flat: bool = False
-    max_error_rate: float = 0.5
-    max_prompt_tokens: int | None = None
-    on_too_long: Literal["skip", "error"] = "skip"
-
-    def __post_init__(self) -> None:
-        rows = [self.rows] if isinstance(self.rows, Source) else self.rows
-        mixed = isinstance(rows, list | tuple) and rows and all(isinstance(each, Source) for each in rows)
-        structs.force_setattr(self, "rows", tuple(rows) if mixed else (Source(rows),))
-        require_count(1, max_prompt_tokens=self.max_prompt_tokens)
-        require_choice(("skip", "error"), on_too_long=self.on_too_long)
-        require(
-            0 <= self.max_error_rate <= 1, f"max_error_rate must be from 0 to 1, not {self.max_error_rate}"
-        )
-        require_count(
-            1, groups_per_step=self.groups_per_step, group_size=self.group_size, patience=self.patience
-        )
-        require_count(0, max_staleness=self.max_staleness, run_ahead=self.run_ahead, retries=self.retries)
-        require_choice(get_args(OnStale), on_stale=self.on_stale)
-        require((self.run_ahead or 0) <= self.max_staleness, "run_ahead cannot be more than max_staleness")
-        require(self.sampling.temperature > 0, "temperature 0 cannot train: a group's samples would be equal")
-        require(
-            self.sampling.top_p == 1 and self.sampling.top_k is None,
-            "top_p and top_k are for evaluation only: in training they would bias every importance ratio",
-        )
-        names = [each.name for each in self.sources] + [each.name for each in self.evaluations]
-        require(
-            len(set(names)) == len(names), f"sources and evaluations need names of their own, not {names}"
-        )
-
-    @property
-    def sources(self) -> tuple[Source, ...]:
-        return tuple(self.rows)
-
-    @property
-    def leases(self) -> Port:
-        return Port(self, "leases", inward=False)
 
 
 class BufferActor(Actor):

@@ -4,56 +4,21 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
-from typing import Any, ClassVar
+from typing import Any
 
-from asyncrl.actors.base import EdgeType, Node, PeerLost, Peers, Port, gather_or_cancel
 from asyncrl.actors.engine_base import EngineActor
+from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.router import Router
-from asyncrl.engines import EngineFactory, EngineSettings
-from asyncrl.envs import Env, Rollout
-from asyncrl.envs.base import check_env
-from asyncrl.errors import require, require_choice, require_count, require_positive
+from asyncrl.config.generator import Generator
+from asyncrl.engines import EngineSettings
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
-from asyncrl.rollout.policy import Limits
-from asyncrl.utils.queues import Queue, Signal
+from asyncrl.utils.queues import Depths, Queue, Signal
 from asyncrl.utils.shared_file import SharedFile
+from asyncrl.utils.tasks import gather_or_cancel
 from asyncrl.weights import Device, Layout, Spool, Weights
 
-# Options on which the learner's logprobs and the weight updates depend.
-_RESERVED = ("model", "dtype", "generation_config", "logprobs_mode", "worker_extension_cls")
-
 MAX_THREADS = 4096  # made as needed: every episode may be waiting in `asyncio.to_thread`
-
-
-class Generator(Node, frozen=True, eq=False):
-    """Rolls leases out in `env`. See docs/reference.md for the settings of every node."""
-
-    takes: ClassVar[EdgeType] = "leases"
-    gives: ClassVar[EdgeType] = "groups"
-
-    model: str
-    env: Env | Rollout | None = None
-    replicas: int | None = None
-    engine: str | EngineFactory = "auto"
-    timeout: float = 1800.0
-    limits: Limits = Limits()
-    options: dict[str, Any] = {}
-    template_options: dict[str, Any] = {}
-
-    def __post_init__(self) -> None:
-        require_count(1, replicas=self.replicas)
-        require_positive(timeout=self.timeout)
-        if not callable(self.engine):
-            require_choice(("auto", "vllm", "transformers"), engine=self.engine)
-        if self.env is not None:
-            check_env(self.env)
-        for name in _RESERVED:
-            require(name not in self.options, f"asyncrl sets the engine option {name!r} itself")
-
-    @property
-    def weights(self) -> Port:
-        return Port(self, "weights", inward=True)
 
 
 class GeneratorActor(EngineActor):
@@ -75,7 +40,7 @@ class GeneratorActor(EngineActor):
         self._endpoints = Endpoints()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
         if self._settings.sleeps:
-            await peers.learners[0].give_way()
+            await peers.learners[0].wait_until_offloaded()
         await self._build()
 
     async def run(self) -> None:
@@ -101,6 +66,9 @@ class GeneratorActor(EngineActor):
         waits = f"the episodes of {len(self._rollouts)} groups" if self._rollouts else "a lease"
         return f"holds version {self._engine.version} and waits for {waits}; {self._router.describe()}"
 
+    async def depths(self) -> Depths:
+        return {"outbox": self._router.depth}
+
     async def running_leases(self) -> list[int]:
         """The leases whose episodes are still running here."""
         return list(self._rollouts)
@@ -120,7 +88,7 @@ class GeneratorActor(EngineActor):
         self._loaded.fire()
         await self._peers.buffer.announce(self._index, weights.version, paused)
 
-    async def yield_gpu(self, version: int) -> None:
+    async def sleep_at(self, version: int) -> None:
         """Sleep until the version after this one. This one may still be on its way, and would wake it."""
         await self._loaded.until(lambda: self._engine.version >= version)
         async with self._own_failure("could not sleep"):

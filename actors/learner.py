@@ -2,108 +2,35 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from msgspec import structs
-
-from asyncrl.actors.base import EdgeType, Node, PeerLost, Peers, gather_or_cancel
+from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.trainer_base import TrainerActor
-from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
-from asyncrl.config.lora import Lora
-from asyncrl.config.lr_schedules import SCHEDULES, Schedule, rate_at
-from asyncrl.errors import require, require_choice, require_count, require_positive
-from asyncrl.losses import Loss, ppo
+from asyncrl.config.learner import Learner, objective
+from asyncrl.config.lr_schedules import rate_at
 from asyncrl.scheduling.evaluation import EvalPins
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import RunFolder
-from asyncrl.training import Trainer, TrainerFactory, TrainerSettings, build_trainer
+from asyncrl.training import Trainer, TrainerSettings, build_trainer
 from asyncrl.training.batching import Truncation
 from asyncrl.training.metrics import Totals, summarise
 from asyncrl.training.step import Share, TrainStep
 from asyncrl.types import Array
 from asyncrl.utils.queues import Signal
 from asyncrl.utils.seeds import derive_seed
+from asyncrl.utils.tasks import gather_or_cancel
 from asyncrl.weights import Collective, Device, Ipc
 from asyncrl.wire import Batch
 
 if TYPE_CHECKING:
     from asyncrl.weights.snapshot import Snapshot
 
-LR, LORA_LR_FACTOR = 3e-6, 10
 MAX_SKIPPED_STEPS = 5  # in a row
 MAX_SENDERS = 1024  # threads, made as needed: each blocks for as long as its reader takes
-
-
-class Learner(Node, frozen=True, eq=False):
-    """Trains `model` on each batch, with AdamW."""
-
-    takes: ClassVar[EdgeType] = "batches"
-    gives: ClassVar[EdgeType] = "weights"
-
-    model: str
-    ranks: int = 1
-    lora: Lora | None = None
-    lr: float | None = None
-    schedule: str | Schedule = "constant"
-    updates_per_batch: int = 1
-    warmup_steps: int = 3
-    max_grad_norm: float | None = 1.0
-    betas: tuple[float, float] = (0.9, 0.99)
-    weight_decay: float = 0.0
-    loss: Loss | Callable[..., Any] = ppo()
-    advantage: Advantage | AdvantageFunction = Advantage(group_relative)
-    mask_truncated: bool = False
-    truncation_penalty: float = 0.0
-    token_budget: int | None = None
-    dtype: str = "auto"
-    compile: bool | None = None
-    activation_checkpointing: bool | None = None
-    offload_optimizer: bool = False
-    take_turns: bool | None = None
-    export_every: int | None = None
-    checkpoint_every: int = 25
-    keep_checkpoints: int = 2
-    options: dict[str, Any] = {}
-    trainer: TrainerFactory | None = None
-
-    def __post_init__(self) -> None:
-        require(self.lora is None or isinstance(self.lora, Lora), f"lora must be a Lora, not {self.lora!r}")
-        if self.lr is None:
-            structs.force_setattr(self, "lr", LR * (LORA_LR_FACTOR if self.lora else 1))
-        if not callable(self.schedule):
-            require_choice(SCHEDULES, schedule=self.schedule)
-        require_count(1, updates_per_batch=self.updates_per_batch, export_every=self.export_every)
-        require_count(
-            1, ranks=self.ranks, token_budget=self.token_budget, keep_checkpoints=self.keep_checkpoints
-        )
-        require_count(0, warmup_steps=self.warmup_steps, checkpoint_every=self.checkpoint_every)
-        require_positive(
-            or_zero=True,
-            lr=self.lr,
-            weight_decay=self.weight_decay,
-            truncation_penalty=self.truncation_penalty,
-        )
-        require_positive(max_grad_norm=self.max_grad_norm)
-        require_choice(("auto", "bfloat16", "float32"), dtype=self.dtype)
-        require(
-            all(0 <= beta < 1 for beta in self.betas), f"betas must be from 0 to below 1, not {self.betas}"
-        )
-        require(
-            not {"dtype", "torch_dtype"} & set(self.options), "give dtype to Learner itself, not in options"
-        )
-        objective(self)
-
-
-def objective(spec: Learner) -> tuple[Advantage, Loss]:
-    """A plain function stands for one with the usual needs."""
-    advantage = spec.advantage if isinstance(spec.advantage, Advantage) else Advantage(spec.advantage)
-    require(callable(advantage.function), f"an advantage must be a function, not {advantage.function!r}")
-    return advantage, spec.loss if isinstance(spec.loss, Loss) else Loss(spec.loss)
 
 
 class LearnerActor(TrainerActor[Trainer]):
@@ -175,7 +102,7 @@ class LearnerActor(TrainerActor[Trainer]):
         self._peers = peers
         self._changed.fire()
 
-    async def give_way(self) -> None:
+    async def wait_until_offloaded(self) -> None:
         """For an engine that is about to start: waits until the GPU is its own."""
         await self._changed.until(lambda: self._resting)
 
@@ -243,7 +170,7 @@ class LearnerActor(TrainerActor[Trainer]):
         while self._resting:
             peers = self._peers
             with suppress(PeerLost):
-                await gather_or_cancel(*(each.yield_gpu(self._version) for each in peers.generators.values()))
+                await gather_or_cancel(*(each.sleep_at(self._version) for each in peers.generators.values()))
                 self._resting = False
                 await self.restore()
                 return

@@ -5,7 +5,8 @@ from typing import Any
 
 import ray
 
-from asyncrl.actors.base import Actor, PeerLost
+from asyncrl.actors.base import Actor
+from asyncrl.actors.peers import PeerLost
 
 # Calls over this limit would wait inside Ray, where a parked `put` could shut out the call that frees it.
 # Our queues are what bounds the work.

@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from asyncrl.actors.base import Inbox, PeerLost, Peers, gather_or_cancel
+from asyncrl.actors.peers import Inbox, PeerLost, Peers
 from asyncrl.types import Group
 from asyncrl.utils.queues import Queue, Signal
+from asyncrl.utils.tasks import gather_or_cancel
 from asyncrl.utils.user_code import explain
 from asyncrl.wire import GroupResult
 

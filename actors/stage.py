@@ -3,59 +3,22 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 from asyncio_throttle import Throttler
 
-from asyncrl.actors.base import Actor, EdgeType, Node, Peers, gather_or_cancel
+from asyncrl.actors.base import Actor
+from asyncrl.actors.peers import Peers
 from asyncrl.actors.router import Router
-from asyncrl.errors import require, require_count, require_positive
+from asyncrl.config.stage import Filter, Map, unwrapped
 from asyncrl.types import Group
 from asyncrl.utils.queues import Depths, Queue
+from asyncrl.utils.tasks import gather_or_cancel
 from asyncrl.utils.timers import Timer
 from asyncrl.utils.user_code import explain, guarded, is_async
 from asyncrl.wire import GroupResult
-
-
-class Map(Node, frozen=True, eq=False):
-    """Applies `function` to each group. It returns the group to pass on, or None to filter it out.
-
-    It may be async. A class, or a `partial` of one, is built once inside each replica, and then called.
-    """
-
-    takes: ClassVar[EdgeType] = "groups"
-    gives: ClassVar[EdgeType] = "groups"
-
-    function: Callable[..., Any]
-    concurrency: int = 16
-    replicas: int = 1
-    retries: int = 0
-    rate_limit: float | None = None
-    timeout: float = 600.0
-    gpus: int = 0
-    name: str | None = None
-
-    def __post_init__(self) -> None:
-        require(callable(self.function), f"a stage must be a function or a class, not {self.function!r}")
-        require_count(1, concurrency=self.concurrency, replicas=self.replicas)
-        require_count(0, retries=self.retries, gpus=self.gpus)
-        require_positive(rate_limit=self.rate_limit, timeout=self.timeout)
-
-    @property
-    def label(self) -> str:
-        return self.name or str(getattr(_unwrapped(self.function), "__name__", super().label))
-
-
-class Filter(Map, frozen=True, eq=False):
-    """Keeps the groups for which `function` is true. Evaluation groups always pass."""
-
-
-def _unwrapped(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function.func if isinstance(function, partial) else function
 
 
 class StageActor(Actor):
@@ -73,9 +36,9 @@ class StageActor(Actor):
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
         self._router = Router(peers)
-        self._name = peers.name or self._spec.label
+        self._name = peers.name
         self._function = self._spec.function
-        if isinstance(_unwrapped(self._function), type):
+        if isinstance(unwrapped(self._function), type):
             self._function = await asyncio.to_thread(self._function)
 
     async def run(self) -> None:
@@ -88,7 +51,7 @@ class StageActor(Actor):
         self._router.rewire(peers)
 
     async def depths(self) -> Depths:
-        return {"inbox": (len(self._inbox), self._inbox.capacity), **await super().depths()}
+        return {"inbox": (len(self._inbox), self._inbox.capacity), "outbox": self._router.depth}
 
     def describe(self) -> str:
         inbox = f"{len(self._inbox)} of {self._inbox.capacity} groups"

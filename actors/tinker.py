@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 from msgspec import structs
 
-from asyncrl.actors.base import gather_or_cancel
 from asyncrl.actors.engine_base import EngineActor
 from asyncrl.actors.trainer_base import TrainerActor
 from asyncrl.config.lora import Lora
@@ -20,6 +19,7 @@ from asyncrl.tinker_api.slots import Adapter, Slots
 from asyncrl.training import TrainerSettings
 from asyncrl.training.packing import Pack
 from asyncrl.types import Array
+from asyncrl.utils.tasks import gather_or_cancel
 
 if TYPE_CHECKING:
     from asyncrl.training.multi_lora import MultiLoraTrainer

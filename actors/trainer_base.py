@@ -44,9 +44,7 @@ class TrainerActor(Actor, Generic[TrainerT]):
     async def restore(self) -> None:
         await self._compute(self._trainer.restore)
 
-    async def _build(
-        self, factory: Callable[[TrainerSettings], TrainerT], leader: "TrainerActor[Any]"
-    ) -> None:
+    async def _build(self, factory: Callable[[TrainerSettings], TrainerT], leader: Any) -> None:
         if self._settings.rank != 0:
             self._rendezvous = await leader.rendezvous()
         self._trainer = await self._compute(

@@ -4,6 +4,8 @@ This is the vocabulary. A graph's nodes are in `asyncrl.actors`, and the graph i
 """
 
 from asyncrl.advantages import Advantage
+from asyncrl.config.evaluation import Evaluation
+from asyncrl.config.generator import Limits
 from asyncrl.config.lora import Lora
 from asyncrl.data import Source, load_rows
 from asyncrl.envs import Env, Prompt, SingleTurn, Stepwise, ToolUse
@@ -11,8 +13,7 @@ from asyncrl.errors import ConfigError, RunError
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.rewards import Reward
 from asyncrl.rollout.conversation import Reply
-from asyncrl.rollout.policy import LimitReached, Limits, Policy
-from asyncrl.scheduling.evaluation import Evaluation
+from asyncrl.rollout.policy import LimitReached, Policy
 from asyncrl.types import Group, Lease, Sampling, TokenSequence, Trajectory
 
 __all__ = [

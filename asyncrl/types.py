@@ -5,32 +5,35 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import ArrayLike
 
-from asyncrl.errors import require, require_count
+from asyncrl.errors import require
+from asyncrl.utils.schema import COUNT, Setting, Settings
 
 Row = Mapping[str, Any]
 Array = np.ndarray[Any, Any]
 Finish = Literal["stop", "length"]
+OnStale = Literal["wait", "drop"]
+Outcome = Literal["trained", "filtered", "stale", "failed", "unused"]
 Spans = tuple[tuple[int, int], ...]
 Score = float | Mapping[str, float] | None
 
 
-class Sampling(Struct, frozen=True, kw_only=True):
-    """How to draw tokens. The model's own generation_config.json gives only its end tokens."""
+class Sampling(Settings, frozen=True, kw_only=True):
+    """How to sample tokens. Only the end tokens are read from the model's generation_config.json."""
 
-    max_new_tokens: int = 512
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int | None = None
-    stop: tuple[str, ...] = ()
+    max_new_tokens: Annotated[int, Setting("sampling", "the longest completion", COUNT)] = 512
+    temperature: Annotated[float, Setting("sampling", "higher gives more varied samples")] = 1.0
+    top_p: Annotated[float, Setting("sampling", "nucleus sampling; for asyncrl eval only")] = 1.0
+    top_k: Annotated[int | None, Setting("sampling", "top-k sampling; for asyncrl eval only", COUNT)] = None
+    stop: Annotated[tuple[str, ...], Setting("sampling", "text that ends a completion; may repeat")] = ()
 
     def __post_init__(self) -> None:
-        require_count(1, max_new_tokens=self.max_new_tokens, top_k=self.top_k)
+        super().__post_init__()
         # vLLM refuses more, and quietly raises less, which the learner would not know.
         valid = self.temperature == 0 or 0.01 <= self.temperature <= 2
         require(valid, f"temperature must be 0, or from 0.01 to 2, not {self.temperature!r}")

@@ -13,11 +13,13 @@ from workload import BLOCK, Workload, curve, reward, speed
 from asyncrl import Group, Lease, Limits, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.actors.generator import GeneratorActor
+from asyncrl.config.job import Job
 from asyncrl.models.hub import read_shape
 from asyncrl.pipelines import Pipeline
 from asyncrl.pipelines.cluster import ray_cluster
+from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.placement import place
-from asyncrl.pipelines.runtime.actor_set import ActorSet, ActorSpec, Job, Plan
+from asyncrl.pipelines.runtime.actor_set import ActorSet, Plan
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.wire import Batch, GroupResult

@@ -15,9 +15,8 @@ from asyncrl import Policy, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.pipelines import Pipeline
 from asyncrl.pipelines.cluster import ray_cluster
-from asyncrl.scheduling.ledger import OnStale
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
-from asyncrl.types import Row
+from asyncrl.types import OnStale, Row
 
 ROWS, STEPS, GROUPS_PER_STEP, GROUP_SIZE, TOKENS = 7_500, 30, 32, 8, 256
 EPISODE_SECONDS = STEP_SECONDS = 0.1  # in the long tail

@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from asyncrl import losses
 from asyncrl.actors import Buffer, Generator, Learner
-from asyncrl.actors.learner import LORA_LR_FACTOR
 from asyncrl.advantages import centred, group_relative, leave_one_out
+from asyncrl.config.evaluation import Evaluation
+from asyncrl.config.learner import LORA_LR_FACTOR
 from asyncrl.config.lora import Lora
 from asyncrl.data import Source, load_rows
 from asyncrl.data.files import is_data_set
@@ -21,9 +22,7 @@ from asyncrl.monitoring.wandb import Wandb
 from asyncrl.pipelines.cluster.placement import TURNS
 from asyncrl.pipelines.flag_parser import Parser, report_plainly
 from asyncrl.rewards import Reward
-from asyncrl.scheduling.evaluation import Evaluation
-from asyncrl.scheduling.ledger import OnStale
-from asyncrl.types import Row
+from asyncrl.types import OnStale, Row
 
 GSM8K, WORD_PROBLEMS = "gsm8k", "word-problems"
 

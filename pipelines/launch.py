@@ -11,6 +11,7 @@ from typing import Any
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
 from asyncrl.config.graph import Graph
+from asyncrl.config.job import Job
 from asyncrl.config.serialize import describe
 from asyncrl.errors import require
 from asyncrl.models.hub import ModelShape
@@ -18,7 +19,7 @@ from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster import ray_cluster
 from asyncrl.pipelines.cluster.actor_logs import actor_logs
 from asyncrl.pipelines.cluster.placement import Placement, TooFewGpus, place
-from asyncrl.pipelines.runtime.actor_set import Job, LeftOut, Plan
+from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.event_loop import run_to_end

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from asyncrl.actors import Buffer, Learner
-from asyncrl.actors.base import Node, Port
 from asyncrl.config.graph import Condition, Graph
+from asyncrl.config.job import Job
+from asyncrl.config.node import Node, Port
 from asyncrl.config.serialize import describe
 from asyncrl.data.sources import fingerprint
 from asyncrl.errors import require_count, require_positive
@@ -21,7 +22,7 @@ from asyncrl.models.hub import fingerprint_model
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import preflight
-from asyncrl.pipelines.runtime.actor_set import Job, LeftOut, resolve_rules
+from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
 from asyncrl.pipelines.runtime.supervisor import is_finished
 from asyncrl.storage.run_folder import RunFolder
 

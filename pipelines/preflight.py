@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.config.generator import check_env
 from asyncrl.config.graph import Graph
+from asyncrl.config.job import Job
+from asyncrl.config.learner import rewards_needed
 from asyncrl.data.rows import Rows
 from asyncrl.data.sources import iterators_of
-from asyncrl.envs.base import check_env
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import ModelShape, read_shape
 from asyncrl.models.prompt_lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.placement import require_vllm
-from asyncrl.pipelines.runtime.actor_set import Job, LeftOut, planned_steps, rewards_needed
+from asyncrl.pipelines.runtime.actor_set import LeftOut, planned_steps
 from asyncrl.types import Row, Sampling
 from asyncrl.utils.event_loop import run_to_end
 

@@ -6,11 +6,14 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
-from asyncrl.actors.base import Node, Port
+from asyncrl.config.broadcaster import Broadcaster
+from asyncrl.config.buffer import Buffer
+from asyncrl.config.evaluation import resolve_sampling
+from asyncrl.config.generator import Generator
+from asyncrl.config.learner import Learner
+from asyncrl.config.node import Node, Port
 from asyncrl.data.sources import RowIterator
 from asyncrl.errors import ConfigError, require
-from asyncrl.scheduling.evaluation import resolve_sampling
 from asyncrl.types import Group, Row, Sampling
 from asyncrl.utils.user_code import is_async
 

@@ -1,18 +1,15 @@
 """The environment protocol, and the single-turn task that is built on it."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec import structs
 
 from asyncrl.data.columns import require_column
 from asyncrl.envs.prompts import Prompt
-from asyncrl.errors import ConfigError, require
 from asyncrl.rewards import RewardError, Rewards, RewardSpec
 from asyncrl.rollout.policy import Policy
 from asyncrl.types import Row, Score, Trajectory
-from asyncrl.utils.user_code import is_async
 
 Rollout = Callable[[Row, Policy], Awaitable[Score] | Score]
 GroupScorer = Callable[[Sequence[Trajectory], Row], Awaitable[Sequence[Score | RewardError]]]
@@ -27,18 +24,6 @@ class Env(Protocol):
 
     async def rollout(self, row: Row, policy: Policy) -> Score:
         """Play one episode. Return its reward, or None to leave that to a later stage."""
-
-
-def check_env(env: Any) -> None:
-    """An environment is an object with a `rollout`, or that function alone."""
-    require(not isinstance(env, type), f"env must be an instance, not the class {env!r}")
-    try:
-        inspect.signature(getattr(env, "rollout", env)).bind("row", "policy")
-    except TypeError:
-        raise ConfigError(f"env must be, or have, `async def rollout(row, policy)`, not {env!r}") from None
-    for name in ("try_out", "score_group", "aclose"):
-        hook = getattr(env, name, None)
-        require(hook is None or is_async(hook), f"an environment's {name} must be `async def`, not {hook!r}")
 
 
 class SingleTurn:

@@ -10,10 +10,9 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.live import Live
 
-from asyncrl.actors.buffer import News
 from asyncrl.monitoring.dashboard import View
 from asyncrl.monitoring.loggers import Logger
-from asyncrl.monitoring.progress import Progress
+from asyncrl.monitoring.progress import News, Progress
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.queues import Depths
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from asyncrl.actors.buffer import News
 from asyncrl.monitoring.bottleneck import Bottleneck
 from asyncrl.monitoring.loggers import Logger, Loggers
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.queues import Depths
 from asyncrl.utils.terminal import escape_control_chars
+
+News = tuple[str, Any]  # a line of the "metrics" or the "evals", a step's "samples", or a "warning"
 
 
 class Progress:

@@ -7,30 +7,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import structs
 
+from asyncrl.config.generator import Limits
 from asyncrl.engines import Engine, Request, Sample
-from asyncrl.errors import require, require_count, require_positive
 from asyncrl.models.chat import Messages
 from asyncrl.models.tool_calls import normalise, parse_calls
 from asyncrl.rollout.conversation import Asked, Reply, Turn, extend_prefix, sequences, text_versions
-from asyncrl.types import Sampling, Trajectory, is_valid
+from asyncrl.types import Sampling, Trajectory
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.timers import Timers
-
-
-class Limits(Struct, frozen=True, kw_only=True):
-    """For one episode. Once one is reached, or the context is full, the next turn raises LimitReached."""
-
-    turns: int | None = None
-    tokens: int | None = None  # sampled, over all turns
-    seconds: float | None = None
-    reward: float = 0.0  # of an episode whose environment lets that error end it
-
-    def __post_init__(self) -> None:
-        require_count(1, turns=self.turns, tokens=self.tokens)
-        require_positive(seconds=self.seconds)
-        require(is_valid(self.reward), f"the limits' reward must be a finite number, not {self.reward!r}")
 
 
 class LimitReached(ValueError):

@@ -6,42 +6,13 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from asyncrl.data.sources import RowIterator, adopt
-from asyncrl.errors import require, require_count
+from asyncrl.config.evaluation import Evaluation, resolve_sampling
 from asyncrl.scheduling.metrics import Means
-from asyncrl.types import Lease, Row, Sampling, is_valid
+from asyncrl.types import Lease, Sampling, is_valid
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.wire import TrajectorySummary
-
-
-class Evaluation(Struct, frozen=True, eq=False):
-    """Rows to score before and after training, and `every` so many steps.
-
-    By default it samples greedily, or at training's temperature if `group_size` is above 1.
-    """
-
-    rows: Sequence[Row]
-    name: str = "eval"
-    sampling: Sampling | None = None
-    group_size: int = 1
-    every: int | None = None
-    pass_reward: float = 1.0  # a sample that earns this much is right
-    env: Any = None  # in place of the generator's
-
-    def __post_init__(self) -> None:
-        structs.force_setattr(self, "rows", adopt(self.rows, f"the evaluation {self.name!r}"))
-        require(
-            not isinstance(self.rows, RowIterator),
-            f"the evaluation {self.name!r} needs a list, not an iterator",
-        )
-        require_count(1, group_size=self.group_size, every=self.every)
-
-
-def resolve_sampling(evaluation: Evaluation, training: Sampling) -> Sampling:
-    usual = training if evaluation.group_size > 1 else structs.replace(training, temperature=0)
-    return evaluation.sampling or usual
 
 
 class EvalRun:

@@ -20,10 +20,9 @@ import itertools
 import sys
 from collections import Counter, deque
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-OnStale = Literal["wait", "drop"]
-Outcome = Literal["trained", "filtered", "stale", "failed", "unused"]
+from asyncrl.types import OnStale, Outcome
 
 
 class RowId(NamedTuple):

@@ -7,8 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.scheduling.ledger import Outcome
-from asyncrl.types import is_valid
+from asyncrl.types import Outcome, is_valid
 from asyncrl.wire import GroupResult, TrajectorySummary
 
 _OUTCOMES = ("trained", "filtered", "stale", "failed")

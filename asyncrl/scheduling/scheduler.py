@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from asyncrl.scheduling.evaluation import EvalRun, Evaluation, Evaluator
+from asyncrl.config.evaluation import Evaluation
+from asyncrl.scheduling.evaluation import EvalRun, Evaluator
 from asyncrl.scheduling.health import Health
 from asyncrl.scheduling.ledger import Ledger, Rules, Settled
 from asyncrl.scheduling.metrics import Counts, StepMetrics, StepTimes, by_source

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from asyncrl.scheduling.ledger import Outcome
 from asyncrl.storage.run_folder import RunFolder
+from asyncrl.types import Outcome
 
 Line = Mapping[str, Any]
 

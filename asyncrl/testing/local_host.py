@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from asyncrl.actors.base import Actor, PeerLost
+from asyncrl.actors.base import Actor
+from asyncrl.actors.peers import PeerLost
 from asyncrl.utils.background import Background
 
 

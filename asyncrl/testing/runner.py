@@ -12,13 +12,15 @@ from typing import Any
 from msgspec import Struct, structs
 
 from asyncrl.actors import Generator, Learner
+from asyncrl.config.job import Job
 from asyncrl.engines import EngineSettings, Request, Sample
-from asyncrl.errors import require, require_count
+from asyncrl.errors import require
 from asyncrl.models.chat import Chat
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline, preflight
+from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.placement import CPU_TOKEN_BUDGET, Placement
-from asyncrl.pipelines.runtime.actor_set import ActorSpec, Job, Plan
+from asyncrl.pipelines.runtime.actor_set import Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.audit import check_run
 from asyncrl.storage.run_folder import RunFolder
@@ -51,14 +53,13 @@ def run_scripted(
     `replies` is texts to choose from at random, or a function from the messages to a text; by default the
     policy says digits. A token is a byte.
     """
-    require_count(1, steps=steps, epochs=epochs)
+    job = Job(steps, epochs, seed, max_restarts=0, stall_timeout=stall_timeout)
     valid = replies is None or callable(replies) or (replies and not isinstance(replies, str))
     require(valid, "replies must be a list of texts, or a function of the messages")
     graph, progress = pipeline._graph, Progress(steps, quiet=True)
     preflight.check_wiring(graph)
     preflight.check_rows(graph, None, progress)
     preflight.try_envs(graph)
-    job = Job(steps, epochs or (None if steps else 1), seed, stall_timeout=stall_timeout)
     generators = graph.the(Generator).replicas or 1
     placement = Placement(engine="auto", generators=generators, token_budget=CPU_TOKEN_BUDGET)
     threshold = gc.get_threshold()

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import structs
 
 from asyncrl.actors import Generator
-from asyncrl.actors.base import gather_or_cancel
+from asyncrl.config.evaluation import Evaluation, resolve_sampling
 from asyncrl.engines import EngineSettings, build_engine
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import read_shape
@@ -22,9 +22,10 @@ from asyncrl.pipelines.cluster.placement import require_vllm
 from asyncrl.pipelines.flags import Flags
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
-from asyncrl.scheduling.evaluation import EvalRun, Evaluation, resolve_sampling
+from asyncrl.scheduling.evaluation import EvalRun
 from asyncrl.types import Sampling
 from asyncrl.utils.event_loop import run_to_end
+from asyncrl.utils.tasks import gather_or_cancel
 
 FLAGS = """model reward reward_timeout data_config encoding prompt_column answer_column system_prompt
 prompt_template max_prompt_tokens max_new_tokens temperature seed eval_data eval_split eval_samples engine

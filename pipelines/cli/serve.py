@@ -18,8 +18,8 @@ from asyncrl.actors import Generator, Learner
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require, require_count, require_positive
 from asyncrl.models.hub import ModelShape, fingerprint_model, read_shape
+from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.cluster.placement import TURNS, Hardware, Placement, place
-from asyncrl.pipelines.runtime.actor_set import Host
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.event_loop import run_to_end
 

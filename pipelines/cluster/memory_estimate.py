@@ -1,7 +1,7 @@
 """What a learner and an engine need of a GPU. These are estimates, in bytes."""
 
 from asyncrl.actors import Learner
-from asyncrl.actors.learner import objective
+from asyncrl.config.learner import objective
 from asyncrl.errors import ConfigError
 from asyncrl.models.hub import ModelShape
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from msgspec import Struct
 
 from asyncrl.actors import Generator, Learner
-from asyncrl.actors.learner import objective
+from asyncrl.config.learner import objective
 from asyncrl.engines import MAX_ENGINES_PER_GPU, EngineSettings
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import ModelShape

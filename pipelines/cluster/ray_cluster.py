@@ -19,9 +19,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from asyncrl.actors import Broadcaster, Buffer, Learner, remote
 from asyncrl.errors import ConfigError, require
 from asyncrl.pipelines.cluster import reaper
+from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.cluster.placement import Hardware
-from asyncrl.pipelines.runtime.actor_set import ActorSpec
 
 # For every process of an embedded Ray.
 _EMBEDDED = {

@@ -3,20 +3,24 @@
 import itertools
 import math
 import sys
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Struct, structs
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
-from asyncrl.actors.base import Actor, Node, Peers, Route
 from asyncrl.actors.broadcaster import BroadcasterActor
 from asyncrl.actors.buffer import BufferActor
 from asyncrl.actors.generator import GeneratorActor
-from asyncrl.actors.learner import LearnerActor, objective
+from asyncrl.actors.learner import LearnerActor
+from asyncrl.actors.peers import Peers, Route
 from asyncrl.actors.stage import StageActor
 from asyncrl.config.graph import Graph
+from asyncrl.config.job import Job
+from asyncrl.config.learner import rewards_needed
+from asyncrl.config.node import Node
 from asyncrl.data import Source
 from asyncrl.data.sources import RowIterator, iterators_of
+from asyncrl.pipelines.cluster.host import ActorSpec, Host
 from asyncrl.pipelines.cluster.placement import Placement
 from asyncrl.scheduling.ledger import Rules
 from asyncrl.scheduling.row_sampler import SourceRows, count_rows
@@ -25,15 +29,6 @@ from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import RunFolder
 
 LeftOut = dict[str, frozenset[int]]  # rows, by the name of their source or evaluation
-
-
-class Job(Struct, frozen=True):
-    steps: int | None
-    epochs: int | None
-    seed: int
-    max_restarts: int = 0
-    stall_timeout: float = 3600
-    node_timeout: float = 0
 
 
 class Plan(Struct, frozen=True):
@@ -46,29 +41,6 @@ class Plan(Struct, frozen=True):
     @property
     def steps(self) -> int | None:
         return planned_steps(self.graph.the(Buffer), self.job, self.left_out)
-
-
-class ActorSpec(Struct, frozen=True):
-    """An actor that is yet to be made."""
-
-    node: Node
-    kind: type[Actor]
-    arguments: tuple[Any, ...]
-    gpus: float = 0
-    generator: int | None = None  # its id; one that replaces it gets another
-
-    @property
-    def replaceable(self) -> bool:
-        """Whether it owns nothing that the run could not do without."""
-        return isinstance(self.node, Generator | Map)
-
-
-class Host(Protocol):
-    """Where actors live."""
-
-    def spawn(self, spec: ActorSpec) -> Any: ...
-
-    def kill(self, actor: Any) -> None: ...
 
 
 class ActorSet:
@@ -96,6 +68,7 @@ class ActorSet:
                 r.generator: self.actors[n] for n, r in self.specs.items() if r.generator is not None
             },
             routes=[Route(edge.when, self._replicas(edge.target.node)) for edge in edges],
+            name=graph.names[self.specs[name].node],
         )
 
     def spawn_replacement(self, name: str) -> tuple[ActorSpec, Any]:
@@ -176,11 +149,6 @@ class ActorSet:
         settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
         arguments = (learner, settings, self._plan.folder, self._checkpoint, self._plan.steps)
         return ActorSpec(learner, LearnerActor, arguments, placement.learner_gpus)
-
-
-def rewards_needed(learner: Learner) -> int:
-    advantage, loss = objective(learner)
-    return 0 if "rewards" not in loss.needs else 2 if advantage.needs_group else 1
 
 
 def _source_rows(source: Source, left_out: LeftOut) -> SourceRows:

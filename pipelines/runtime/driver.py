@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from msgspec import structs
-
-from asyncrl.actors.base import PeerLost, Peers, gather_or_cancel
+from asyncrl.actors.peers import PeerLost
+from asyncrl.config.job import Job
 from asyncrl.errors import RunError
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.runtime import queue_depths, watchdog
-from asyncrl.pipelines.runtime.actor_set import ActorSet, Job
+from asyncrl.pipelines.runtime.actor_set import ActorSet
 from asyncrl.pipelines.runtime.iterator_feed import feed
+from asyncrl.utils.tasks import first_completed, gather_or_cancel
 from asyncrl.utils.terminal import escape_control_chars, uncoloured
 from asyncrl.utils.user_code import explain
 
@@ -55,7 +55,7 @@ class Driver:
         actor_set = self._actor_set
         relay = self._begin(self._relay())
         try:
-            await _first(
+            await first_completed(
                 self._play(on_ready), self._obey(stop), watchdog.watch(actor_set, self._job.stall_timeout)
             )
         finally:
@@ -79,7 +79,9 @@ class Driver:
         polls = (
             [queue_depths.poll(self._actor_set, self._progress.gauge)] if self._progress.wants_depths else []
         )
-        await _first(self._finished.wait(), *map(self._attend, self._actor_set.actors), *feeds, *polls)
+        await first_completed(
+            self._finished.wait(), *map(self._attend, self._actor_set.actors), *feeds, *polls
+        )
 
     async def _obey(self, stop: asyncio.Event) -> None:
         await stop.wait()
@@ -95,15 +97,12 @@ class Driver:
 
     async def _start(self, name: str) -> None:
         try:
-            await self._actor_set.actors[name].start(self._introduce(name))
+            await self._actor_set.actors[name].start(self._actor_set.peers(name))
         except Exception as error:
             await self._check_vitals()
             failure = _failure(name, error)
             raise Crash(failure) if isinstance(error, PeerLost) else failure from None
         self._progress.started(name)
-
-    def _introduce(self, name: str) -> Peers:
-        return structs.replace(self._actor_set.peers(name), name=queue_depths.node_name(name))
 
     async def _attend(self, name: str) -> NoReturn:
         """One part, for the whole attempt, through however many actors."""
@@ -140,7 +139,7 @@ class Driver:
             actor_set.kill(actor)
             spec, actor = actor_set.spawn_replacement(name)
             try:
-                await actor.start(self._introduce(name))
+                await actor.start(self._actor_set.peers(name))
                 break
             except Exception as error:
                 await self._check_vitals()
@@ -177,18 +176,6 @@ class Driver:
     def _begin(self, call: Awaitable[Any]) -> asyncio.Future[Any]:
         self._calls.add(future := asyncio.ensure_future(call))
         return future
-
-
-async def _first(*calls: Awaitable[Any]) -> None:
-    """Wait until one ends or raises, and cancel the others."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        next(task for task in tasks if task in done).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _failure(name: str, error: BaseException) -> RunError:

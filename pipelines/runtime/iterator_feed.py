@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from asyncrl.actors.base import PeerLost
 from asyncrl.actors.buffer import BufferActor
+from asyncrl.actors.peers import PeerLost
 from asyncrl.data import Source
 from asyncrl.data.sources import RowIterator, iterators_of
 from asyncrl.errors import RunError, require

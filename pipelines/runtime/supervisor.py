@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.actors import Buffer
+from asyncrl.config.job import Job
 from asyncrl.errors import require
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines.runtime.actor_set import ActorSet, Host, Job, Plan
+from asyncrl.pipelines.cluster.host import Host
+from asyncrl.pipelines.runtime.actor_set import ActorSet, Plan
 from asyncrl.pipelines.runtime.driver import Crash, Driver, Restarts
 from asyncrl.pipelines.runtime.iterator_feed import catch_up
 from asyncrl.storage.checkpoints import Checkpoint

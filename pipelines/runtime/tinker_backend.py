@@ -10,19 +10,20 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from asyncrl.actors import Generator, Learner
-from asyncrl.actors.base import PeerLost, gather_or_cancel
+from asyncrl.actors.peers import PeerLost
 from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
 from asyncrl.errors import RunError, one_line
+from asyncrl.pipelines.cluster.host import ActorSpec, Host
 from asyncrl.pipelines.cluster.placement import Placement
-from asyncrl.pipelines.runtime.actor_set import ActorSpec, Host
 from asyncrl.tinker_api.forward_backward import ForwardBackward
 from asyncrl.tinker_api.futures import Missing
 from asyncrl.tinker_api.gpu_lock import GpuLock, Side
 from asyncrl.tinker_api.schemas import AdamParams
 from asyncrl.tinker_api.slots import Adapter
 from asyncrl.types import Array
+from asyncrl.utils.tasks import gather_or_cancel
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from asyncrl.actors.base import PeerLost
+from asyncrl.actors.peers import PeerLost
 from asyncrl.errors import RunError
 from asyncrl.pipelines.runtime.actor_set import ActorSet
 

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from asyncrl import RunError, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.config.job import Job
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline
 from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.pipelines.pipeline import _record
-from asyncrl.pipelines.runtime.actor_set import Job, Plan
+from asyncrl.pipelines.runtime.actor_set import Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.audit import check_run
 from asyncrl.storage.run_folder import RunFolder
@@ -99,7 +100,7 @@ class Run(Progress):
         placement = place(graph.the(Generator), graph.the(Learner), 0, None, Hardware(cores=2))
         plan = Plan(
             graph,
-            Job(steps, epochs or (None if steps else 1), seed, **limits),
+            Job(steps, epochs, seed, **{"max_restarts": 0} | limits),
             placement,
             self.folder,
             left_out or {},

@@ -10,8 +10,8 @@ import torch
 
 from asyncrl import ConfigError, Evaluation, Loss, RunError
 from asyncrl.actors import Filter
+from asyncrl.config.job import Job
 from asyncrl.losses import ppo
-from asyncrl.pipelines.runtime.actor_set import Job
 from asyncrl.pipelines.runtime.supervisor import is_finished
 from asyncrl.storage import checkpoints
 from asyncrl.testing.fakes import ScriptedTrainer

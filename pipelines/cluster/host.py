@@ -1,0 +1,29 @@
+"""The interface to whatever runs actors: Ray, or this process in tests."""
+
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from asyncrl.actors import Generator, Map
+from asyncrl.actors.base import Actor
+from asyncrl.config.node import Node
+
+
+class ActorSpec(Struct, frozen=True):
+    """How to create an actor."""
+
+    node: Node
+    kind: type[Actor]
+    arguments: tuple[Any, ...]
+    gpus: float = 0
+    generator: int | None = None  # its id; one that replaces it gets another
+
+    @property
+    def replaceable(self) -> bool:
+        """Whether the run can replace it without going back to a checkpoint."""
+        return isinstance(self.node, Generator | Map)
+
+
+class Host(Protocol):
+    def spawn(self, spec: ActorSpec) -> Any: ...
+    def kill(self, actor: Any) -> None: ...
