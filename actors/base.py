@@ -4,6 +4,7 @@ import asyncio
 import gc
 
 from asyncrl.actors.peers import Peers
+from asyncrl.utils.queues import Signal
 from asyncrl.utils.stacks import stacks
 
 
@@ -11,6 +12,9 @@ class Actor:
     """Built, started, run and closed, in that order. No actor runs until all have started."""
 
     _peers: Peers
+
+    def __init__(self) -> None:
+        self._changed = Signal()
 
     async def start(self, peers: Peers) -> None:
         """Load whatever is slow to load."""
@@ -33,6 +37,7 @@ class Actor:
     async def rewire(self, peers: Peers) -> None:
         """A generator or a stage has been replaced."""
         self._peers = peers
+        self._changed.fire()
 
     async def report(self) -> tuple[str, str]:
         """For the watchdog: what this actor waits for, and its stacks."""

@@ -14,12 +14,13 @@ from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig
 from asyncrl.scheduling.state import SchedulerState, sample_line
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import Log, RunFolder
-from asyncrl.utils.queues import Depths, Signal
+from asyncrl.utils.queues import Depths
 from asyncrl.wire import Batch, Grant, GroupResult
 
 
 class BufferActor(Actor):
     def __init__(self, config: SchedulerConfig, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+        super().__init__()
         saved = SchedulerState.decode(checkpoint.scheduler_state.read_bytes()) if checkpoint else None
         evaluated = folder.evaluated(checkpoint.version) if checkpoint else []
         # Counting leases from the time keeps their ids apart from those of every earlier attempt.
@@ -31,7 +32,6 @@ class BufferActor(Actor):
         self._folder = folder
         self._rows_ahead = config.rules.groups_per_step
         self._moves = 0
-        self._changed = Signal()
         self._news: deque[News] = deque(maxlen=1000)  # a slow terminal must not slow the run
         self._writing = asyncio.Lock()
         self._began: float | None = None
@@ -52,9 +52,9 @@ class BufferActor(Actor):
             await self._write()
 
     async def close(self) -> None:
-        self._closed = True
-        if self._began is not None:  # or else the logs have not been cut back yet
+        if self._open:  # before that, the logs have not been cut back to the checkpoint
             self._scheduler.stop()
+        self._closed = True
         try:
             await self._write()
         finally:
@@ -129,7 +129,7 @@ class BufferActor(Actor):
         return self._scheduler.evaluator.pins
 
     async def save(self) -> tuple[bytes, dict[str, int]]:
-        """The desk, and the sizes of the logs, at one and the same moment."""
+        """Returns the scheduler's state and the sizes of the logs, taken at the same moment."""
         async with self._writing:
             if not self._open:
                 raise PeerLost("the buffer has closed")

@@ -3,25 +3,23 @@
 import asyncio
 
 from asyncrl.actors.base import Actor, freeze_gc
-from asyncrl.engines import Engine, EngineFactory, EngineSettings, build_engine
+from asyncrl.engines import Engine, EngineSettings, build_engine
 
 
 class EngineActor(Actor):
     _engine: Engine
 
-    def __init__(self, kind: str | EngineFactory, settings: EngineSettings) -> None:
-        self._kind, self._settings = kind, settings
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__()
+        self._settings = settings
 
     async def close(self) -> None:
         if hasattr(self, "_engine"):
             await asyncio.to_thread(self._engine.close)
 
-    async def sleep(self) -> None:
-        await self._engine.sleep()
-
-    async def wake(self) -> None:
-        await self._engine.wake()
+    async def move(self, onto_gpu: bool) -> None:
+        await (self._engine.wake() if onto_gpu else self._engine.sleep())
 
     async def _build(self) -> None:
-        self._engine = await asyncio.to_thread(build_engine, self._kind, self._settings)
+        self._engine = await asyncio.to_thread(build_engine, self._settings)
         freeze_gc()

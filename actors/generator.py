@@ -9,11 +9,10 @@ from typing import Any
 from asyncrl.actors.engine_base import EngineActor
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.router import Router
-from asyncrl.config.generator import Generator
 from asyncrl.engines import EngineSettings
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
-from asyncrl.utils.queues import Depths, Queue, Signal
+from asyncrl.utils.queues import Depths, Queue
 from asyncrl.utils.shared_file import SharedFile
 from asyncrl.utils.tasks import gather_or_cancel
 from asyncrl.weights import Device, Layout, Spool, Weights
@@ -22,15 +21,10 @@ MAX_THREADS = 4096  # made as needed: every episode may be waiting in `asyncio.t
 
 
 class GeneratorActor(EngineActor):
-    def __init__(
-        self, index: int, spec: Generator, settings: EngineSettings, envs: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, settings: EngineSettings, index: int, envs: Mapping[str, Any]) -> None:
         """`envs` has the environment of each source and evaluation."""
-        super().__init__(spec.engine, settings)
-        self._index = index
-        self._envs = envs
-        self._spec = spec
-        self._loaded = Signal()
+        super().__init__(settings)
+        self._index, self._envs = index, envs
         self._rollouts: dict[int, GroupRollout] = {}
         self._failures = Queue[Exception](1)
 
@@ -83,16 +77,16 @@ class GeneratorActor(EngineActor):
         """It waits for the engine alone, never for room in a queue."""
         async with self._own_failure(f"could not load version {weights.version}"):
             if self._settings.sleeps:
-                await self.wake()
+                await self.move(onto_gpu=True)
             paused = await self._engine.load_weights(weights)
-        self._loaded.fire()
+        self._changed.fire()
         await self._peers.buffer.announce(self._index, weights.version, paused)
 
     async def sleep_at(self, version: int) -> None:
-        """Sleep until the version after this one. This one may still be on its way, and would wake it."""
-        await self._loaded.until(lambda: self._engine.version >= version)
+        """Waits for this version first, since loading it would wake the engine. The next one does that."""
+        await self._changed.until(lambda: self._engine.version >= version)
         async with self._own_failure("could not sleep"):
-            await self.sleep()
+            await self.move(onto_gpu=False)
 
     async def fetch_and_load(self, version: int, layout: Layout) -> None:
         """Take a bucket at a time from the object store. Sampling goes on until all are here."""
@@ -116,7 +110,8 @@ class GeneratorActor(EngineActor):
 
     async def _take_leases(self) -> None:
         """Waits for a lease. A step's end, a lost group or new weights make room for one."""
-        context = RolloutContext(self._engine, self._endpoints, self._spec.limits, self._spec.timeout)
+        spec = self._settings.spec
+        context = RolloutContext(self._engine, self._endpoints, spec.limits, spec.timeout)
         await self._peers.buffer.announce(self._index, self._engine.version, 0.0)
         async with asyncio.TaskGroup() as groups:
             while True:

@@ -23,6 +23,7 @@ from asyncrl.wire import GroupResult
 
 class StageActor(Actor):
     def __init__(self, spec: Map) -> None:
+        super().__init__()
         self._spec = spec
         self._inbox = Queue[GroupResult](spec.concurrency)
         self._threads = ThreadPoolExecutor(spec.concurrency, spec.label)

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 class TinkerEngineActor(EngineActor):
     async def begin(self) -> tuple[int, int]:
-        """Gives the engine's context length, and the size of its vocabulary."""
+        """Returns the engine's context length, and the size of its vocabulary."""
         await self._build()
         self._slots = Slots(self._engine, self._settings.slots)
         self._tasks: dict[int, asyncio.Task[Any] | None] = {}
@@ -66,7 +66,7 @@ class TinkerTrainerActor(TrainerActor["MultiLoraTrainer"]):
     """Every rank is given the same calls, in the same order."""
 
     async def begin(self, leader: "TinkerTrainerActor") -> dict[str, list[str]]:
-        """Gives the names of the layers that can be adapted."""
+        """Returns the names of the layers that can be adapted."""
         await self._build(_multi_lora_trainer, leader)
         return self._trainer.layer_names()
 
@@ -106,8 +106,6 @@ class TinkerTrainerActor(TrainerActor["MultiLoraTrainer"]):
 
 
 def _multi_lora_trainer(settings: TrainerSettings) -> "MultiLoraTrainer":
-    from asyncrl.training.multi_lora import (
-        MultiLoraTrainer,  # the driver reads this module, and needs no torch
-    )
+    from asyncrl.training.multi_lora import MultiLoraTrainer  # late: the driver must not import torch
 
     return MultiLoraTrainer(settings)

@@ -19,6 +19,7 @@ class TrainerActor(Actor, Generic[TrainerT]):
     _trainer: TrainerT
 
     def __init__(self, settings: TrainerSettings) -> None:
+        super().__init__()
         self._settings = settings
         self._thread = ThreadPoolExecutor(1, "trainer")  # one thread, so two collectives never interleave
         self._computing = 0
@@ -26,9 +27,8 @@ class TrainerActor(Actor, Generic[TrainerT]):
             from asyncrl.actors.remote import node_address
 
             host = node_address()
-            listener = socket.create_server(
-                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, 0), family=family)
             self._rendezvous = Rendezvous(host, listener.getsockname()[1], listener.detach())
 
     async def close(self) -> None:
@@ -38,18 +38,14 @@ class TrainerActor(Actor, Generic[TrainerT]):
     async def rendezvous(self) -> Rendezvous:
         return structs.replace(self._rendezvous, socket=None)
 
-    async def offload(self) -> None:
-        await self._compute(self._trainer.offload)
-
-    async def restore(self) -> None:
-        await self._compute(self._trainer.restore)
+    async def move(self, onto_gpu: bool) -> None:
+        await self._compute(self._trainer.restore if onto_gpu else self._trainer.offload)
 
     async def _build(self, factory: Callable[[TrainerSettings], TrainerT], leader: Any) -> None:
         if self._settings.rank != 0:
             self._rendezvous = await leader.rendezvous()
-        self._trainer = await self._compute(
-            factory, structs.replace(self._settings, rendezvous=self._rendezvous)
-        )
+        settings = structs.replace(self._settings, rendezvous=self._rendezvous)
+        self._trainer = await self._compute(factory, settings)
         freeze_gc()
 
     async def _compute(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -1,19 +1,16 @@
 """A checked graph, put on Ray and driven to its end."""
 
-import asyncio
 import math
-import os
 import signal
-import threading
 import time
 from contextlib import ExitStack
 from typing import Any
 
-from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
+import msgspec
+
+from asyncrl.actors import Buffer, Generator, Learner, Map
 from asyncrl.config.graph import Graph
 from asyncrl.config.job import Job
-from asyncrl.config.serialize import describe
-from asyncrl.errors import require
 from asyncrl.models.hub import ModelShape
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster import ray_cluster
@@ -23,6 +20,7 @@ from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.event_loop import run_to_end
+from asyncrl.utils.signals import on_stop_signal
 
 USUAL_PROMPT = 512  # tokens
 
@@ -46,10 +44,9 @@ def launch(
     ):
         progress.phase("finding room for the models")
         placement = _await_room(graph, shape, job.node_timeout if can_grow else 0, progress)
-        _check_transport(graph.the(Broadcaster), placement)
         learner = graph.the(Learner)
         progress.say(f"starting {learner.model}: {placement.summary(learner.ranks)}")
-        record["settings"]["placement"] = describe(placement)
+        record["settings"]["placement"] = msgspec.to_builtins(placement)
         if placement.takes_turns:
             record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0
         host = held.enter_context(
@@ -93,30 +90,14 @@ def _await_room(graph: Graph, shape: ModelShape | None, seconds: float, progress
 
 
 async def _until_signalled(supervisor: Supervisor, progress: Progress) -> int | None:
-    """The first Ctrl-C or SIGTERM has the run save and end. A second ends the process, and Ray with it."""
-    loop = asyncio.get_running_loop()
+    """Returns the signal that stopped the run, if one did."""
     received: list[int] = []
 
-    def handle(number: int, _frame: object) -> None:
-        if received:
-            os._exit(128 + number)
+    def stop(number: int) -> None:
         received.append(number)
-        loop.call_soon_threadsafe(progress.warn, "saving and stopping; press Ctrl-C again to quit at once")
-        loop.call_soon_threadsafe(supervisor.stop.set)
+        progress.warn("saving and stopping; press Ctrl-C again to quit at once")
+        supervisor.stop.set()
 
-    with ExitStack() as handlers:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                handlers.callback(signal.signal, number, signal.signal(number, handle))
+    with on_stop_signal(stop):
         await supervisor.run()
     return received[0] if received else None
-
-
-def _check_transport(broadcaster: Broadcaster, placement: Placement) -> None:
-    by_host = broadcaster.transport in ("auto", "object_store")
-    require(by_host or not placement.takes_turns, "while they take turns, weights go by the object store")
-    shared = 0 < placement.learner_gpus < 1
-    require(broadcaster.transport != "ipc" or shared, "the transport 'ipc' needs all models on one GPU")
-    require(
-        broadcaster.transport != "collective" or not shared, "the transport 'collective' needs separate GPUs"
-    )

@@ -19,6 +19,7 @@ from asyncrl.pipelines.cluster.placement import require_vllm
 from asyncrl.pipelines.runtime.actor_set import LeftOut, planned_steps
 from asyncrl.types import Row, Sampling
 from asyncrl.utils.event_loop import run_to_end
+from asyncrl.weights.transport import resolve_transport
 
 TRIAL_ROWS = 4
 
@@ -47,9 +48,7 @@ def check_job(graph: Graph, job: Job) -> None:
         learner.updates_per_batch <= buffer.groups_per_step,
         f"a batch of {buffer.groups_per_step} groups cannot make {learner.updates_per_batch} updates",
     )
-    transport = graph.the(Broadcaster).transport
-    valid = not learner.lora or transport in ("auto", "object_store")
-    require(valid, f"an adapter travels through the object store, not by {transport!r}")
+    resolve_transport(graph.the(Broadcaster).transport, learner.lora)
 
 
 def check_model(graph: Graph) -> ModelShape | None:

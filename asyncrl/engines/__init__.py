@@ -1,32 +1,33 @@
 """The protocol that every engine follows."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 from msgspec import Struct
 
+from asyncrl.config.generator import Generator
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError
 from asyncrl.models.chat import Chat
 from asyncrl.types import Array, Finish, Sampling, Spans
 from asyncrl.weights import Device, Weights
 
-MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more only take turns
+MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more engines add nothing
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
-    model: str
+    """The user's settings, with `engine` resolved, and what follows from the learner and the placement."""
+
+    spec: Generator
     dtype: str = "auto"
     gpu: bool = False
     threads: int | None = None
-    cache_bytes: int | None = None  # for the KV cache, on a GPU that is shared
-    lora: Lora | None = None  # then versions are adapters, and version 0 is one that changes nothing
-    adapter: str | None = None  # the folder of an adapter to sample from, which never changes
-    slots: int = 0  # for adapters that come and go, in place of `lora`
-    slot_rank: int = 0  # the highest that one of them may have
+    cache_bytes: int | None = None  # for the KV cache, on a shared GPU
+    lora: Lora | None = None  # then each version is an adapter, and version 0 is all zeros
+    adapter: str | None = None  # the folder of a fixed adapter to sample from
+    slots: int = 0  # for the server's adapters, in place of `lora`
+    slot_rank: int = 0  # the highest rank that those may have
     sleeps: bool = False
-    options: dict[str, Any] = {}
-    template_options: dict[str, Any] = {}
 
 
 class Request(Struct, eq=False):
@@ -76,7 +77,7 @@ class Engine(Protocol):
         """
 
     async def sleep(self) -> None:
-        """Finish the requests in flight, and give the GPU's memory back. New requests wait."""
+        """Finish the requests in flight, and free the GPU's memory. New requests wait."""
 
     async def wake(self) -> None:
         """With the weights and adapters that it had. It does nothing to an engine that is awake."""
@@ -84,11 +85,9 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-EngineFactory = Callable[[EngineSettings], Engine]
-
-
-def build_engine(kind: str | EngineFactory, settings: EngineSettings) -> Engine:
+def build_engine(settings: EngineSettings) -> Engine:
     """Blocks while the model loads. Imports are late, because each costs seconds."""
+    kind = settings.spec.engine
     if kind == "vllm":
         from asyncrl.engines.vllm import VllmEngine
 
@@ -97,7 +96,7 @@ def build_engine(kind: str | EngineFactory, settings: EngineSettings) -> Engine:
         from asyncrl.engines.transformers import TransformersEngine
 
         return TransformersEngine(settings)
-    engine = kind(settings)
+    engine: Engine = kind(settings)
     if settings.lora and not getattr(engine, "supports_lora", False):
         raise ConfigError(f"the engine {type(engine).__name__} does not support LoRA; train without it")
     return engine

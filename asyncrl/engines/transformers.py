@@ -36,15 +36,15 @@ class TransformersEngine:
     supports_lora = True
 
     def __init__(self, settings: EngineSettings) -> None:
-        options = dict(settings.options)
+        options = dict(settings.spec.options)
         self._capacity = options.pop("max_num_seqs", 96)
         self._home = device = loading.claim_device(settings.gpu, settings.threads)
         dtype = loading.compute_dtype(settings.dtype, device)
-        self._model = loading.load_model(settings.model, dtype, options).to(device).requires_grad_(False)
+        self._model = loading.load_model(settings.spec.model, dtype, options).to(device).requires_grad_(False)
         self._weights = _changing_weights(self._model, settings)
-        tokenizer = load_tokenizer(settings.model, options)
+        tokenizer = load_tokenizer(settings.spec.model, options)
 
-        self.chat = Chat(tokenizer, settings.template_options)
+        self.chat = Chat(tokenizer, settings.spec.template_options)
         self.device = loading.locate(device)
         self.context_length: int = self._model.config.max_position_embeddings
         self.vocab_size: int = self._model.config.vocab_size

@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
@@ -54,18 +54,26 @@ class VllmEngine:
     supports_lora = True
 
     def __init__(self, settings: EngineSettings) -> None:
-        arguments = _arguments(settings)
-        self._adapter = _Adapter(settings, arguments) if settings.lora or settings.adapter else None
-        self._shapes = (
-            self._adapter.shapes if self._adapter else {} if settings.slots else _full_shapes(settings)
-        )
-        if settings.slots:
-            _enable_lora(arguments, settings.slot_rank, settings.slots)
-            # Not the head: there, vLLM's CPU kernels cannot score a prompt beside another request.
-            arguments.lora_target_modules = adaptable_layers(
-                loading.skeleton(settings.model, torch.float32, settings.options)
-            )
-        self.chat = Chat(load_tokenizer(settings.model, settings.options), settings.template_options)
+        spec, arguments = settings.spec, _arguments(settings)
+        # A pipeline's adapter is slot 0. Each version replaces it there, so requests in flight move on to it.
+        self._live_slot = 0 if settings.lora or settings.adapter else None
+        self._fixed_adapter = settings.adapter
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of the tensors that a version replaces
+        if settings.adapter:
+            _enable_lora(arguments, read_adapter_config(settings.adapter)["r"], slots=1)
+        else:
+            model = loading.skeleton(spec.model, torch.float32, spec.options)
+            if settings.lora:
+                self._lora_config = attach_lora(model, settings.lora, torch.float32)
+                self._shapes = loading.shapes(lora_tensors(model))
+                _enable_lora(arguments, settings.lora.rank, slots=1)
+            elif settings.slots:
+                _enable_lora(arguments, settings.slot_rank, settings.slots)
+                # Not the head: there, vLLM's CPU kernels cannot score a prompt beside another request.
+                arguments.lora_target_modules = adaptable_layers(model)
+            else:
+                self._shapes = _full_shapes(model)
+        self.chat = Chat(load_tokenizer(spec.model, spec.options), spec.template_options)
         self._llm = AsyncLLM.from_engine_args(arguments)
         gpu = loading.locate(torch.device("cuda", 0)).gpu if settings.gpu else None
         self.device = Device(gpu, workers=self._llm.vllm_config.parallel_config.world_size)
@@ -79,7 +87,7 @@ class VllmEngine:
         self._drain = Drain()
         self._loads: Counter[int | None] = Counter()  # of each slot
         self._broken: BaseException | None = None
-        self._adapting = self._adapter is not None  # until it holds version 0's adapter
+        self._adapting = self._live_slot is not None  # until it holds version 0's adapter
 
     async def run(self) -> None:
         """Polls: vLLM has no event for its death, and never answers a weight update that it died in."""
@@ -111,8 +119,8 @@ class VllmEngine:
                 raise ValueError(f"version {weights.version} is not newer than {self.version}")
             try:
                 # vLLM runs one call between two decode steps, so there is nothing to pause and resume.
-                if self._adapter:
-                    seconds = [await self._adapter.load(self._llm, weights)]
+                if self._live_slot is not None:
+                    seconds = [await self._load_live_adapter(receive(weights, torch.device("cpu")))]
                 else:
                     encoded = msgspec.json.encode(weights).decode()
                     seconds = await self._llm.collective_rpc("asyncrl_load", args=(encoded,))
@@ -124,10 +132,8 @@ class VllmEngine:
         return max(seconds)
 
     async def load_adapter(self, slot: int, folder: str) -> None:
-        # Always in place: after a removal, vLLM could move an adapter to the gap under a running batch.
         async with self._drain.passing():
-            await self._llm.add_lora(LoRARequest(f"slot-{slot}", slot + 1, folder, load_inplace=True))
-            self._loads[slot] += 1
+            await self._fill_slot(slot, folder)
 
     async def sleep(self) -> None:
         await self._drain.close()
@@ -141,6 +147,19 @@ class VllmEngine:
 
     def close(self) -> None:
         self._llm.shutdown()
+
+    async def _fill_slot(self, slot: int, folder: str) -> float:
+        """Always in place: after a removal, vLLM could move an adapter into the gap under a running batch."""
+        began = time.monotonic()
+        await self._llm.add_lora(LoRARequest(f"slot-{slot}", slot + 1, folder, load_inplace=True))
+        self._loads[slot] += 1
+        return time.monotonic() - began
+
+    async def _load_live_adapter(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> float:
+        """vLLM reads adapters only from a folder."""
+        with tempfile.TemporaryDirectory(prefix="asyncrl-adapter-") as folder:
+            await asyncio.to_thread(lambda: write_adapter(Path(folder), self._lora_config, dict(tensors)))
+            return await self._fill_slot(0, folder)
 
     async def _sample(self, request: Request) -> Sample:
         await self._admit()
@@ -174,21 +193,22 @@ class VllmEngine:
         it. But it is read in order: all that follows the first token of a new request is new.
         """
         async with self._update:
-            if self._adapter and self._adapting:
-                await self._adapter.load(self._llm, None)
-                self._adapting = False
+            if self._fixed_adapter:
+                await self._fill_slot(0, self._fixed_adapter)
+            elif self._adapting:
+                await self._load_live_adapter((name, torch.zeros(s)) for name, s in self._shapes.items())
+            self._adapting = False
         self._changed.fire()
         while True:
             await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
             await self.sample(Request((0,), Sampling(max_new_tokens=1), seed=0))
 
     def _generate(self, tokens: Sequence[int], parameters: SamplingParams, slot: int | None) -> Any:
+        slot = self._live_slot if slot is None else slot
         # The salt keeps a request away from prefixes that older weights computed.
         salt = f"v{self.version}.{self._loads[slot]}"
         prompt = {"type": "token", "prompt_token_ids": list(tokens), "cache_salt": salt}
-        adapter = self._adapter and self._adapter.request
-        if slot is not None:
-            adapter = LoRARequest(f"slot-{slot}", slot + 1, _LOADED)
+        adapter = None if slot is None else LoRARequest(f"slot-{slot}", slot + 1, _LOADED)
         return self._llm.generate(prompt, parameters, next(self._ids), lora_request=adapter)
 
     async def _admit(self) -> None:
@@ -199,32 +219,6 @@ class VllmEngine:
     def _break(self, error: BaseException) -> None:
         self._broken = self._broken or error
         self._changed.fire()
-
-
-class _Adapter:
-    """The live adapter has one id, and each version takes its place, so requests in flight move on to it."""
-
-    def __init__(self, settings: EngineSettings, arguments: AsyncEngineArgs) -> None:
-        self._fixed, self.shapes = settings.adapter, {}
-        if settings.lora:
-            model = loading.skeleton(settings.model, torch.float32, settings.options)
-            self._config = attach_lora(model, settings.lora, torch.float32)
-            self.shapes, rank = loading.shapes(lora_tensors(model)), settings.lora.rank
-        else:
-            rank = read_adapter_config(settings.adapter or "")["r"]
-        _enable_lora(arguments, rank, slots=1)
-        self.request = LoRARequest("live", 1, _LOADED)
-
-    async def load(self, llm: AsyncLLM, weights: Weights | None) -> float:
-        """With no weights, version 0. vLLM reads adapters only from a folder, which goes once it has."""
-        with tempfile.TemporaryDirectory(prefix="asyncrl-adapter-") as folder:
-            if not self._fixed:
-                zeros = ((name, torch.zeros(shape)) for name, shape in self.shapes.items())
-                tensors = receive(weights, torch.device("cpu")) if weights else zeros
-                await asyncio.to_thread(lambda: write_adapter(Path(folder), self._config, dict(tensors)))
-            began = time.monotonic()
-            await llm.add_lora(LoRARequest("live", 1, self._fixed or folder, load_inplace=True))
-            return time.monotonic() - began
 
 
 def _enable_lora(arguments: AsyncEngineArgs, rank: int, slots: int) -> None:
@@ -240,8 +234,7 @@ def _enable_lora(arguments: AsyncEngineArgs, rank: int, slots: int) -> None:
         )
 
 
-def _full_shapes(settings: EngineSettings) -> dict[str, tuple[int, ...]]:
-    model = loading.skeleton(settings.model, torch.float32, settings.options)
+def _full_shapes(model: Any) -> dict[str, tuple[int, ...]]:
     shapes = loading.parameter_shapes(model)
     known = model.config.model_type in EXPERTS_BY_NAME or not any(".experts." in name for name in shapes)
     require(known, f"asyncrl cannot send the experts of {type(model).__name__} to vLLM; train it with LoRA")
@@ -257,12 +250,12 @@ def _arguments(settings: EngineSettings) -> AsyncEngineArgs:
         chosen |= {"max_model_len": -1, "max_num_seqs": 512, "enable_sleep_mode": settings.sleeps}
     else:
         chosen["enforce_eager"] = True
-    if settings.cache_bytes and "gpu_memory_utilization" not in settings.options:
-        # Profiling free memory goes wrong while neighbours start. The fraction is then only a check.
+    if settings.cache_bytes and "gpu_memory_utilization" not in settings.spec.options:
+        # Profiling free memory goes wrong while other engines start. The fraction is then only a check.
         chosen |= {"kv_cache_memory_bytes": settings.cache_bytes, "gpu_memory_utilization": 0.01}
     return AsyncEngineArgs(
-        **chosen | settings.options,
-        model=settings.model,
+        **chosen | settings.spec.options,
+        model=settings.spec.model,
         dtype=str(loading.compute_dtype(settings.dtype, device)).removeprefix("torch."),
         generation_config="vllm",
         logprobs_mode="processed_logprobs",

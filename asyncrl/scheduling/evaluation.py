@@ -97,6 +97,10 @@ class EvalPins(Struct, frozen=True):
     version: int | None = None
     generators: frozenset[int] = frozenset()
 
+    def version_for(self, generator: int, newest: int) -> int:
+        """The version that this generator should hold."""
+        return (self.version or 0) if generator in self.generators else newest
+
 
 class Evaluator:
     """Which evaluations are under way, and on which generators. Only one version is evaluated at a time."""

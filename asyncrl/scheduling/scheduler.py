@@ -1,6 +1,6 @@
-"""The buffer's decisions: who gets which lease, what a result means, and what is written down.
+"""The buffer's decisions: who gets which lease, what a result means, and what is logged.
 
-Like the ledger that it keeps, the desk has no I/O. It is told the time.
+Like the ledger, the scheduler has no I/O. Callers pass the current time, so tests need no clock.
 """
 
 import copy
@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from asyncrl.config.evaluation import Evaluation
+from asyncrl.config.buffer import Buffer
+from asyncrl.config.job import Job
 from asyncrl.scheduling.evaluation import EvalRun, Evaluator
 from asyncrl.scheduling.health import Health
 from asyncrl.scheduling.ledger import Ledger, Rules, Settled
@@ -20,28 +21,21 @@ from asyncrl.scheduling.metrics import Counts, StepMetrics, StepTimes, by_source
 from asyncrl.scheduling.row_sampler import RowSampler, SourceRows
 from asyncrl.scheduling.state import LeaseState, SavedGroup, SchedulerState, group_line
 from asyncrl.storage.run_folder import Log
-from asyncrl.types import Lease, Sampling, is_valid
+from asyncrl.types import Lease, is_valid
 from asyncrl.utils.queues import Depths
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.wire import Batch, Grant, GroupResult, TrajectorySummary
 
 
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
-    """What a run is to do."""
+    """The user's settings, and what the driver has resolved."""
 
+    spec: Buffer  # its rows are in `sources`
+    job: Job
     sources: Sequence[SourceRows]
-    shuffle: bool
-    epochs: int | None
-    seed: int
     rules: Rules
-    group_size: int
-    sampling: Sampling
-    evaluations: Sequence[Evaluation]
     left_out: dict[str, frozenset[int]]
     rewards_needed: int  # valid ones, for a group to train
-    filter_flat: bool
-    patience: int
-    max_error_rate: float
     generators: int
 
     @property
@@ -69,9 +63,11 @@ class Scheduler:
     ) -> None:
         """`evaluated` has the name and version of each evaluation that is in the log."""
         self.lines: list[tuple[Log, dict[str, Any]]] = []
-        self.health = Health(config.patience, config.max_error_rate, window=max(32, 2 * config.most_open))
-        self.row_sampler = RowSampler(config.sources, config.epochs, config.seed if config.shuffle else None)
-        self.evaluator = Evaluator(config.evaluations, config.rules.retries, config.left_out, evaluated)
+        spec, job = config.spec, config.job
+        patience = spec.patience or max(100, 10 * spec.groups_per_step)
+        self.health = Health(patience, spec.max_error_rate, window=max(32, 2 * config.most_open))
+        self.row_sampler = RowSampler(config.sources, job.epochs, job.seed if spec.shuffle else None)
+        self.evaluator = Evaluator(spec.evaluations, spec.retries, config.left_out, evaluated)
         self._config = config
         self._ledger = Ledger(self.row_sampler, config.rules, saved.ledger if saved else None, first_id)
         self._generators = {number: _Generator(self._ledger.version) for number in range(config.generators)}
@@ -251,9 +247,8 @@ class Scheduler:
         return "weights" if not running and any(map(self._is_behind, self._generators)) else "groups"
 
     def _is_behind(self, generator: int) -> bool:
-        pins = self.evaluator.pins
-        due = pins.version if generator in pins.generators else self._ledger.version
-        return self._generators[generator].version < (due or 0)
+        due = self.evaluator.pins.version_for(generator, self._ledger.version)
+        return self._generators[generator].version < due
 
     @property
     def _free(self) -> int:
@@ -266,7 +261,7 @@ class Scheduler:
         holder.cancelled.append(leased.lease.id)
 
     def _has_room(self, holder: _Generator, groups: int, sharers: int) -> bool:
-        return holder.episodes < self._config.group_size * math.ceil(groups / sharers)
+        return holder.episodes < self._config.spec.group_size * math.ceil(groups / sharers)
 
     def _lease_training(self, generator: int, now: float) -> LeaseState | None:
         holder, config = self._generators[generator], self._config
@@ -281,9 +276,9 @@ class Scheduler:
             epoch=ticket.row.epoch,
             index=ticket.row.number,
             row=self.row_sampler.rows[ticket.row.source][ticket.row.number],
-            group_size=config.group_size,
-            sampling=config.sampling,
-            seed=derive_seed(config.seed, *ticket.row, ticket.attempt),
+            group_size=config.spec.group_size,
+            sampling=config.spec.sampling,
+            seed=derive_seed(config.job.seed, *ticket.row, ticket.attempt),
             deadline=ticket.deadline,
         )
         return LeaseState(lease, generator, now, retried=ticket.attempt > 0)
@@ -294,7 +289,9 @@ class Scheduler:
             return None
         for eval_run in self.evaluator.runs:
             if eval_run.version == holder.version and (number := eval_run.next_row()) is not None:
-                lease = eval_run.lease(next(self._evaluation_ids), number, config.seed, config.sampling)
+                lease = eval_run.lease(
+                    next(self._evaluation_ids), number, config.job.seed, config.spec.sampling
+                )
                 return LeaseState(lease, generator, now, eval_run)
         return None
 
@@ -307,7 +304,9 @@ class Scheduler:
             cause = result.reason or "Does the environment or a stage give rewards?"
             result = result.ended("failed", f"{reason}. {cause}")
         elif (
-            result.verdict == "finished" and self._config.filter_flat and len({t.reward for t in usable}) == 1
+            result.verdict == "finished"
+            and self._config.spec.filter_flat
+            and len({t.reward for t in usable}) == 1
         ):
             result = result.ended("filtered", "its rewards have no variance")
         leased.result = result

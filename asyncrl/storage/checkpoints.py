@@ -1,6 +1,5 @@
 """Checkpoints on disk. One is written under another name, and a single rename commits all of it."""
 
-import os
 import shutil
 import zlib
 from collections.abc import Callable
@@ -10,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from asyncrl.errors import ConfigError, require
+from asyncrl.storage import atomic
 
 FORMAT = 1
 
@@ -57,14 +57,10 @@ class Checkpoints:
         files = {path.relative_to(draft.path).as_posix(): _digest(path) for path in paths}
         manifest = draft.path / "manifest.json"
         manifest.write_bytes(msgspec.json.encode(_Manifest(FORMAT, draft.version, draft.logs, files)))
-        for path in (*paths, manifest, draft.trainer, draft.path):
-            sync(path)
-
         for version, path in self._committed():
             if version >= draft.version:  # found damaged, or the run would have resumed from it
                 self._remove(path)
-        draft.path.rename(self.path / f"step-{draft.version:06}")
-        sync(self.path)
+        atomic.commit(draft.path, self.path / f"step-{draft.version:06}")
         for _, path in self._committed()[keep:]:
             self._remove(path)
 
@@ -92,15 +88,6 @@ class Checkpoints:
         """Renamed first, so that a kill leaves no half of it under its name."""
         shutil.rmtree(trash := self.path / "trash", ignore_errors=True)
         shutil.rmtree(path.rename(trash))
-
-
-def sync(path: Path) -> None:
-    """See that a file, or a folder's list of names, has reached the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _verify(path: Path) -> Checkpoint:

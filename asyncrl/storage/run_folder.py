@@ -14,7 +14,8 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from asyncrl.errors import ConfigError, RunError, require
-from asyncrl.storage.checkpoints import Checkpoint, Checkpoints, sync
+from asyncrl.storage import atomic
+from asyncrl.storage.checkpoints import Checkpoint, Checkpoints
 
 FORMAT = 1
 
@@ -128,8 +129,7 @@ class RunFolder:
 
     def mark(self) -> dict[str, int]:
         """Flush the logs to the disk, and give their sizes, for a checkpoint."""
-        for log in get_args(Log):
-            sync(self._log(log))
+        atomic.sync(*map(self._log, get_args(Log)))
         return {log: self._log(log).stat().st_size for log in get_args(Log)}
 
     def evaluated(self, version: int) -> list[tuple[str, int]]:
@@ -158,7 +158,4 @@ class RunFolder:
         return self.path / f"{log}.jsonl"
 
     def _write_record(self, record: Mapping[str, Any]) -> None:
-        draft = self.path / "run.json.draft"
-        draft.write_text(json.dumps(record, indent=2))
-        sync(draft)
-        draft.replace(self.path / "run.json")
+        atomic.write_text(self.path / "run.json", json.dumps(record, indent=2))

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from asyncrl.actors import Generator, Learner
+from asyncrl.actors import Generator
 from asyncrl.config.job import Job
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.errors import require
@@ -26,6 +26,7 @@ from asyncrl.storage.audit import check_run
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.testing.fakes import Bytes, ScriptedEngine, ScriptedTrainer
 from asyncrl.testing.local_host import LocalActor
+from asyncrl.training import TrainerSettings
 from asyncrl.utils.event_loop import run_to_end
 
 Replies = Sequence[str] | Callable[[list[dict[str, str]]], str]
@@ -85,11 +86,11 @@ class _Host:
         actor.die()
 
     def _without_model(self, argument: Any) -> Any:
-        if isinstance(argument, Generator):
-            return structs.replace(argument, engine=self._engine)
-        return (
-            structs.replace(argument, trainer=ScriptedTrainer) if isinstance(argument, Learner) else argument
-        )
+        if isinstance(argument, EngineSettings):
+            return structs.replace(argument, spec=structs.replace(argument.spec, engine=self._engine))
+        if isinstance(argument, TrainerSettings):
+            return structs.replace(argument, spec=structs.replace(argument.spec, trainer=ScriptedTrainer))
+        return argument
 
 
 class _Transcript(Bytes):

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require
-from asyncrl.storage.checkpoints import sync
+from asyncrl.storage import atomic
 from asyncrl.tinker_api.futures import Missing
 
 FORMAT = 1
@@ -22,9 +22,8 @@ SCRATCH = ".asyncrl-scratch"  # it is emptied, so no folder of the user's may ha
 Kind = Literal["weights", "sampler_weights"]
 
 _MODEL = r"[0-9a-f]{32}:train:[0-9]{1,18}"
-_NAME = r"\w[\w.=+-]{0,127}"
+_NAME = r"\w[\w.=+-]{0,127}"  # never ~ first, which `atomic` uses
 _PATH = re.compile(rf"tinker://({_MODEL})/(weights|sampler_weights)/({_NAME})", re.ASCII)
-_REPLACED = "~"  # no name starts with it
 
 
 class CheckpointManifest(Struct, frozen=True, kw_only=True):
@@ -55,11 +54,7 @@ class Store:
         self._root, self._scratch = root, root / SCRATCH
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir(parents=True)
-        for old in root.glob(f"*_train_*/*/{_REPLACED}*"):  # a kill in the middle of an overwrite
-            if (place := old.with_name(old.name[1:])).exists():
-                shutil.rmtree(old)
-            else:
-                old.rename(place)
+        atomic.recover(root, "*_train_*/*")
 
     def draft(self) -> Path:
         """An empty folder, which the next start removes."""
@@ -74,17 +69,10 @@ class Store:
 
     def commit(self, draft: Path, saved: CheckpointManifest) -> None:
         (draft / MANIFEST).write_bytes(msgspec.json.encode(saved))
-        for path in (*draft.rglob("*"), draft):
-            sync(path)
         folder = self.folder(saved.path)
         folder.parent.mkdir(parents=True, exist_ok=True)
-        old = folder.with_name(_REPLACED + folder.name)
-        if folder.exists():
-            folder.rename(old)
-        draft.rename(folder)
-        for path in folder.parents[0], folder.parents[1], self._root:
-            sync(path)
-        shutil.rmtree(old, ignore_errors=True)
+        atomic.commit(draft, folder)
+        atomic.sync(folder.parents[1], self._root)
 
     def read(self, path: str) -> CheckpointManifest:
         try:

@@ -1,11 +1,11 @@
 """The protocol of one learner rank. Every rank makes the same calls, in the same order."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol, cast
 
 from msgspec import Struct
 
-from asyncrl.config.lora import Lora
+from asyncrl.config.learner import Learner
 from asyncrl.losses import Loss
 from asyncrl.training.metrics import Totals
 from asyncrl.training.packing import Pack
@@ -25,24 +25,17 @@ class Rendezvous(Struct, frozen=True):
 
 
 class TrainerSettings(Struct, frozen=True, kw_only=True):
-    model: str
+    """The user's settings, and what placement has resolved for one rank."""
+
+    spec: Learner
     rendezvous: Rendezvous = Rendezvous("127.0.0.1", 0)
     rank: int = 0
-    ranks: int = 1
     seed: int = 0
-    dtype: str = "auto"
     gpu: bool = False
     threads: int | None = None
-    betas: tuple[float, float] = (0.9, 0.99)
-    weight_decay: float = 0.0
     token_budget: int = 1024
-    compile: bool | None = None  # None: wherever flash attention runs
-    reference: bool = False  # keep a frozen copy of the starting model
-    lora: Lora | None = None
-    recompute: bool = False  # activation checkpointing
-    offload: bool = False  # of the optimizer's moments
+    activation_checkpointing: bool = False
     takes_turns: bool = False  # with an engine, on one GPU
-    options: dict[str, Any] = {}
 
 
 class Trainer(Protocol):
@@ -67,7 +60,7 @@ class Trainer(Protocol):
         """A copy of the weights for the engines, on rank 0."""
 
     def offload(self) -> None:
-        """Give the GPU's memory back. Until it is restored, it can still save and export."""
+        """Frees the GPU's memory. Until it is restored, it can still save and export."""
 
     def restore(self) -> None: ...
 
@@ -85,13 +78,10 @@ class Trainer(Protocol):
     def close(self) -> None: ...
 
 
-TrainerFactory = Callable[[TrainerSettings], Trainer]
-
-
-def build_trainer(factory: TrainerFactory | None, settings: TrainerSettings) -> Trainer:
+def build_trainer(settings: TrainerSettings) -> Trainer:
     """Blocks while the model loads."""
-    if factory is not None:
-        return factory(settings)
+    if settings.spec.trainer:
+        return cast(Trainer, settings.spec.trainer(settings))
     from asyncrl.training.fsdp import FsdpTrainer
 
     return FsdpTrainer(settings)

@@ -12,6 +12,7 @@ from torch import Tensor
 from asyncrl.models import loading
 from asyncrl.models.chat import load_tokenizer
 from asyncrl.models.lora import lora_tensors, merge_lora, write_adapter
+from asyncrl.storage import atomic
 from asyncrl.training import TrainerSettings
 
 
@@ -20,7 +21,7 @@ def export(
     logprob_model: Any, settings: TrainerSettings, gather: Callable[[Tensor], Tensor], folder: Path
 ) -> None:
     """Every rank calls it, and rank 0 writes."""
-    model, lora = logprob_model.model, settings.lora
+    model, lora = logprob_model.model, settings.spec.lora
     adapter, state = {name: gather(each).cpu() for name, each in lora_tensors(model).items()}, {}
     for name, parameter in model.named_parameters() if not lora or lora.merge else ():
         if ".lora_" not in name:
@@ -33,12 +34,11 @@ def export(
 
     shutil.rmtree(partial := folder.with_name(f"{folder.name}.partial"), ignore_errors=True)
     if state:
-        plain = loading.skeleton(copy.deepcopy(model.config), torch.float32, settings.options)
+        plain = loading.skeleton(copy.deepcopy(model.config), torch.float32, settings.spec.options)
         plain.save_pretrained(partial, state_dict=state)
         # `save_pretrained` refuses many published generation configs, so that file is written apart.
         model.generation_config.to_json_file(partial / "generation_config.json")
     else:
         write_adapter(partial, logprob_model.adapter_config, adapter)
-    load_tokenizer(settings.model, settings.options).save_pretrained(partial)
-    shutil.rmtree(folder, ignore_errors=True)  # of a run that has since been taken further
-    partial.rename(folder)
+    load_tokenizer(settings.spec.model, settings.spec.options).save_pretrained(partial)
+    atomic.commit(partial, folder)

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from asyncrl.config.learner import needs_reference
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.models import loading
 from asyncrl.models.lora import lora_disabled, lora_tensors
@@ -27,6 +28,7 @@ from asyncrl.training.packing import Datum, Pack, pack_for_ranks
 from asyncrl.training.sharding import load_sharded
 from asyncrl.types import Array
 from asyncrl.weights.snapshot import Snapshot, plan_layout
+from asyncrl.weights.transport import needs_cpu_copy
 
 TIMEOUT = timedelta(minutes=30)
 
@@ -34,21 +36,22 @@ TIMEOUT = timedelta(minutes=30)
 class FsdpTrainer:
     def __init__(self, settings: TrainerSettings) -> None:
         self._settings = settings
+        self._spec = spec = settings.spec
         self._device = device = loading.claim_device(settings.gpu, settings.threads)
-        dtype = loading.compute_dtype(settings.dtype, device)
+        dtype = loading.compute_dtype(spec.dtype, device)
         self.device = loading.locate(device)
-        compiled = has_flash(device, dtype) if settings.compile is None else settings.compile
+        compiled = has_flash(device, dtype) if spec.compile is None else spec.compile
         self._store = _join_ranks(settings, device)
 
         self._logprob_model = load_sharded(settings, device, dtype, compiled)
         self._reference = None  # under LoRA it is the base
-        if settings.reference and not settings.lora:
+        if needs_reference(spec) and not spec.lora:
             self._reference = load_sharded(settings, device, dtype, compiled).requires_grad_(False)
         model = self._logprob_model.model
         self._masters: dict[str, Any] = lora_tensors(model) or dict(model.named_parameters())
         self._layout = plan_layout({name: tuple(each.shape) for name, each in self._masters.items()}, dtype)
-        adam = Adam(settings.betas, settings.weight_decay)
-        self._optimizer = Optimizer(self._masters, adam, offload=settings.offload)
+        adam = Adam(spec.betas, spec.weight_decay)
+        self._optimizer = Optimizer(self._masters, adam, offload=spec.offload_optimizer)
         self._cpu_offload = CpuOffload()
         if compiled:
             self._warm_up()
@@ -59,7 +62,7 @@ class FsdpTrainer:
     def forward_backward(self, packs: Sequence[Pack], loss: Loss, *, moved: bool = False) -> Totals:
         sums = Accumulator(self._device)
         for pack in packs:
-            if self._settings.ranks == 1 and not self._settings.recompute:
+            if self._spec.ranks == 1 and not self._settings.activation_checkpointing:
                 # With nothing to share, cast and hand over once, not for each pack.
                 self._logprob_model.set_requires_gradient_sync(pack is packs[-1])
                 self._logprob_model.set_reshard_after_backward(pack is packs[-1])
@@ -81,7 +84,7 @@ class FsdpTrainer:
             )
             losses, metrics = _apply(loss, logprobs, batch)
             share = (losses * columns["weights"]).sum()
-            (share * self._settings.ranks).backward()  # ranks' gradients are averaged; the weights want a sum
+            (share * self._spec.ranks).backward()  # ranks' gradients are averaged; the weights want a sum
             sums.add(share, len(logprobs), metrics)
             if start is not None:
                 sums.compare(start - batch.sampler_logprobs, columns["lags"], pack.columns["lags"])
@@ -97,14 +100,13 @@ class FsdpTrainer:
 
     @torch.no_grad()
     def snapshot(self) -> Snapshot | None:
-        settings = self._settings
-        if settings.rank != 0:
+        if self._settings.rank != 0:
             for master in self._masters.values():
                 self._gather(master)
             return None
-        # A model that needs several GPUs or turns has no room on one, and an adapter is read from the host.
-        on_host = settings.ranks > 1 or settings.lora or settings.takes_turns
-        home = torch.device("cpu") if on_host else self._device
+        # A model that needs several GPUs leaves no room for a whole copy on one.
+        on_cpu = self._spec.ranks > 1 or needs_cpu_copy(self._spec.lora, self._settings.takes_turns)
+        home = torch.device("cpu") if on_cpu else self._device
         return Snapshot(self._layout, lambda name: self._gather(self._masters[name]), home, self._device)
 
     def offload(self) -> None:
@@ -160,7 +162,7 @@ class FsdpTrainer:
         self._optimizer.zero_grad()
 
     def _gather(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, DTensor) and self._settings.ranks > 1:
+        if isinstance(tensor, DTensor) and self._spec.ranks > 1:
             return tensor.full_tensor()
         return local(self._cpu_offload.readable(tensor))
 
@@ -193,7 +195,7 @@ def _join_ranks(settings: TrainerSettings, device: torch.device) -> Any:
         "nccl" if settings.gpu else "gloo",
         store=dist.PrefixStore("fsdp", store),
         rank=settings.rank,
-        world_size=settings.ranks,
+        world_size=settings.spec.ranks,
         timeout=TIMEOUT,
     )
     return store

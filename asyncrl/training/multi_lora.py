@@ -50,7 +50,10 @@ class MultiLoraTrainer(FsdpTrainer):
                 for side, shape in shapes.items():
                     key = f"{path}.lora_{side}.weight"
                     masters[key] = nn.Parameter(initial_value(key, shape, generator).to(self._device))
-        self._adapters[name] = lora, Optimizer(masters, self._blank.adam, offload=self._settings.offload)
+        self._adapters[name] = (
+            lora,
+            Optimizer(masters, self._blank.adam, offload=self._spec.offload_optimizer),
+        )
 
     def use(self, name: str) -> None:
         self._install(*self._adapters[name])

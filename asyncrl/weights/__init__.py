@@ -1,12 +1,10 @@
-"""Weights on their way from the learner to an engine. This file describes them, without torch."""
+"""Describes weights in transit from the learner to an engine. This file imports no torch."""
 
 import math
 from collections.abc import Mapping
-from typing import Literal
 
 from msgspec import Struct
 
-Transport = Literal["ipc", "collective", "object_store"]
 Shape = tuple[int, ...]
 
 
@@ -66,9 +64,3 @@ class Device(Struct, frozen=True):
 
     gpu: str | None = None  # its UUID
     workers: int = 1
-
-
-def choose_transport(learner: Device, engine: Device) -> Transport:
-    if learner.gpu is None or engine.gpu is None:
-        return "object_store"
-    return "ipc" if learner.gpu == engine.gpu else "collective"

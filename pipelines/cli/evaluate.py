@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from asyncrl.models.hub import read_shape
 from asyncrl.monitoring.progress import Progress, evaluation_line
 from asyncrl.pipelines import preflight
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
-from asyncrl.pipelines.cluster.placement import require_vllm
+from asyncrl.pipelines.cluster.placement import choose_engine
 from asyncrl.pipelines.flags import Flags
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
@@ -39,11 +38,11 @@ def score(flags: Flags) -> None:
     """Prints a line for each evaluation, and then all of them as JSON."""
     require(flags.eval_data, "name what to score with --eval-data")
     base, adapter = _resolve(flags.model)
-    gpu = bool(shutil.which("nvidia-smi"))
-    engine = flags.engine if flags.engine != "auto" else "vllm" if gpu else "transformers"
-    if engine == "vllm":
-        require_vllm()
-    generator = Generator(base, flags.env(), engine=engine, **flags.more_for(Generator))
+    import torch  # slow to import
+
+    gpu = torch.cuda.device_count() > 0
+    generator = Generator(base, flags.env(), engine=flags.engine, **flags.more_for(Generator))
+    generator = structs.replace(generator, engine=choose_engine(generator, gpu=gpu))
     sampling = Sampling(max_new_tokens=flags.max_new_tokens, temperature=flags.temperature)
     progress, evaluations, left_out = Progress(None, quiet=False), flags.evaluations(), {}
     limit = preflight.prompt_limit(generator, read_shape(base, {}), sampling, flags.max_prompt_tokens)
@@ -56,11 +55,9 @@ def score(flags: Flags) -> None:
 
     for name, value in LOOPBACK_ONLY.items():
         os.environ.setdefault(name, value)
-    settings = EngineSettings(
-        model=base, adapter=adapter, dtype=flags.dtype, gpu=gpu, options=generator.options
-    )
+    settings = EngineSettings(spec=generator, adapter=adapter, dtype=flags.dtype, gpu=gpu)
     evaluations = [structs.replace(each, sampling=resolve_sampling(each, sampling)) for each in evaluations]
-    print(json.dumps(run_to_end(_score(generator, settings, evaluations, left_out, flags.seed, progress))))
+    print(json.dumps(run_to_end(_score(settings, evaluations, left_out, flags.seed, progress))))
 
 
 def _resolve(model: str) -> tuple[str, str | None]:
@@ -75,21 +72,20 @@ def _resolve(model: str) -> tuple[str, str | None]:
 
 
 async def _score(
-    generator: Generator,
     settings: EngineSettings,
     evaluations: list[Evaluation],
     left_out: dict[str, Any],
     seed: int,
     progress: Progress,
 ) -> list[dict[str, Any]]:
-    env: Any = generator.env
-    engine = await asyncio.to_thread(build_engine, generator.engine, settings)
-    context = RolloutContext(engine, Endpoints(), generator.limits, generator.timeout)
+    spec = settings.spec
+    engine = await asyncio.to_thread(build_engine, settings)
+    context = RolloutContext(engine, Endpoints(), spec.limits, spec.timeout)
     reasons: list[str] = []
 
     async def work(eval_run: EvalRun) -> None:
         while (row := eval_run.next_row()) is not None:
-            result, group = await GroupRollout(eval_run.lease(row, row, seed), env, context).result()
+            result, group = await GroupRollout(eval_run.lease(row, row, seed), spec.env, context).result()
             eval_run.add(row, result.holding(group).summaries())
             if result.reason and not reasons:
                 reasons.append(result.reason)
@@ -111,5 +107,5 @@ async def _score(
             decoding.cancel()
         return results
     finally:
-        await env.aclose()
+        await spec.env.aclose()
         await asyncio.to_thread(engine.close)

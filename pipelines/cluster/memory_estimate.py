@@ -1,7 +1,7 @@
 """What a learner and an engine need of a GPU. These are estimates, in bytes."""
 
 from asyncrl.actors import Learner
-from asyncrl.config.learner import objective
+from asyncrl.config.learner import needs_reference
 from asyncrl.errors import ConfigError
 from asyncrl.models.hub import ModelShape
 
@@ -12,10 +12,10 @@ IDLE = 3 * GIB // 2  # CUDA itself and its graphs, which a process keeps when it
 
 
 class TooLarge(ConfigError):
-    def __init__(self, sums: str) -> None:
-        self.sums = sums
+    def __init__(self, estimate: str) -> None:
+        self.estimate = estimate
         super().__init__(
-            f"the model does not fit: {sums}; "
+            f"the model does not fit: {estimate}; "
             "try --lora-rank, --offload-optimizer, a smaller model or more GPUs"
         )
 
@@ -30,10 +30,10 @@ class Memory:
         longest: int,
         adapters: int,
         *,
-        recompute: bool,
+        checkpointing: bool,
         turns: bool,
     ) -> None:
-        self.recompute = recompute
+        self.checkpointing = checkpointing
         width = 4 if learner.dtype == "float32" else 2
         weights = shape.parameters * width
         adapted = (
@@ -42,19 +42,19 @@ class Memory:
             else 0
         )
         trained = 4 * (adapted or shape.parameters)  # in fp32
-        # Masters, gradients, and Adam's two moments unless they are on the host.
+        # Masters, gradients, and Adam's two moments unless they are offloaded.
         state = trained * (2 if learner.offload_optimizer else 4)
-        gathered = 0 if recompute or learner.ranks > 1 else weights  # as they are computed
+        gathered = 0 if checkpointing or learner.ranks > 1 else weights  # as they are computed
         if learner.lora:
             held = state + weights // learner.ranks
         else:
-            reference = trained * ("reference_logprobs" in objective(learner)[1].needs)
+            reference = trained * needs_reference(learner)
             snapshots = 2 * weights * (learner.ranks == 1 and not turns)
             held = (state + reference) // learner.ranks + snapshots
         self.learner = held + gathered + 3 * GIB  # CUDA itself, and a chunk of logits
         layer = width * (14 * shape.hidden + 4 * shape.inner) * (2 if learner.lora else 1)  # for each token
         self.activations = (
-            2 * layer + shape.layers * width * shape.hidden if recompute else shape.layers * layer
+            2 * layer + shape.layers * width * shape.hidden if checkpointing else shape.layers * layer
         )
         self.engine = weights + width * adapted + IDLE + 512 * shape.vocabulary * 16  # the last: logits
         self.cache = 2 * shape.layers * shape.kv_width * width  # for each token
@@ -63,23 +63,25 @@ class Memory:
         self._least_engine = self.engine + MIN_CACHE_TOKENS * self.cache
 
     def spare(self, free: int, engines: int) -> int:
-        """What is left for activations and caches, side by side. Raises, with the sums, if too little."""
+        """What is left for activations and caches, when colocated. Raises TooLarge if too little."""
         if self._least_learner + engines * self._least_engine > free:
-            raise TooLarge(self._sums(free, engines))
+            raise TooLarge(self._estimate(free, engines))
         return free - self.learner - engines * self.engine
 
     def spare_in_turns(self, free: int) -> tuple[int, int]:
         """What is left for the activations in the learner's turn, and for the cache in the engine's."""
         if max(self._least_learner, self._least_engine) + IDLE > free:
-            raise TooLarge(f"{self._sums(free, 1)}, which is too little even by turns")
+            raise TooLarge(f"{self._estimate(free, 1)}, which is too little even by turns")
         return free - IDLE - self.learner, free - IDLE - self.engine
 
     def token_budget(self, spare: float) -> int:
         fitting = int(0.9 * spare / self.activations) // 256 * 256
         return min(max(fitting, MIN_TOKEN_BUDGET), MAX_TOKEN_BUDGET)
 
-    def _sums(self, free: int, engines: int) -> str:
-        sums = f"the learner needs about {self._least_learner / GIB:.1f} GiB"
+    def _estimate(self, free: int, engines: int) -> str:
+        estimate = f"the learner needs about {self._least_learner / GIB:.1f} GiB"
         if engines:
-            sums += f" and {engines} engine{'s' * (engines > 1)} {engines * self._least_engine / GIB:.1f} GiB"
-        return f"{sums}, and the GPU has {free / GIB:.1f} GiB free"
+            estimate += (
+                f" and {engines} engine{'s' * (engines > 1)} {engines * self._least_engine / GIB:.1f} GiB"
+            )
+        return f"{estimate}, and the GPU has {free / GIB:.1f} GiB free"

@@ -5,10 +5,9 @@ from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 
-from msgspec import Struct
+from msgspec import Struct, field, structs
 
 from asyncrl.actors import Generator, Learner
-from asyncrl.config.learner import objective
 from asyncrl.engines import MAX_ENGINES_PER_GPU, EngineSettings
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import ModelShape
@@ -17,7 +16,7 @@ from asyncrl.training import TrainerSettings
 
 CPU_TOKEN_BUDGET = 1024
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
-ROOMY_CACHE_TOKENS = 98_304  # one more engine is added only if each gets this many
+AMPLE_CACHE_TOKENS = 98_304  # one more engine is added only if each gets this many
 TURNS = {"auto": None, "always": True, "never": False}  # a flag's words for `take_turns`
 _ASKED = "as asked"
 
@@ -48,7 +47,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     generator_gpus: float = 0
     learner_gpus: float = 0
     threads: int | None = None  # torch's, for each engine and each rank on a CPU
-    recompute: bool = False  # activation checkpointing
+    activation_checkpointing: bool = field(default=False, name="recompute")  # its name in run.json
     cache_bytes: int | None = None  # each engine's KV cache, on a shared GPU
     why_turns: str | None = None  # if the engine and the learner take turns
 
@@ -64,36 +63,25 @@ class Placement(Struct, frozen=True, kw_only=True):
 
     def engine_settings(self, generator: Generator, learner: Learner) -> EngineSettings:
         return EngineSettings(
-            model=generator.model,
+            spec=generator if callable(generator.engine) else structs.replace(generator, engine=self.engine),
             dtype=learner.dtype,
             gpu=self.generator_gpus > 0,
             threads=self.threads,
             cache_bytes=self.cache_bytes,
             lora=learner.lora,
             sleeps=self.takes_turns,
-            options=generator.options,
-            template_options=generator.template_options,
         )
 
     def trainer_settings(self, learner: Learner, rank: int, seed: int) -> TrainerSettings:
         return TrainerSettings(
-            model=learner.model,
+            spec=learner,
             rank=rank,
-            ranks=learner.ranks,
             seed=seed,
-            dtype=learner.dtype,
             gpu=self.learner_gpus > 0,
             threads=self.threads,
             token_budget=self.token_budget,
-            compile=learner.compile,
-            betas=learner.betas,
-            weight_decay=learner.weight_decay,
-            reference="reference_logprobs" in objective(learner)[1].needs,
-            lora=learner.lora,
-            recompute=self.recompute,
-            offload=learner.offload_optimizer,
+            activation_checkpointing=self.activation_checkpointing,
             takes_turns=self.takes_turns,
-            options=learner.options,
         )
 
 
@@ -114,8 +102,8 @@ def place(
     gpus = hardware.gpus - stage_gpus
     if gpus < 0:
         raise TooFewGpus({"stages": stage_gpus}, hardware.gpus)
-    narrow = learner.ranks == 1 and _width(generator) == 1
-    could_take_turns = narrow and generator.replicas in (None, 1)
+    single_gpu = learner.ranks == 1 and _tensor_parallel(generator) == 1
+    could_take_turns = single_gpu and generator.replicas in (None, 1)
     require(
         could_take_turns or not learner.take_turns, "taking turns is for one engine and one rank, on one GPU"
     )
@@ -126,19 +114,19 @@ def place(
         memory = partial(Memory, shape, learner, turns=turns)
         if learner.activation_checkpointing is None:
             with suppress(TooLarge):
-                return way(memory(longest, adapters, recompute=False))
-        return way(memory(0, adapters, recompute=learner.activation_checkpointing is not False))
+                return way(memory(longest, adapters, checkpointing=False))
+        return way(memory(0, adapters, checkpointing=learner.activation_checkpointing is not False))
 
     why_turns = _ASKED
     if not learner.take_turns:
-        if gpus != 1 or not narrow:
+        if gpus != 1 or not single_gpu:
             return fit(partial(_on_own_gpus, generator, learner, hardware, stage_gpus))
         try:
-            return fit(partial(_side_by_side, generator, learner, hardware))
-        except TooLarge as lack:
+            return fit(partial(_colocated, generator, learner, hardware))
+        except TooLarge as error:
             if learner.take_turns is False or not could_take_turns:
                 raise
-            why_turns = f"side by side, {lack.sums}"
+            why_turns = f"side by side, {error.estimate}"
     if not gpus:
         raise TooFewGpus({"engine and learner": 1, "stages": stage_gpus}, hardware.gpus)
     return fit(partial(_in_turns, generator, learner, hardware, why_turns), turns=True)
@@ -147,10 +135,10 @@ def place(
 def _on_cpus(generator: Generator, learner: Learner, hardware: Hardware) -> Placement:
     generators = generator.replicas or 1
     return Placement(
-        engine=_engine(generator, "transformers"),
+        engine=choose_engine(generator, gpu=False),
         generators=generators,
         token_budget=learner.token_budget or CPU_TOKEN_BUDGET,
-        recompute=bool(learner.activation_checkpointing),
+        activation_checkpointing=bool(learner.activation_checkpointing),
         threads=max(1, hardware.cores // (1 if learner.take_turns else generators + learner.ranks)),
         why_turns=_ASKED if learner.take_turns else None,
     )
@@ -159,19 +147,19 @@ def _on_cpus(generator: Generator, learner: Learner, hardware: Hardware) -> Plac
 def _on_own_gpus(
     generator: Generator, learner: Learner, hardware: Hardware, stage_gpus: int, memory: Memory
 ) -> Placement:
-    engine, width = _engine(generator, "vllm"), _width(generator)
-    generators = generator.replicas or max(1, (hardware.gpus - stage_gpus - learner.ranks) // width)
-    if stage_gpus + learner.ranks + generators * width > hardware.gpus:
-        needs = {"learner ranks": learner.ranks, f"{generators} engines x {width}": generators * width}
+    engine, parallel = choose_engine(generator, gpu=True), _tensor_parallel(generator)
+    generators = generator.replicas or max(1, (hardware.gpus - stage_gpus - learner.ranks) // parallel)
+    if stage_gpus + learner.ranks + generators * parallel > hardware.gpus:
+        needs = {"learner ranks": learner.ranks, f"{generators} engines x {parallel}": generators * parallel}
         raise TooFewGpus(needs | {"stages": stage_gpus}, hardware.gpus)
     spare = memory.spare(hardware.gpu_bytes, engines=0)
     return Placement(
         engine=engine,
         generators=generators,
         token_budget=learner.token_budget or memory.token_budget(spare),
-        generator_gpus=width,
+        generator_gpus=parallel,
         learner_gpus=1,
-        recompute=memory.recompute,
+        activation_checkpointing=memory.checkpointing,
     )
 
 
@@ -180,48 +168,48 @@ def _in_turns(
 ) -> Placement:
     for_activations, for_cache = memory.spare_in_turns(hardware.gpu_bytes)
     return Placement(
-        engine=_engine(generator, "vllm"),
+        engine=choose_engine(generator, gpu=True),
         generators=1,
         token_budget=learner.token_budget or memory.token_budget(for_activations),
         generator_gpus=0.5,
         learner_gpus=0.5,
-        recompute=memory.recompute,
+        activation_checkpointing=memory.checkpointing,
         cache_bytes=int(0.8 * for_cache),  # the engine's own activations need room too
         why_turns=why,
     )
 
 
-def _side_by_side(generator: Generator, learner: Learner, hardware: Hardware, memory: Memory) -> Placement:
+def _colocated(generator: Generator, learner: Learner, hardware: Hardware, memory: Memory) -> Placement:
     """Python limits an engine long before the GPU does, so several run side by side where they fit."""
     engines = generator.replicas
     if engines is None:
         budget = learner.token_budget or memory.token_budget((hardware.gpu_bytes - memory.learner) / 3)
         left = hardware.gpu_bytes - memory.learner - max(budget, memory.least_budget) * memory.activations
-        fitting = left // (memory.engine + ROOMY_CACHE_TOKENS * memory.cache)
+        fitting = left // (memory.engine + AMPLE_CACHE_TOKENS * memory.cache)
         engines = max(1, min(fitting, int(hardware.cores / CORES_PER_ENGINE), MAX_ENGINES_PER_GPU))
     spare = memory.spare(hardware.gpu_bytes, engines)
     least_cache = engines * MIN_CACHE_TOKENS * memory.cache
     budget = learner.token_budget or memory.token_budget(min(spare / 2, spare - least_cache))
     share = (10_000 // (engines + 1)) / 10_000  # Ray counts in ten-thousandths
     return Placement(
-        engine=_engine(generator, "vllm"),
+        engine=choose_engine(generator, gpu=True),
         generators=engines,
         token_budget=budget,
         generator_gpus=share,
         learner_gpus=share,
-        recompute=memory.recompute,
+        activation_checkpointing=memory.checkpointing,
         cache_bytes=int(0.9 * (spare - max(budget, memory.least_budget) * memory.activations) / engines),
     )
 
 
-def _width(generator: Generator) -> int:
+def _tensor_parallel(generator: Generator) -> int:
     return int(generator.options.get("tensor_parallel_size", 1))
 
 
-def _engine(generator: Generator, default: str) -> str:
+def choose_engine(generator: Generator, *, gpu: bool) -> str:
     if not isinstance(generator.engine, str):
         return "custom"
-    engine = default if generator.engine == "auto" else generator.engine
+    engine = ("vllm" if gpu else "transformers") if generator.engine == "auto" else generator.engine
     if engine == "vllm":
         require_vllm()
     parallel = "tensor_parallel_size" in generator.options

@@ -1,4 +1,4 @@
-"""Reaching Ray: a quiet one of our own, or the user's."""
+"""Connects to the user's Ray cluster, or starts a private one."""
 
 import ipaddress
 import logging
@@ -9,11 +9,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from asyncrl.actors import Broadcaster, Buffer, Learner, remote
@@ -22,6 +19,7 @@ from asyncrl.pipelines.cluster import reaper
 from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.cluster.placement import Hardware
+from asyncrl.pipelines.cluster.ray_compat import start_private_ray
 
 # For every process of an embedded Ray.
 _EMBEDDED = {
@@ -48,22 +46,27 @@ def connect(address: str | None = None) -> Iterator[bool]:
             try:
                 ray.init(address, logging_level=logging.WARNING)
             except (ConnectionError, ValueError) as error:
-                raise ConfigError(
-                    f"cannot reach a Ray cluster at {address}: {error}".splitlines()[0]
-                ) from error
+                message = f"cannot reach a Ray cluster at {address}: {error}"
+                raise ConfigError(message.splitlines()[0]) from error
         else:
             mark = secrets.token_hex(16)
             command = [sys.executable, "-P", reaper.__file__, mark]
             stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
             stack.callback(ray.shutdown)
-            with (
-                mock.patch.dict(os.environ, _EMBEDDED | {reaper.MARK: mark}),
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
-                # Ray's API server asks cloud metadata addresses where it is, whatever the settings say.
-                mock.patch.object(Node, "start_api_server"),
-            ):
-                ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
+            with _environment(_EMBEDDED | {reaper.MARK: mark}):
+                start_private_ray()
         yield address not in (None, "", "local")
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = os.environ.copy()
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 class RayHost:

@@ -1,5 +1,6 @@
-"""From a graph and a placement to the actors that play it."""
+"""Creates the actors for a graph, and connects them."""
 
+import copy
 import itertools
 import math
 import sys
@@ -20,13 +21,15 @@ from asyncrl.config.learner import rewards_needed
 from asyncrl.config.node import Node
 from asyncrl.data import Source
 from asyncrl.data.sources import RowIterator, iterators_of
-from asyncrl.pipelines.cluster.host import ActorSpec, Host
+from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.placement import Placement
+from asyncrl.pipelines.runtime.actor_pool import ActorPool
 from asyncrl.scheduling.ledger import Rules
 from asyncrl.scheduling.row_sampler import SourceRows, count_rows
 from asyncrl.scheduling.scheduler import SchedulerConfig
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import RunFolder
+from asyncrl.weights.transport import resolve_transport
 
 LeftOut = dict[str, frozenset[int]]  # rows, by the name of their source or evaluation
 
@@ -42,19 +45,28 @@ class Plan(Struct, frozen=True):
     def steps(self) -> int | None:
         return planned_steps(self.graph.the(Buffer), self.job, self.left_out)
 
+    @property
+    def transport(self) -> str:
+        asked, lora = self.graph.the(Broadcaster).transport, self.graph.the(Learner).lora
+        colocated = 0 < self.placement.learner_gpus < 1
+        return resolve_transport(asked, lora, self.placement.takes_turns, colocated)
+
 
 class ActorSet:
     """The actors of one attempt at a run, by name."""
 
-    def __init__(self, plan: Plan, host: Host, checkpoint: Checkpoint | None = None) -> None:
-        self._plan, self._host, self._checkpoint = plan, host, checkpoint
+    def __init__(self, plan: Plan, pool: ActorPool, checkpoint: Checkpoint | None = None) -> None:
+        self._plan, self.pool, self._checkpoint = plan, pool, checkpoint
         self.iterators = iterators_of(plan.graph.the(Buffer).sources)
         self._generator_ids = itertools.count()
-        self._spawned: list[Any] = []
         self.specs = self._specs()
-        self.actors: dict[str, Any] = {name: self._spawn(spec) for name, spec in self.specs.items()}
+        self.actors: dict[str, Any] = {name: pool.spawn(spec) for name, spec in self.specs.items()}
         self.buffer: BufferActor = self._replicas(plan.graph.the(Buffer))[0]
         self.leader: LearnerActor = self._replicas(plan.graph.the(Learner))[0]
+
+    @property
+    def generators(self) -> dict[int, GeneratorActor]:
+        return {s.generator: self.actors[name] for name, s in self.specs.items() if s.generator is not None}
 
     def peers(self, name: str) -> Peers:
         """The graph's edges become the actor's routes."""
@@ -64,48 +76,27 @@ class ActorSet:
             buffer=self.buffer,
             broadcaster=self._replicas(graph.the(Broadcaster))[0],
             learners=self._replicas(graph.the(Learner)),
-            generators={
-                r.generator: self.actors[n] for n, r in self.specs.items() if r.generator is not None
-            },
+            generators=self.generators,
             routes=[Route(edge.when, self._replicas(edge.target.node)) for edge in edges],
             name=graph.names[self.specs[name].node],
         )
 
     def spawn_replacement(self, name: str) -> tuple[ActorSpec, Any]:
-        """A new actor for this part. It takes the part once it is entered in `roles` and `actors`."""
+        """The new actor replaces the old one only once it is entered in `specs` and `actors`."""
         spec = self.specs[name] if self.specs[name].generator is None else self._generator()
-        return spec, self._spawn(spec)
-
-    def kill(self, actor: Any) -> None:
-        self._spawned.remove(actor)
-        self._host.kill(actor)
-
-    def dismiss(self) -> None:
-        while self._spawned:
-            self.kill(self._spawned[-1])
-
-    def _spawn(self, spec: ActorSpec) -> Any:
-        self._spawned.append(actor := self._host.spawn(spec))
-        return actor
+        return spec, self.pool.spawn(spec)
 
     def _replicas(self, node: Node) -> list[Any]:
         return [self.actors[name] for name, spec in self.specs.items() if spec.node is node]
 
     def _specs(self) -> dict[str, ActorSpec]:
-        graph, placement = self._plan.graph, self._plan.placement
-        buffer, broadcaster = graph.the(Buffer), graph.the(Broadcaster)
-        # vLLM reads an adapter from the host, and a GPU on which they take turns has no room for a copy.
-        by_host = graph.the(Learner).lora or placement.takes_turns
-        sending = Broadcaster("object_store") if by_host else broadcaster
+        plan, graph = self._plan, self._plan.graph
         replicas = [
-            *(
-                [ActorSpec(stage, StageActor, (stage,), stage.gpus)] * stage.replicas
-                for stage in graph.all(Map)
-            ),
+            *([ActorSpec(each, StageActor, (each,), each.gpus)] * each.replicas for each in graph.all(Map)),
             [self._rank(rank) for rank in range(graph.the(Learner).ranks)],
-            [self._generator() for _ in range(placement.generators)],
-            [ActorSpec(buffer, BufferActor, (self._work(), self._plan.folder, self._checkpoint))],
-            [ActorSpec(broadcaster, BroadcasterActor, (sending,))],
+            [self._generator() for _ in range(plan.placement.generators)],
+            [ActorSpec(graph.the(Buffer), BufferActor, (_scheduling(plan), plan.folder, self._checkpoint))],
+            [ActorSpec(graph.the(Broadcaster), BroadcasterActor, (plan.transport,))],
         ]
         return {
             graph.names[spec.node] + (f"[{index}]" if len(specs) > 1 else ""): spec
@@ -113,42 +104,34 @@ class ActorSet:
             for index, spec in enumerate(specs)
         }
 
-    def _work(self) -> SchedulerConfig:
-        buffer, job = self._plan.graph.the(Buffer), self._plan.job
-        return SchedulerConfig(
-            sources=[_source_rows(source, self._plan.left_out) for source in buffer.sources],
-            shuffle=buffer.shuffle,
-            epochs=job.epochs,
-            seed=job.seed,
-            rules=resolve_rules(buffer, job.steps, takes_turns=self._plan.placement.takes_turns),
-            group_size=buffer.group_size,
-            sampling=buffer.sampling,
-            evaluations=[structs.replace(each, env=None) for each in buffer.evaluations],
-            left_out=self._plan.left_out,
-            filter_flat=buffer.filter_flat,
-            max_error_rate=buffer.max_error_rate,
-            rewards_needed=rewards_needed(self._plan.graph.the(Learner)),
-            patience=buffer.patience or max(100, 10 * buffer.groups_per_step),
-            generators=self._plan.placement.generators,
-        )
-
     def _generator(self) -> ActorSpec:
-        generator, placement = self._plan.graph.the(Generator), self._plan.placement
-        settings = placement.engine_settings(generator, self._plan.graph.the(Learner))
-        node = (
-            generator if callable(generator.engine) else structs.replace(generator, engine=placement.engine)
-        )
-        number = next(self._generator_ids)
-        envs = {task.name: task.env for task in self._plan.graph.tasks()}
-        return ActorSpec(
-            generator, GeneratorActor, (number, node, settings, envs), placement.generator_gpus, number
-        )
+        graph, placement = self._plan.graph, self._plan.placement
+        generator, number = graph.the(Generator), next(self._generator_ids)
+        settings = placement.engine_settings(generator, graph.the(Learner))
+        arguments = (settings, number, {task.name: task.env for task in graph.tasks()})
+        return ActorSpec(generator, GeneratorActor, arguments, placement.generator_gpus, number)
 
     def _rank(self, rank: int) -> ActorSpec:
         learner, placement = self._plan.graph.the(Learner), self._plan.placement
         settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
-        arguments = (learner, settings, self._plan.folder, self._checkpoint, self._plan.steps)
+        arguments = (settings, self._plan.folder, self._checkpoint, self._plan.steps)
         return ActorSpec(learner, LearnerActor, arguments, placement.learner_gpus)
+
+
+def _scheduling(plan: Plan) -> SchedulerConfig:
+    # Iterators and environments stay out of the buffer's process.
+    spec = copy.copy(buffer := plan.graph.the(Buffer))
+    structs.force_setattr(spec, "rows", ())
+    structs.force_setattr(spec, "evaluations", [structs.replace(e, env=None) for e in buffer.evaluations])
+    return SchedulerConfig(
+        spec=spec,
+        job=plan.job,
+        sources=[_source_rows(source, plan.left_out) for source in buffer.sources],
+        rules=resolve_rules(buffer, plan.job.steps, takes_turns=plan.placement.takes_turns),
+        left_out=plan.left_out,
+        rewards_needed=rewards_needed(plan.graph.the(Learner)),
+        generators=plan.placement.generators,
+    )
 
 
 def _source_rows(source: Source, left_out: LeftOut) -> SourceRows:
@@ -158,7 +141,7 @@ def _source_rows(source: Source, left_out: LeftOut) -> SourceRows:
 
 
 def planned_steps(buffer: Buffer, job: Job, left_out: LeftOut) -> int | None:
-    """If no group is lost. None if only an iterator's end would tell."""
+    """The run's length if no group is lost, or None if that depends on an iterator."""
     if job.epochs is None or iterators_of(buffer.sources):
         return job.steps
     sources = [_source_rows(source, left_out) for source in buffer.sources]

@@ -1,4 +1,4 @@
-"""A run from its folder's state to its end: each attempt starts from the last checkpoint."""
+"""Runs a pipeline to its end. After a crash it starts again from the last checkpoint."""
 
 import asyncio
 import time
@@ -10,8 +10,9 @@ from asyncrl.config.job import Job
 from asyncrl.errors import require
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.host import Host
+from asyncrl.pipelines.runtime.actor_pool import ActorPool
 from asyncrl.pipelines.runtime.actor_set import ActorSet, Plan
-from asyncrl.pipelines.runtime.driver import Crash, Driver, Restarts
+from asyncrl.pipelines.runtime.driver import Crash, Driver
 from asyncrl.pipelines.runtime.iterator_feed import catch_up
 from asyncrl.storage.checkpoints import Checkpoint
 
@@ -27,8 +28,8 @@ def is_finished(stored: Mapping[str, Any] | None, job: Job) -> bool:
 
 class Supervisor:
     def __init__(self, plan: Plan, host: Host, record: Mapping[str, Any], progress: Progress) -> None:
-        self._plan, self._host, self._record, self._progress = plan, host, record, progress
-        self._restarts = Restarts(plan.job.max_restarts, progress)
+        self._plan, self._record, self._progress = plan, record, progress
+        self._pool = ActorPool(host, plan.job.max_restarts, progress.warn)
         self.stop = asyncio.Event()  # set it to have the run save and end
 
     async def run(self) -> None:
@@ -37,7 +38,8 @@ class Supervisor:
             try:
                 await self._attempt(await asyncio.to_thread(self._starting_point))
             except Crash as crash:
-                self._restarts.spend(crash, "Starting again from the last checkpoint")
+                self._pool.count_failure(crash, "Starting again from the last checkpoint")
+                self._pool.check_restarts()
                 continue
             if not self.stop.is_set():
                 steps = len(folder.read("metrics"))
@@ -68,10 +70,8 @@ class Supervisor:
             self._progress.say(f"ready after {time.monotonic() - began:.0f} s; {where}")
 
         await catch_up(self._plan.graph.the(Buffer).sources, checkpoint)
-        self.actor_set = ActorSet(self._plan, self._host, checkpoint)
         try:
-            await Driver(self.actor_set, self._plan.job, self._restarts, self._progress).drive(
-                on_ready, self.stop
-            )
+            self.actor_set = ActorSet(self._plan, self._pool, checkpoint)
+            await Driver(self.actor_set, self._plan.job, self._progress).drive(on_ready, self.stop)
         finally:
-            self.actor_set.dismiss()
+            await self._pool.close_all()

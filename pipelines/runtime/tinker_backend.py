@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import structs
 
 from asyncrl.actors import Generator, Learner
+from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.peers import PeerLost
 from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.config.lora import Lora
@@ -17,9 +18,9 @@ from asyncrl.engines import Request, Sample
 from asyncrl.errors import RunError, one_line
 from asyncrl.pipelines.cluster.host import ActorSpec, Host
 from asyncrl.pipelines.cluster.placement import Placement
+from asyncrl.pipelines.runtime.actor_pool import ActorPool
 from asyncrl.tinker_api.forward_backward import ForwardBackward
 from asyncrl.tinker_api.futures import Missing
-from asyncrl.tinker_api.gpu_lock import GpuLock, Side
 from asyncrl.tinker_api.schemas import AdamParams
 from asyncrl.tinker_api.slots import Adapter
 from asyncrl.types import Array
@@ -29,11 +30,11 @@ T = TypeVar("T")
 
 SLOTS = 4  # adapters that an engine samples from at once
 MAX_RESTARTS = 5
-CLOSE_SECONDS = 20
+_REMEDY = "The next call replaces it"
 
 
 class TinkerBackend:
-    """The serving package's Backend. A dead actor is noticed by the call that needs it."""
+    """Implements `tinker_api.backend.Backend`. A dead actor is noticed by the call that needs it."""
 
     def __init__(
         self,
@@ -44,37 +45,28 @@ class TinkerBackend:
         warn: Callable[[str], None],
     ) -> None:
         assert learner.lora
-        self._placement, self._host, self._warn = placement, host, warn
+        self._placement, self._pool = placement, ActorPool(host, MAX_RESTARTS, warn)
         settings = placement.engine_settings(generator, learner)
         settings = structs.replace(settings, lora=None, slots=SLOTS, slot_rank=learner.lora.rank)
-        self._engine_spec = ActorSpec(
-            generator, TinkerEngineActor, (placement.engine, settings), placement.generator_gpus
-        )
+        self._engine_spec = ActorSpec(generator, TinkerEngineActor, (settings,), placement.generator_gpus)
+        ranks = (placement.trainer_settings(learner, rank, 0) for rank in range(learner.ranks))
         self._rank_specs = [
-            ActorSpec(
-                learner,
-                TinkerTrainerActor,
-                (placement.trainer_settings(learner, rank, 0),),
-                placement.learner_gpus,
-            )
-            for rank in range(learner.ranks)
+            ActorSpec(learner, TinkerTrainerActor, (r,), placement.learner_gpus) for r in ranks
         ]
-        self._engines: dict[int, TinkerEngineActor] = {}
+        self._engines: dict[int, TinkerEngineActor] = {}  # those that have started
         self._ranks: list[TinkerTrainerActor] = []
-        self._watches: dict[int, asyncio.Task[None]] = {}  # by engine
-        self._mending = [asyncio.Lock() for _ in range(placement.generators)]
+        self._replacing = [asyncio.Lock() for _ in range(placement.generators)]
         self._stepping = asyncio.Lock()
-        self._turns = GpuLock(self._hand_to) if placement.takes_turns else None
+        self._gpu = GpuLock(self._move_engine, self._move_learner, "sampling", enabled=placement.takes_turns)
         self._tickets = itertools.count()
         self._models: dict[str, str | None] = {}  # with the cause, if the learner has lost one
-        self._causes: list[str] = []
 
     async def start(self) -> tuple[dict[str, list[str]], tuple[int, int]]:
-        """Gives the layers that can be adapted, and the engines' context length and vocabulary."""
+        """Returns the layers that can be adapted, and the engines' context length and vocabulary size."""
         try:
-            if self._turns:  # one after the other, as they do not fit together
+            if self._placement.takes_turns:  # one after the other, as they do not fit together
                 layers = await self._start_ranks()
-                await self._ranks[0].offload()
+                await self._ranks[0].move(False)
                 return layers, await self._start_engine(0)
             engines = map(self._start_engine, range(self._placement.generators))
             layers, *sizes = await gather_or_cancel(self._start_ranks(), *engines)
@@ -83,10 +75,10 @@ class TinkerBackend:
         return layers, min(sizes)
 
     async def close(self) -> None:
-        await asyncio.gather(self._dismiss_ranks(), *map(self._dismiss_engine, list(self._engines)))
+        await self._pool.close_all()
 
     def training(self) -> AbstractAsyncContextManager[None]:
-        return self._turn("training")
+        return self._gpu.of("training")
 
     async def add(self, model: str, lora: Lora, seed: int, state: Path | None, *, moments: bool) -> None:
         async with self._learner(None) as ranks:
@@ -97,11 +89,8 @@ class TinkerBackend:
         shares = await asyncio.to_thread(work.split, self._placement.token_budget, len(self._rank_specs))
         async with self._learner(model) as ranks:
             pairs = zip(ranks, shares, strict=True)
-            return work.gather(
-                await gather_or_cancel(
-                    *(r.compute(model, packs, work.loss, work.backward) for r, packs in pairs)
-                )
-            )
+            calls = (rank.compute(model, packs, work.loss, work.backward) for rank, packs in pairs)
+            return work.gather(await gather_or_cancel(*calls))
 
     async def optim_step(self, model: str, adam: AdamParams) -> float:
         async with self._learner(model) as ranks:
@@ -119,62 +108,50 @@ class TinkerBackend:
     async def sample(
         self, adapter: Adapter | None, requests: Sequence[Request], *, score: bool
     ) -> tuple[list[Sample], Array | None]:
-        """A prompt always goes to the same engine, which has it cached. If that dies, its successor tries."""
+        """A prompt always goes to the same engine, which has it cached. After a death it is tried again."""
         index, ticket = hash(requests[0].prompt) % self._placement.generators, next(self._tickets)
-        async with self._turn("sampling"):
+        async with self._gpu.of("sampling"):
             for last in (False, True):
                 engine = await self._engine(index)
                 try:
-                    return await self._watched(index, engine.sample(ticket, adapter, requests, score))
+                    return await self._watched(engine, engine.sample(ticket, adapter, requests, score))
                 except asyncio.CancelledError:
                     with suppress(PeerLost):
                         await engine.abort(ticket)
                     raise
                 except Exception as error:
-                    if last or not await self._has_died(index, engine):
+                    if last or not await self._has_died(engine):
                         raise RunError(f"the engine failed: {_cause(error)}") from None
         raise AssertionError
 
     async def refresh(self, adapter: Adapter) -> None:
         """An engine that misses this loads the adapter for its next request. So does one that sleeps."""
-        if not self._turns:
-            calls = [self._watched(index, self._engines[index].refresh(adapter)) for index in self._watches]
+        if not self._placement.takes_turns:
+            calls = [self._watched(engine, engine.refresh(adapter)) for engine in self._engines.values()]
             await asyncio.gather(*calls, return_exceptions=True)
 
-    def _turn(self, side: Side) -> AbstractAsyncContextManager[None]:
-        return self._turns.of(side) if self._turns else nullcontext()
-
-    async def _hand_to(self, side: Side) -> None:
-        """Whoever fails here is dismissed, which frees the GPU too, and replaced in its own turn."""
-        if side == "training":
-            await self._move_engine(side)
-            await self._move_learner(side)
-        else:
-            await self._move_learner(side)
-            await self._move_engine(side)
-
-    async def _move_engine(self, side: Side) -> None:
+    async def _move_engine(self, onto_gpu: bool) -> None:
+        """An engine that fails here is closed, which frees the GPU too. The next request replaces it."""
         if engine := self._engines.get(0):
             try:
-                await self._watched(0, engine.wake() if side == "sampling" else engine.sleep())
+                await self._watched(engine, engine.move(onto_gpu))
             except Exception as error:
-                self._note(f"the engine failed: {_cause(error)}")
-                await self._dismiss_engine(0)
+                await self._drop_engine(0, error)
 
-    async def _move_learner(self, side: Side) -> None:
+    async def _move_learner(self, onto_gpu: bool) -> None:
         if self._ranks:
             with suppress(RunError):
                 async with self._learner(None) as [rank]:
-                    await (rank.restore() if side == "training" else rank.offload())
+                    await rank.move(onto_gpu)
 
     @asynccontextmanager
     async def _learner(self, model: str | None) -> AsyncIterator[list[TinkerTrainerActor]]:
-        """One call at a time. After a failure, but for a file's, its state cannot be trusted."""
+        """One call at a time. After any failure but a file error, the ranks' state cannot be trusted."""
         async with self._stepping:
             if model and (lost := self._models.get(model, "it could not be made")):
                 raise Missing(f"the model is lost: {lost}; make it anew from its last saved state")
             if not (started := bool(self._ranks)):
-                self._check_restarts()
+                self._pool.check_restarts()
             try:
                 if not started:
                     await self._start_ranks()
@@ -183,88 +160,58 @@ class TinkerBackend:
             except Exception as error:
                 if started and isinstance(error, OSError):
                     raise RunError(_cause(error)) from None
-                self._note(cause := f"the learner failed: {_cause(error)}")
+                self._pool.count_failure(cause := f"the learner failed: {_cause(error)}", _REMEDY)
                 self._models = {name: lost or cause for name, lost in self._models.items()}
-                await self._dismiss_ranks()
+                ranks, self._ranks = self._ranks, []
+                await self._pool.close(*ranks)
                 raise RunError(cause) from None
 
     async def _engine(self, index: int) -> TinkerEngineActor:
-        async with self._mending[index]:
-            if index in self._engines and self._watches[index].done():
-                self._note(f"the engine failed: {_cause(self._watches[index].exception())}")
-                await self._dismiss_engine(index)
+        async with self._replacing[index]:
+            if index in self._engines and (run := self._pool.watch(self._engines[index])).done():
+                await self._drop_engine(index, run.exception())
             if index not in self._engines:
-                self._check_restarts()
+                self._pool.check_restarts()
                 try:
                     await self._start_engine(index)
-                except BaseException as error:
-                    await self._dismiss_engine(index)
-                    if isinstance(error, Exception):
-                        self._note(f"the engine could not start: {_cause(error)}")
+                except Exception as error:
+                    self._pool.count_failure(f"the engine could not start: {_cause(error)}", _REMEDY)
                     raise
             return self._engines[index]
 
-    async def _watched(self, index: int, call: Coroutine[Any, Any, T]) -> T:
+    async def _watched(self, engine: TinkerEngineActor, call: Coroutine[Any, Any, T]) -> T:
         """vLLM never answers some of the calls that it dies in."""
-        task, watch = asyncio.create_task(call), self._watches.get(index)
+        task = asyncio.create_task(call)
         try:
-            if watch:
-                await asyncio.wait([task, watch], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, self._pool.watch(engine)], return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
                 raise RunError("it has died")
             return task.result()
         finally:
             task.cancel()
 
-    async def _has_died(self, index: int, engine: TinkerEngineActor) -> bool:
-        """Its loop may take a moment to notice what a request has met."""
-        if self._engines.get(index) is not engine or index not in self._watches:
-            return True
-        return bool((await asyncio.wait([self._watches[index]], timeout=3))[0])
+    async def _has_died(self, engine: TinkerEngineActor) -> bool:
+        """Its `run` may fail a moment later than the request did."""
+        return bool((await asyncio.wait([self._pool.watch(engine)], timeout=3))[0])
 
     async def _start_engine(self, index: int) -> tuple[int, int]:
-        engine: TinkerEngineActor = self._host.spawn(self._engine_spec)
+        engine: TinkerEngineActor = self._pool.spawn(self._engine_spec)
+        try:
+            sizes = await engine.begin()
+        except BaseException:
+            await self._pool.close(engine)
+            raise
         self._engines[index] = engine
-        sizes = await engine.begin()
-        self._watches[index] = asyncio.create_task(engine.run())
+        self._pool.watch(engine)
         return sizes
 
-    async def _start_ranks(self) -> dict[str, list[str]]:
-        self._ranks = list(map(self._host.spawn, self._rank_specs))
-        layers: dict[str, list[str]] = (
-            await gather_or_cancel(*(rank.begin(self._ranks[0]) for rank in self._ranks))
-        )[0]
-        return layers
+    async def _start_ranks(self) -> Any:
+        self._ranks = list(map(self._pool.spawn, self._rank_specs))
+        return (await gather_or_cancel(*(rank.begin(self._ranks[0]) for rank in self._ranks)))[0]
 
-    async def _dismiss_engine(self, index: int) -> None:
-        if watch := self._watches.pop(index, None):
-            watch.cancel()
-            await asyncio.gather(watch, return_exceptions=True)
-        if engine := self._engines.pop(index, None):
-            await self._dismiss(engine)
-
-    async def _dismiss_ranks(self) -> None:
-        ranks, self._ranks = self._ranks, []
-        await asyncio.gather(*map(self._dismiss, ranks))
-
-    async def _dismiss(self, actor: TinkerEngineActor | TinkerTrainerActor) -> None:
-        try:
-            with suppress(Exception):
-                await asyncio.wait_for(actor.close(), CLOSE_SECONDS)
-        finally:  # even for a caller that is cancelled, or it would keep its GPU
-            self._host.kill(actor)
-
-    def _note(self, cause: str) -> None:
-        self._causes.append(cause)
-        self._warn(
-            f"{cause}\nThe next call replaces it (restart {len(self._causes)} of at most {MAX_RESTARTS})"
-        )
-
-    def _check_restarts(self) -> None:
-        if len(self._causes) > MAX_RESTARTS:
-            raise RunError(
-                f"the server has given up after {MAX_RESTARTS} restarts. The first cause: {self._causes[0]}"
-            )
+    async def _drop_engine(self, index: int, error: BaseException | None) -> None:
+        self._pool.count_failure(f"the engine failed: {_cause(error)}", _REMEDY)
+        await self._pool.close(self._engines.pop(index))
 
 
 def _cause(error: BaseException | None) -> str:

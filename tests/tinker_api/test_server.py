@@ -15,10 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl import ConfigError, Lora
+from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.pipelines.cli.serve import listen
 from asyncrl.tinker_api.call_order import CallOrder
-from asyncrl.tinker_api.gpu_lock import GpuLock
 from asyncrl.tinker_api.store import CheckpointManifest, Store
 from tests.helpers.paths import STORED, STORED_SERVER
 from tests.helpers.tinker_server import (

@@ -5,7 +5,8 @@ from asyncrl.actors import Generator, Learner
 from asyncrl.models.hub import ModelShape, read_shape
 from asyncrl.pipelines.cluster.memory_estimate import GIB
 from asyncrl.pipelines.cluster.placement import Hardware, place
-from asyncrl.weights import Device, choose_transport
+from asyncrl.weights import Device
+from asyncrl.weights.transport import choose_transport
 from tests.helpers.tiny_models import load
 
 SMALL = ModelShape(layers=24, hidden=896, inner=4864, kv_width=128, vocabulary=151936, parameters=494_000_000)

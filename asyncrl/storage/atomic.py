@@ -1,0 +1,44 @@
+"""Writes under a temporary name and then renames, so that a crash never leaves half of a file or folder."""
+
+import os
+import shutil
+from pathlib import Path
+
+_REPLACED = "~"  # in front of the name of a folder that is being overwritten
+
+
+def sync(*paths: Path) -> None:
+    """Flushes each file, or each folder's list of names, to the disk."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    (draft := path.with_name(f"{path.name}.draft")).write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+
+
+def commit(draft: Path, folder: Path) -> None:
+    """Renames `draft` to `folder`. What was there is removed only afterwards."""
+    sync(*draft.rglob("*"), draft)
+    old = folder.with_name(_REPLACED + folder.name)
+    if folder.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        folder.rename(old)
+    draft.rename(folder)
+    sync(folder.parent)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def recover(root: Path, parents: str) -> None:
+    """Ends or undoes the commits that a crash interrupted, in the folders that match `parents`."""
+    for old in root.glob(f"{parents}/{_REPLACED}*"):
+        if (folder := old.with_name(old.name[1:])).exists():
+            shutil.rmtree(old)
+        else:
+            old.rename(folder)

@@ -1,0 +1,38 @@
+"""The learner's decisions: the learning rate, when to give up, and when to checkpoint and export."""
+
+import math
+
+from asyncrl.config.learner import Learner
+from asyncrl.config.lr_schedules import rate_at
+
+MAX_SKIPPED_STEPS = 5  # in a row
+
+
+class LearnerState:
+    def __init__(self, spec: Learner, steps: int | None, version: int) -> None:
+        """`steps` is the length of the run, for the schedule."""
+        self._spec, self._steps = spec, steps
+        self.version = self.saved_version = version
+        self._skipped = 0
+
+    def lr_for(self, step: int) -> float:
+        if step != self.version + 1:
+            raise RuntimeError(f"was given step {step} at version {self.version}")
+        return (self._spec.lr or 0) * rate_at(step, self._steps, self._spec.warmup_steps, self._spec.schedule)
+
+    def was_skipped(self, grad_norm: float) -> bool:
+        """Call once a step. Raises if too many in a row had a gradient that was not finite."""
+        self._skipped = 0 if math.isfinite(grad_norm) else self._skipped + 1
+        if self._skipped == MAX_SKIPPED_STEPS:
+            raise RuntimeError(f"the gradient was not finite in {self._skipped} steps in a row")
+        return self._skipped > 0
+
+    def export_due(self) -> bool:
+        return bool(every := self._spec.export_every or 0) and self.version % every == 0
+
+    def checkpoint_due(self) -> bool:
+        return bool(every := self._spec.checkpoint_every) and self.version % every == 0
+
+    def last_checkpoint_due(self, *, stopped: bool) -> bool:
+        """A run that is stopped saves even if it keeps no other checkpoints."""
+        return self.version > self.saved_version and (stopped or self._spec.checkpoint_every > 0)
