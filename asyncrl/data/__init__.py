@@ -1,4 +1,4 @@
-"""Rows: reading them, mixing sources, and the order in which they are leased."""
+"""Loading data sets, and the sources that a buffer reads rows from."""
 
 from asyncrl.data.files import load_rows
 from asyncrl.data.sources import Source

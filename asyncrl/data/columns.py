@@ -1,4 +1,4 @@
-"""The usual names of columns, found in any letter case."""
+"""Finds the prompt and answer columns by their common names, ignoring case."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -8,7 +8,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.types import Row
 
 PROMPTS = ("prompt", "question", "problem", "query", "messages", "instruction", "input")
-# verl and SkyRL keep theirs inside another column.
+# The dotted names are nested fields, as verl and SkyRL store them.
 ANSWERS = (
     "answer",
     "ground_truth",
@@ -40,7 +40,7 @@ class AnyCase(dict[str, Any]):
 
 
 def find(row: Row, names: tuple[str, ...]) -> tuple[str, Any] | None:
-    """The first of these columns that has a value, and the value. A dot reaches inside a column."""
+    """Returns (name, value) of the first of these columns that has a value. "a.b" is a nested field."""
     for key, inner in _present(tuple(row), names):
         value = row[key]
         if not inner and value is not None:
@@ -52,7 +52,7 @@ def find(row: Row, names: tuple[str, ...]) -> tuple[str, Any] | None:
 
 @lru_cache(maxsize=256)
 def _present(keys: tuple[str, ...], names: tuple[str, ...]) -> list[tuple[str, str]]:
-    """The keys that the names stand for, and what to look for inside each. A million rows have the same."""
+    """Returns (key, nested field) for each name found. Cached, since rows mostly have the same keys."""
     folded = {str(key).casefold(): key for key in keys}
     found = []
     for name in names:
@@ -74,10 +74,10 @@ def require_column(row: Row, names: tuple[str, ...], advice: str) -> tuple[str, 
 
 
 def answer(row: Row) -> tuple[str, Any]:
-    """For the rewards that asyncrl ships."""
+    """Returns (column, value) of the row's answer, for the built-in rewards."""
     if row.get("answer") is not None:
         return "answer", row["answer"]
-    # An empty answer must not give way to a column further down the list.
+    # An empty answer column is an error: do not fall back to a later name.
     columns = {str(key).casefold() for key in row}
     last = next((n for n, name in enumerate(ANSWERS) if name in columns), len(ANSWERS))
     return require_column(row, ANSWERS[: last + 1], "name it with --answer-column, or give a --reward")

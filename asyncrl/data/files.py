@@ -28,12 +28,12 @@ def load_rows(
 ) -> Rows:
     """Read JSONL, JSON, CSV, TSV or Parquet; a data set's folder; or a data set of the Hugging Face hub.
 
-    `config` and `split` choose within the last two. It gives a read-only list that lives in a temporary file.
+    `config` and `split` apply to the last two. Returns a read-only list backed by a temporary file.
     """
     path = Path(name).expanduser()
     try:
         if is_data_set(path):
-            return _keep(f"{name}, item", _data_set(str(path), config, split), name)
+            return _store_rows(f"{name}, item", _data_set(str(path), config, split), name)
         require(not config and not split, f"{name} is a file, which has no configs or splits")
         require(path.stat().st_size <= MAX_FILE, f"{name} is larger than the limit of {MAX_FILE >> 30} GiB")
         with ExitStack() as files:
@@ -41,18 +41,18 @@ def load_rows(
             if file.peek(2)[:2] == b"\x1f\x8b":
                 file = files.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))
             unit, numbered = _file(file, path, str(name), encoding)
-            return _keep(f"{name}, {unit}", numbered, name)
+            return _store_rows(f"{name}, {unit}", numbered, name)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def is_data_set(path: Path) -> bool:
-    """A folder, or what looks more like a name on the hub than like a file that is missing."""
+    """Whether this is a folder, or looks like a hub name rather than a missing file."""
     like_a_file = {*path.suffixes} & {*_JSON, *_TABLES, ".parquet", ".txt", ".gz"}
     return path.is_dir() or bool(not path.exists() and not like_a_file and _HUB_NAME.fullmatch(str(path)))
 
 
-def _keep(place: str, numbered: text.Numbered, name: object) -> Rows:
+def _store_rows(place: str, numbered: text.Numbered, name: object) -> Rows:
     rows = Rows(place)
     rows._extend(itertools.islice(numbered, MAX_ROWS + 1))
     require(len(rows), f"{name} has no rows")
@@ -65,7 +65,7 @@ def _check_size(rows: int, name: object) -> None:
 
 
 def _file(file: io.BufferedReader, path: Path, name: str, encoding: str | None) -> tuple[str, text.Numbered]:
-    """By what it holds, since ".json" is often JSONL. Gives what its rows are counted in, and the rows."""
+    """Returns ("line" or "item", rows). Detects the format by content, since ".json" is often JSONL."""
     magic, suffixes = file.peek(4)[:4], {suffix.lower() for suffix in path.suffixes}
     if magic == b"PAR1" or path.suffix == ".parquet":
         return "item", _numbered(_parquet(file, name))
@@ -77,7 +77,7 @@ def _file(file: io.BufferedReader, path: Path, name: str, encoding: str | None) 
     fits = path.stat().st_size <= text.MAX_DOCUMENT
     require(fits or not (whole and is_array), too_large)
     rest = text.lines(text.open_text(file, encoding), name, text.MAX_DOCUMENT if whole else text.MAX_LINE)
-    head = _until_two_are_filled(rest)
+    head = _read_two_nonblank(rest)
     filled = [line for line in head if line.strip()]
     lines = itertools.chain(head, rest)
     if suffixes & _TABLES or not (whole or suffixes & _JSON or "".join(filled).lstrip().startswith("{")):
@@ -88,7 +88,7 @@ def _file(file: io.BufferedReader, path: Path, name: str, encoding: str | None) 
     return "line", text.json_lines(lines, name)
 
 
-def _until_two_are_filled(lines: Iterator[str]) -> list[str]:
+def _read_two_nonblank(lines: Iterator[str]) -> list[str]:
     head, filled = [], 0
     for line in lines:
         head.append(line)

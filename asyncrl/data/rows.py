@@ -8,21 +8,21 @@ from typing import Any, SupportsIndex, overload
 
 from asyncrl.utils.shared_file import SharedFile
 
-_ENTRY = struct.Struct("qqq")  # where a row starts, its size, and its line in the file that it came from
+_ENTRY = struct.Struct("qqq")  # a row's offset, its size, and its line number in the source file
 _BLOCK = 256  # rows
 SMALL = 32 << 20  # bytes
 
 
 class Rows(Sequence[dict[str, Any]]):
-    """A read-only list. A copy in another process of this node sees the rows that are added later."""
+    """A read-only list. A copy in another process on the same machine also sees rows added later."""
 
     def __init__(self, place: str = "") -> None:
-        """`place` is how a row's line is announced: "train.csv, line". Rows that may grow have none."""
+        """`place` prefixes line numbers in errors, as in "train.csv, line". Empty if rows may be added."""
         self._place = place
         self._data, self._index = SharedFile(), SharedFile()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A small file's rows travel whole, so that their reader needs no access to this process's files."""
+        """Pickles a small file's rows by value, so the reader needs no access to this process's files."""
         if self._place and self._data.size <= SMALL:
             return list, (list(self),)
         return super().__reduce_ex__(protocol)
@@ -54,7 +54,7 @@ class Rows(Sequence[dict[str, Any]]):
         return f"<{len(self)} rows>"
 
     def where(self, number: int) -> str:
-        """The row's file and line, or nothing if it came from no file."""
+        """Returns the row's file and line, or "" if it did not come from a file."""
         return self._place and f"{self._place} {self._entries(number, 1)[0][2]}"
 
     def _extend(self, numbered: Iterable[tuple[int, dict[str, Any]]]) -> None:

@@ -1,4 +1,4 @@
-"""What a buffer draws its rows from."""
+"""Data sources for a buffer: lists of rows, or iterators."""
 
 import json
 import threading
@@ -17,7 +17,7 @@ from asyncrl.types import Row
 
 
 class RowIterator:
-    """An iterator, which stays in the driver. What it has given is kept in `rows`, for the buffer to read."""
+    """Wraps an iterator, which stays in the driver. Its rows are stored in `rows` for the buffer to read."""
 
     def __init__(self, source: Iterable[Row], name: str) -> None:
         self.rows = Rows()
@@ -27,7 +27,7 @@ class RowIterator:
         self._drawing = threading.Lock()
 
     def draw(self, total: int, seconds: float = float("inf")) -> None:
-        """Until there are `total` rows, the iterator ends, or this long has passed."""
+        """Reads until there are `total` rows, the iterator ends, or `seconds` have passed."""
         until = time.monotonic() + seconds
         with self._drawing:
             while not self.ended and (number := len(self.rows)) < total and time.monotonic() < until:
@@ -41,12 +41,12 @@ class RowIterator:
 
 
 class Source(Struct, frozen=True, eq=False):
-    """Named rows: a list, or an iterator that need not end. In a mix, `weight` is its share of the leases."""
+    """A named list or (possibly endless) iterator of rows. `weight` is its share of a mix's prompts."""
 
     rows: Any
     name: str = "train"
     weight: float | None = None
-    env: Any = None  # in place of the generator's
+    env: Any = None  # overrides the generator's env
 
     def __post_init__(self) -> None:
         require(self.name and isinstance(self.name, str), f"a source's name must be text, not {self.name!r}")
@@ -55,12 +55,12 @@ class Source(Struct, frozen=True, eq=False):
 
 
 def iterators_of(sources: Iterable[Source]) -> dict[str, RowIterator]:
-    """The iterators among them, by name."""
+    """Returns the sources that are iterators, by name."""
     return {source.name: source.rows for source in sources if isinstance(source.rows, RowIterator)}
 
 
 def adopt(rows: Any, name: str) -> Any:
-    """Something with a length and an index, or else a stream."""
+    """Validates `rows`, and returns them as a sequence or a RowIterator."""
     if hasattr(rows, "iloc"):  # pandas
         rows = rows.to_dict("records")
     valid = not isinstance(rows, str | bytes | Path | Mapping)
@@ -84,7 +84,7 @@ def check_row(row: object, name: str, number: int) -> None:
 
 
 def fingerprint(rows: Sequence[Row] | RowIterator) -> str:
-    """Differs if the rows do. A value that JSON cannot hold counts by its type alone."""
+    """Returns a checksum of the rows. A value that is not JSON-serializable counts only by its type."""
     if isinstance(rows, RowIterator):
         return "an iterator"
     encoder = msgspec.json.Encoder(enc_hook=_type_name, order="deterministic")
@@ -92,7 +92,7 @@ def fingerprint(rows: Sequence[Row] | RowIterator) -> str:
     for row in rows:
         try:
             encoded = encoder.encode(dict(row))
-        except (TypeError, ValueError):  # keys that are not text, or half a character
+        except (TypeError, ValueError):  # non-string keys, or a lone surrogate
             encoded = json.dumps(dict(row), skipkeys=True, default=_type_name).encode()
         checksum = zlib.crc32(encoded, checksum)
     return f"{len(rows)} rows with checksum {checksum:08x}"

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them. Every cell stays text, so "007" is not 7."""
+"""Reads CSV and TSV as spreadsheets save them. Every cell stays a string, so "007" is not 7."""
 
 import csv
 import itertools
@@ -11,7 +11,7 @@ from asyncrl.errors import ConfigError, require
 
 SEPARATORS = ",\t;|"
 _SAMPLE_LINES, _TITLE_ROWS = 200, 10
-_USUAL = {*PROMPTS, *ANSWERS}
+_KNOWN_COLUMNS = {*PROMPTS, *ANSWERS}
 
 Record = tuple[int, list[str]]  # the line on which it starts, and its cells
 
@@ -20,7 +20,7 @@ def table(source: Iterator[str], name: str) -> Numbered:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     sample = list(itertools.islice(source, _SAMPLE_LINES))
     _, separator, header_line = max((_guess(sample, each) for each in SEPARATORS), key=lambda guess: guess[0])
-    # A title's quotes need not be balanced, so it is not parsed.
+    # Skip title lines above the header unparsed: their quotes may be unbalanced.
     below = itertools.chain(["\n"] * (header_line - 1), sample[header_line - 1 :], source)
     records = _records(below, separator, name)
     _, header = next(records, (0, []))
@@ -39,12 +39,12 @@ def table(source: Iterator[str], name: str) -> Numbered:
             )
         if separator == "\t" and any("\t" in cell for cell in cells) and _holds_rows(cells):
             raise ConfigError(f"{name}, line {line} opens a quote that only a later row closes")
-        if cells != header:  # files that were joined repeat it
+        if cells != header:  # concatenated files repeat the header
             yield line, {column: cell for column, cell in zip(names, cells, strict=False) if column}
 
 
 def _records(source: Iterable[str], separator: str, name: str, *, strict: bool = True) -> Iterator[Record]:
-    """Without the blank ones."""
+    """Yields the records that are not blank."""
     reader = csv.reader(source, delimiter=separator, strict=strict)
     line = 1
     try:
@@ -57,34 +57,33 @@ def _records(source: Iterable[str], separator: str, name: str, *, strict: bool =
 
 
 def _guess(sample: list[str], separator: str) -> tuple[tuple[float, ...], str, int]:
-    """How well this separator explains the sample, and the header's line if it is the one."""
+    """Returns (how well this separator fits the sample, the separator, the header's line number)."""
     records = list(_records(sample, separator, "", strict=False))
     if not records:
         return (), separator, 1
     start = _find_header([cells for _, cells in records])
     line, header = records[start]
     regular = sum(len(cells) == len(header) for _, cells in records[start:]) / len(records)
-    return (_usual(header), len(header) > 1 and regular > 0.3, regular, len(header)), separator, line
+    return (_count_known(header), len(header) > 1 and regular > 0.3, regular, len(header)), separator, line
 
 
 def _find_header(records: list[list[str]]) -> int:
-    """A row of the usual names; or else the first that is about as full as most. A title is neither."""
+    """Returns the first row with known column names, or else with about as many cells as most rows have."""
     filled = [sum(map(bool, map(str.strip, cells))) for cells in records]
     for number, cells in enumerate(records[:_TITLE_ROWS]):
-        if _usual(cells) >= min(2, max(filled[number : number + 2])) and max([2, *filled[:number]]) < max(
-            3, filled[number]
-        ):
+        nothing_as_wide_above = max([2, *filled[:number]]) < max(3, filled[number])
+        if _count_known(cells) >= min(2, max(filled[number : number + 2])) and nothing_as_wide_above:
             return number
     most = max(Counter(filled).most_common(), key=lambda pair: pair[::-1])[0]
     for number, cells in enumerate(records):
         count = filled[number] + (filled[number] > 1 and not cells[0])  # an index column may have no name
-        if count >= most or (count > 1 and _usual(cells)):
+        if count >= most or (count > 1 and _count_known(cells)):
             return number
     return 0
 
 
 def _holds_rows(cells: list[str]) -> bool:
-    """Whether a cell has just the shape of several rows. TSV is often written with no thought of quotes."""
+    """Whether a stray quote made one cell swallow several rows. TSV is often written without quoting."""
     for place, cell in enumerate(cells):
         pieces = [line.split("\t") for line in cell.splitlines()]
         shape = [len(cells) - place, *[len(cells)] * (len(pieces) - 2), place + 1]
@@ -93,5 +92,5 @@ def _holds_rows(cells: list[str]) -> bool:
     return False
 
 
-def _usual(cells: list[str]) -> int:
-    return sum(cell.strip().casefold() in _USUAL for cell in cells)
+def _count_known(cells: list[str]) -> int:
+    return sum(cell.strip().casefold() in _KNOWN_COLUMNS for cell in cells)

@@ -1,4 +1,4 @@
-"""A text file's lines, and the JSON in them."""
+"""Reads a text file as lines, JSONL or JSON."""
 
 import codecs
 import io
@@ -54,7 +54,7 @@ def json_lines(source: Iterable[str], name: str) -> Numbered:
 
 
 def json_document(source: Iterable[str], name: str) -> Numbered:
-    """An array of objects, alone or as an object's "data"."""
+    """Yields the rows of a JSON array, which may be wrapped in an object under a key such as "data"."""
     document = _parse("".join(source), name, 1, list[msgspec.Raw] | dict[str, Any])
     if isinstance(document, dict):
         inside = [document[key] for key in _WRAPPERS if isinstance(document.get(key), list)]
@@ -84,7 +84,7 @@ def _parse(text: str | bytes, name: str, first_line: int, shape: Any = Any) -> A
     except (msgspec.DecodeError, RecursionError):
         pass
     try:
-        return json.loads(text.rstrip())  # slower, but it knows NaN and says where a fault is
+        return json.loads(text.rstrip())  # slower, but accepts NaN and reports where an error is
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise ConfigError(f"{name}, line {line} is not JSON ({error.msg}, at column {error.colno})") from None

@@ -1,4 +1,4 @@
-"""Environments: what happens in an episode, and what it is worth."""
+"""Environments, which run an episode and compute its reward."""
 
 from asyncrl.envs.base import Env, Rollout, SingleTurn
 from asyncrl.envs.prompts import Prompt

@@ -42,14 +42,14 @@ def check_env(env: Any) -> None:
 
 
 class SingleTurn:
-    """Asks the row's prompt once, and gives the answer to the reward, or to a list of them."""
+    """Samples one completion for the row's prompt, and scores it with one or more rewards."""
 
     def __init__(
         self, reward: RewardSpec = None, *, prompt: Prompt | None = None, answer_column: str | None = None
     ) -> None:
-        """Rewards see the value of `answer_column` as the row's "answer" too."""
+        """Rewards also see the value of `answer_column` as `row["answer"]`."""
         self.prompt = prompt or Prompt()
-        # TRL's rewards get text or messages as the row has them, so a system prompt must not change that.
+        # TRL-style rewards get text or messages as the row has them, so leave out the system prompt.
         self._bare_prompt = structs.replace(self.prompt, system=None)
         self._rewards = Rewards(reward)
         self._answer_column = answer_column
@@ -57,7 +57,7 @@ class SingleTurn:
 
     def check(self, row: Row) -> None:
         if self._rewards.all:
-            self._rewards.check(self._shown(row))
+            self._rewards.check(self._with_answer(row))
 
     async def rollout(self, row: Row, policy: Policy) -> Score:
         await self._play(row, policy)
@@ -72,11 +72,11 @@ class SingleTurn:
 
     @property
     def score_group(self) -> GroupScorer | None:
-        """Only if a reward compares a group's completions. Otherwise each is scored as soon as it ends."""
+        """None unless a reward needs the whole group, so that each completion is scored as it ends."""
         return self._score if self._rewards.need_group else None
 
     async def try_out(self, rows: Sequence[Row]) -> None:
-        await self._rewards.trial([(self._shown(row), self._bare_prompt(row)) for row in rows])
+        await self._rewards.trial([(self._with_answer(row), self._bare_prompt(row)) for row in rows])
 
     async def aclose(self) -> None:
         await self._rewards.close()
@@ -86,9 +86,9 @@ class SingleTurn:
 
     async def _score(self, trajectories: Sequence[Trajectory], row: Row) -> Sequence[Score | RewardError]:
         prompt = self._bare_prompt(row) if self._rewards.need_group else ""
-        return await self._rewards.score(trajectories, self._shown(row), prompt)
+        return await self._rewards.score(trajectories, self._with_answer(row), prompt)
 
-    def _shown(self, row: Row) -> Row:
+    def _with_answer(self, row: Row) -> Row:
         if self._answer_column is None:
             return row
         return {**row, "answer": require_column(row, (self._answer_column,), "see --answer-column")[1]}

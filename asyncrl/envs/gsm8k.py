@@ -1,4 +1,4 @@
-"""GSM8K (Cobbe et al., 2021; MIT licence): its rows, and how an answer is marked."""
+"""GSM8K (Cobbe et al., 2021; MIT licence): its data set and reward."""
 
 import math
 import re
@@ -28,7 +28,7 @@ def score(completion: str, answer: str | float, *, strict: bool = False) -> floa
 
 
 def reward(completion: str, row: Row, trajectory: Trajectory | None = None) -> float:
-    """`score` against the row's answer. Whether the answer was marked is logged apart, as `formatted`."""
+    """Scores against the row's answer, and logs as `formatted` whether `####` or a box marked it."""
     if trajectory is not None:
         trajectory.info["formatted"] = _extract(completion, strict=True) is not None
     return score(completion, columns.answer(row)[1])
@@ -46,7 +46,7 @@ reward.check = _check  # type: ignore[attr-defined]
 
 
 def load(split: str = "train") -> list[dict[str, Any]]:
-    """The rows of openai/gsm8k, from the Hugging Face hub or its cache."""
+    """Returns the rows of openai/gsm8k, from the Hugging Face hub or its cache."""
     from huggingface_hub import hf_hub_download
     from pyarrow import parquet
 

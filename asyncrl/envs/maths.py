@@ -12,9 +12,9 @@ __all__ = ["reward", "score"]
 
 
 def score(completion: str, answer: str | float) -> float:
-    """1.0 if the completion's final answer equals `answer`: an expression, or a solution that marks one.
+    """1.0 if the completion's final answer equals `answer` (an expression or a worked solution), else 0.0.
 
-    math-verify times itself with signals, so call it on a main thread, as reward workers do.
+    math-verify uses signals for its timeouts, so call this on a main thread, as reward workers do.
     """
     from math_verify import parse, verify
 

@@ -1,4 +1,4 @@
-"""From a row to the messages that open its episode."""
+"""Builds an episode's prompt from a row."""
 
 import ast
 import json
@@ -14,7 +14,7 @@ from asyncrl.errors import ConfigError, require
 from asyncrl.models.chat import Messages
 from asyncrl.types import Row
 
-_BRACES = re.compile(r"(\\[a-zA-Z]{2,})?\{([^\W\d][\w .-]*)\}")  # after a LaTeX command, or a field
+_BRACES = re.compile(r"(\\[a-zA-Z]{2,})?\{([^\W\d][\w .-]*)\}")  # group 1 marks a LaTeX argument, not a field
 _MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]""")
 
 
@@ -26,7 +26,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     """
 
     column: str | None = None
-    system: str | None = None  # for rows that bring none of their own
+    system: str | None = None  # used if the row has no system message
     template: str | None = None
 
     def __post_init__(self) -> None:
@@ -34,18 +34,18 @@ class Prompt(Struct, frozen=True, kw_only=True):
         require(valid, f"the prompt template {self.template!r} names no column; write {{prompt}} in it")
 
     def __call__(self, row: Row) -> str | Messages:
-        prompt = self._own(row) if self.template is None else self._fill(self.template, row)
+        prompt = self._from_column(row) if self.template is None else self._fill(self.template, row)
         if self.system is None:
             return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         has_own = messages[0]["role"] == "system"
         return messages if has_own else [{"role": "system", "content": self.system}, *messages]
 
-    def _own(self, row: Row) -> str | Messages:
+    def _from_column(self, row: Row) -> str | Messages:
         names = (self.column,) if self.column else PROMPTS
         column, prompt = require_column(row, names, "name it with --prompt-column")
         if isinstance(prompt, str) and _MESSAGES.match(prompt):
-            prompt = _written_out(column, prompt)
+            prompt = _parse_messages(column, prompt)
         if isinstance(prompt, str) and prompt.strip():
             more = column.casefold() == "instruction" and find(row, ("input",))  # Alpaca's two columns
             return f"{prompt}\n\n{more[1]}" if more and more[1] else prompt
@@ -56,7 +56,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
         return prompt
 
     def _fill(self, template: str, row: Row) -> str | Messages:
-        own = self._own(row) if "{prompt}" in template else ""
+        own = self._from_column(row) if "{prompt}" in template else ""
 
         def value(field: re.Match[str]) -> str:
             latex, name = field.groups()
@@ -70,8 +70,8 @@ class Prompt(Struct, frozen=True, kw_only=True):
         return text if isinstance(own, str) else [*own[:-1], {**own[-1], "content": text}]
 
 
-def _written_out(column: str, cell: str) -> Any:
-    """A table's cell holds messages as JSON, or as pandas prints them, which may be without commas."""
+def _parse_messages(column: str, cell: str) -> Any:
+    """Parses messages stored in a CSV cell as JSON, or as pandas prints them (possibly without commas)."""
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
     with suppress(ValueError, SyntaxError, TypeError, RecursionError):

@@ -15,10 +15,10 @@ CLOSE_SECONDS = 10
 
 
 class Stepwise:
-    """`make(row)` gives an object for one episode, whose methods are async or share a thread:
+    """`make(row)` returns an object for one episode. Its methods are async, or all run on one thread:
 
-    - `reset()` gives the first observation: text, or a list of messages;
-    - `step(text)` gives `(observation, reward, done)`, and the episode's reward is the sum of these;
+    - `reset()` returns the first observation: text, or a list of messages;
+    - `step(text)` returns `(observation, reward, done)`, and the episode's reward is their sum;
     - `close()`, if there is one, is called however the episode ends.
     """
 
@@ -48,13 +48,13 @@ class Stepwise:
                         done = done or (len(more) == 2 and more[0])  # Gymnasium's `truncated`
                 return total
             finally:
-                if hasattr(episode, "close"):  # it waits for the thread, which a step may never give back
+                if hasattr(episode, "close"):  # with a timeout: a hung step may still hold the thread
                     await asyncio.wait([asyncio.ensure_future(call(episode.close))], timeout=CLOSE_SECONDS)
 
 
 def _messages(observation: Any) -> list[Any]:
     if isinstance(observation, tuple) and len(observation) == 2 and not isinstance(observation[0], Mapping):
-        observation = observation[0]  # Gymnasium's `reset` gives its info too
+        observation = observation[0]  # Gymnasium's `reset` returns (observation, info)
     return (
         [{"role": "user", "content": observation}] if isinstance(observation, str) else [*(observation or ())]
     )

@@ -31,15 +31,15 @@ def _missing() -> Any:
     return dataclasses.MISSING
 
 
-# A script's dataclass travels by value. With a copy of this marker, its fields would seem to have defaults.
+# A script's dataclasses are pickled by value, and a copy of MISSING would look like a field's default.
 copyreg.pickle(type(dataclasses.MISSING), lambda _: (_missing, ()))
 
 
 class ToolUse(SingleTurn):
     """The model may call `tools` until it answers without a call, or the generator's limits are reached.
 
-    A tool's name, docstring and annotations tell the model about it. Whatever goes wrong in a call is the
-    model's to read. A tool that is not async runs in a worker process, which is killed after `timeout`.
+    A tool's name, docstring and annotations describe it to the model. Errors are returned to the model as
+    the call's result. A tool that is not async runs in a worker process, which is killed after `timeout`.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class ToolUse(SingleTurn):
                 messages += [reply.message, *results]
 
     async def _score(self, trajectories: Sequence[Trajectory], row: Row) -> Sequence[Score | RewardError]:
-        """The completion is the last reply, or a call's arguments could pass for an answer."""
+        """Scores only the last reply, so that a tool call's arguments cannot pass for an answer."""
         answers = [structs.replace(each, text=each.info.get("answer", "")) for each in trajectories]
         return await super()._score(answers, row)
 
@@ -100,7 +100,7 @@ class ToolUse(SingleTurn):
             if call.name not in self._tools:
                 raise LookupError(f"there is no tool {call.name!r}; there are {', '.join(self._tools)}")
             text = await self._tools[call.name](call.arguments, self._timeout)
-        except StartError:  # which is not the model's doing
+        except StartError:  # not the model's fault
             raise
         except Exception as error:
             policy.info["tool_errors"] += 1
@@ -139,7 +139,7 @@ class _Tool:
 
     async def __call__(self, arguments: dict[str, Any], seconds: float) -> str:
         if is_async(self._function):
-            with _plainly():
+            with _short_validation_errors():
                 return _text(await guarded(_validated(self._function)(**arguments), seconds))
         text: str = await self.workers.call(arguments, seconds=seconds)
         return text
@@ -167,7 +167,7 @@ def _validated(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def _plainly() -> Iterator[None]:
+def _short_validation_errors() -> Iterator[None]:
     import pydantic
 
     try:
@@ -178,7 +178,7 @@ def _plainly() -> Iterator[None]:
 
 
 def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
-    with _plainly():
+    with _short_validation_errors():
         return _text(_validated(function)(**arguments))
 
 

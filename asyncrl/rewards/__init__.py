@@ -1,4 +1,4 @@
-"""Reward functions, called so that none can hurt the run."""
+"""Reward functions, isolated so that one that fails or hangs cannot stop the run."""
 
 from asyncrl.rewards.combined import RewardError, Rewards, RewardSpec
 from asyncrl.rewards.reward import Reward

@@ -1,4 +1,4 @@
-"""An environment's rewards: their weighted sum, and what counts as a failure."""
+"""Combines an environment's rewards into a weighted sum, and reports their failures."""
 
 import asyncio
 import math
@@ -20,11 +20,11 @@ RewardSpec = _One | Sequence[_One] | None
 Parts = dict[str, float]
 
 TRIAL_TEXT = "The answer is \\boxed{1}.\n#### 1"
-_WHOLE = ""  # the name of a lone reward's only part
+_UNNAMED = ""  # the part name of a reward that returns a plain number
 
 
 class RewardError(Exception):
-    """A reward raised, overran or died; or it gave something that is no finite number, which is `invalid`."""
+    """A reward raised, timed out or crashed; or, if `invalid`, did not return a finite number."""
 
     def __init__(self, summary: str, detail: str = "", *, invalid: bool = False) -> None:
         super().__init__(f"{summary}\n{detail}".strip())
@@ -48,7 +48,7 @@ class Rewards:
     async def score(
         self, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages
     ) -> list[float | Parts | RewardError]:
-        """For each trajectory. With several rewards, each is a part, times its weight."""
+        """Returns a score for each trajectory. With several rewards, each is a named, weighted part."""
         if len(self.all) == 1:
             results = [await self._apply(self.all[0], trajectories, row, prompt)]
         else:
@@ -56,7 +56,7 @@ class Rewards:
         return [self._combine(each) for each in zip(*results, strict=True)]
 
     async def trial(self, rows: Sequence[tuple[Row, str | Messages]]) -> None:
-        """Call each once on a made-up completion. Further rows are tried in case the first is a bad one."""
+        """Calls each reward on a dummy completion. Raises ConfigError if one fails on all of these rows."""
         try:
             for reward in (reward for reward in self.all if reward.trial):
                 errors = []
@@ -109,18 +109,18 @@ class Rewards:
             if len(results) > 1:
                 result = {f"{name}/{part}".removesuffix("/"): value for part, value in result.items()}
             total |= result
-        return total.get(_WHOLE, total) if total else RewardError("no reward gave a number", invalid=True)
+        return total.get(_UNNAMED, total) if total else RewardError("no reward gave a number", invalid=True)
 
 
 def _parts(reward: Reward, value: Any) -> Parts | RewardError:
     if type(value) is float and math.isfinite(weighted := reward.weight * value):
-        return {_WHOLE: weighted}
-    if value is None and reward.style == "trl":  # there it means "this reward is not for this row"
+        return {_UNNAMED: weighted}
+    if value is None and reward.style == "trl":  # in TRL, None means "this reward does not apply to this row"
         return {}
-    if reward.style == "verl" and isinstance(value, Mapping):  # the rest is only for its logs
+    if reward.style == "verl" and isinstance(value, Mapping):  # verl only logs the other keys
         value = value.get("score")
     try:
-        named = value.items() if isinstance(value, Mapping) else [(_WHOLE, value)]
+        named = value.items() if isinstance(value, Mapping) else [(_UNNAMED, value)]
         return {str(name): as_reward(reward.weight * as_reward(part)) for name, part in named}
     except ValueError:
         return RewardError(f"the reward {reward.name} gave {value!r:.60}, not a finite number", invalid=True)

@@ -1,4 +1,4 @@
-"""A function that is named as FILE.py:NAME, and how it reaches other processes."""
+"""Loads a function given as FILE.py:NAME, and sends it to other processes."""
 
 import atexit
 import importlib.util
@@ -38,11 +38,11 @@ class FileFunction:
         files = [
             Path(file) for file in loaded if isinstance(file, str) and Path(file).parent == self._file.parent
         ]
-        return _shipped, (str(self), {file.name: file.read_bytes() for file in files if file.is_file()})
+        return _unpickle, (str(self), {file.name: file.read_bytes() for file in files if file.is_file()})
 
 
-def _shipped(source: str, files: dict[str, bytes]) -> FileFunction:
-    """On a node that does not see the file, use copies of it and of the siblings that it imported."""
+def _unpickle(source: str, files: dict[str, bytes]) -> FileFunction:
+    """Loads the function. On a machine without the file, uses copies of it and its imported siblings."""
     path, _, name = source.rpartition(":")
     if Path(path).is_file():
         return FileFunction(source)

@@ -1,4 +1,4 @@
-"""One reward function, in whichever style it is written."""
+"""Wraps one reward function, written in asyncrl's, TRL's or verl's style."""
 
 import asyncio
 import importlib
@@ -26,10 +26,10 @@ _NOT_A_ROW = ("completion", "response", "answer", "ground_truth", "solution")
 class Reward:
     """A function, "FILE.py:NAME", "gsm8k" or "math". Its parameters say how it is called:
 
-    - `(completion, row)` gives a number, or a dict of named parts. It may also name `trajectory`.
-    - `(completions, row)` gives a list of those for a whole group. It may also name `trajectories`.
-    - `(completions, **columns)` is TRL's style, which may name `prompts` and `completion_ids` too.
-    - `(data_source, solution_str, ground_truth, extra_info)` is verl's, which may name any of them.
+    - `(completion, row)` returns a number, or a dict of named parts. It may also take `trajectory`.
+    - `(completions, row)` returns a list of those for a whole group. It may also take `trajectories`.
+    - `(completions, **columns)` is TRL's style, which may also take `prompts` and `completion_ids`.
+    - `(data_source, solution_str, ground_truth, extra_info)` is verl's, which may take any of them.
 
     Unless it is async, it runs in up to `workers` processes, and is killed after `timeout` seconds.
     """
@@ -73,12 +73,12 @@ class Reward:
         }
 
     def _check(self, row: Row) -> None:
-        """A function with a `check(row)` attribute is asked about every row before the run."""
+        """Calls the function's `check(row)` attribute, if any. Every row is checked before the run."""
         if check := getattr(getattr(self._function, "function", self._function), "check", None):
             check(row)
 
     async def _call(self, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages) -> Any:
-        """Whatever the function returns. Unless it is `per_group`, it is given a single trajectory."""
+        """Returns the function's raw result. Unless `per_group`, pass exactly one trajectory."""
         arguments, named = self._arguments(trajectories, AnyCase(row), prompt)
         if self._workers is None:
             call = self._function(*arguments, **named)
@@ -123,7 +123,7 @@ class Reward:
 
 
 def _style(function: Callable[..., Any]) -> tuple[Style, set[str]]:
-    """And what it takes by name; "**" is anything."""
+    """Returns the function's style and the keyword arguments that it takes ("**" means any)."""
     signature = inspect.signature(function)
     names = {"**" if p.kind is p.VAR_KEYWORD else p.name for p in signature.parameters.values()}
     if "row" not in names and names & {"completions", "prompts", "completion_ids"}:
@@ -131,7 +131,7 @@ def _style(function: Callable[..., Any]) -> tuple[Style, set[str]]:
     if "solution_str" in names:
         return "verl", names
     first, second, *_ = (*signature.parameters, "", "")
-    # With these names it would be called without an error, and score nonsense.
+    # A function with these parameter names would run without an error, but on the wrong arguments.
     fits = first not in ("prompt", "row") and second not in _NOT_A_ROW
     extra = names & {"trajectories" if "completions" in names else "trajectory"}
     try:
@@ -148,11 +148,11 @@ def _call_in_worker(
     named: dict[str, Any],
     shown: Sequence[Trajectory],
 ) -> tuple[Any, list[dict[str, Any]]]:
-    """What it wrote into the trajectories' `info` goes back with its result."""
+    """Returns the result and each trajectory's `info`, which the function may have written to."""
     result = function(*arguments, **named)
     if inspect.iscoroutine(result):  # an async function behind a plain wrapper
         result = asyncio.run(result)
-    if hasattr(result, "tolist"):  # a tensor would make the generator's event loop import its library
+    if hasattr(result, "tolist"):  # unpickling a tensor would import torch on the generator's event loop
         result = result.tolist()
     return result, [trajectory.info for trajectory in shown]
 

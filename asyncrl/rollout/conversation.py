@@ -1,4 +1,4 @@
-"""An episode's turns: how one carries on from another, and the sequences that they make."""
+"""Multi-turn episodes: reuses the tokens of earlier turns, and builds the training sequences."""
 
 from array import array
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Reply(Struct, frozen=True):
 
     @property
     def message(self) -> dict[str, Any]:
-        """To append to the conversation."""
+        """The reply as an assistant message, to append to the conversation."""
         if not self.tool_calls:
             return {"role": "assistant", "content": self.text}
         calls = [{"type": "function", "function": call.as_dict()} for call in self.tool_calls]
@@ -43,14 +43,14 @@ class Turn(Struct, frozen=True):
     prompt: tuple[int, ...]
     sample: Sample
     reply: Reply
-    asked: Asked | None  # if its prompt came from messages
+    asked: Asked | None  # None if the prompt was given as tokens
 
     @property
     def tokens(self) -> tuple[int, ...]:
         return (*self.prompt, *self.sample.tokens)
 
     def said(self, message: Message) -> bool:
-        """Whether this message is the reply, as an agent would hand it back."""
+        """Whether `message` is this turn's reply, in any form in which an agent might send it back."""
         texts = (self.reply.text, self.reply.text.removesuffix(self.reply.stop or ""))
         forms = [form for text in texts for form in ((text, ()), parse_calls(text))]
         return message["role"] == "assistant" and any(
@@ -60,7 +60,7 @@ class Turn(Struct, frozen=True):
 
 
 def extend_prefix(turns: Sequence[Turn], asked: Asked, chat: Chat) -> tuple[int, ...] | None:
-    """The tokens of the turn that this conversation goes on from, and then those of the rest."""
+    """Returns the tokens of the earlier turn that `asked` continues plus its new messages, or None."""
     for turn in reversed(turns):
         before = turn.asked
         if before is None or (place := len(before.messages)) >= len(asked.messages):
@@ -76,7 +76,7 @@ def extend_prefix(turns: Sequence[Turn], asked: Asked, chat: Chat) -> tuple[int,
 
 
 def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
-    """A turn whose prompt extends no earlier sequence starts a new one."""
+    """Merges turns into sequences. A turn whose prompt extends no earlier sequence starts a new one."""
     if len(turns) == 1:
         return [_sequence(turns)]
     runs: list[list[Turn]] = []
@@ -90,7 +90,7 @@ def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
 
 
 def text_versions(turns: Sequence[Turn], chat: Chat) -> Spans:
-    """(version, characters) runs over the replies, joined by newlines. Empty if one version sampled all."""
+    """Returns (version, characters) spans of the newline-joined replies; empty if there is one version."""
     if len({version for turn in turns for version, _ in turn.sample.versions}) < 2:
         return ()
     runs = []
@@ -110,7 +110,7 @@ def text_versions(turns: Sequence[Turn], chat: Chat) -> Spans:
 
 def _sequence(turns: Sequence[Turn]) -> TokenSequence:
     last = turns[-1]
-    # `array` reads Python's numbers several times as fast as numpy does.
+    # `array` converts Python numbers several times faster than numpy does.
     tokens = np.frombuffer(array("i", [*last.prompt, *last.sample.tokens]), np.int32)
     mask = np.zeros(len(tokens), bool)
     logprobs = np.zeros(len(tokens), np.float32)

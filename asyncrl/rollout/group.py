@@ -1,4 +1,4 @@
-"""One lease, rolled out: its episodes run side by side, and a lost one costs only itself."""
+"""Runs one group's episodes concurrently. An episode that fails does not affect the others."""
 
 import asyncio
 import inspect
@@ -46,34 +46,34 @@ class GroupRollout:
             for seed in seeds
         ]
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]
-        self._given_up = False
+        self._cancelled = False
         self._began = time.monotonic()
-        self._slowest = self._policies[0]  # whose time is the group's
+        self._slowest = self._policies[0]  # the last to finish; its timers stand for the group's
 
     @property
     def tokens_sampled(self) -> int:
         return sum(policy.tokens_sampled for policy in self._policies)
 
     def cancel(self) -> None:
-        """Abort the episodes. `result` then waits for their cleanup, and says how far they got."""
-        self._given_up = True
+        """Aborts the episodes. `result` then waits for their cleanup, and reports the tokens sampled."""
+        self._cancelled = True
         for episode in self._episodes:
             episode.cancel()
 
     async def result(self) -> tuple[GroupResult, Group]:
-        """The episodes that ended well, and an empty parcel that gives the verdict."""
+        """Returns the outcome and its statistics (with no payload yet), and the episodes that succeeded."""
         ended: Sequence[Ended] = await asyncio.gather(*self._episodes, return_exceptions=True)
-        if self._score_group and not self._given_up:
+        if self._score_group and not self._cancelled:
             with self._slowest._timers.reward:
                 ended = await self._score_together(ended)
         spent = self._slowest._timers.take()
         spent["environment"] = max(0, time.monotonic() - self._began - sum(spent.values()))
         group = Group(self._lease, tuple(each for each in ended if isinstance(each, Trajectory)))
-        errors = [] if self._given_up else [each for each in ended if isinstance(each, BaseException)]
+        errors = [] if self._cancelled else [each for each in ended if isinstance(each, BaseException)]
         of_rewards = [error for error in errors if isinstance(error, RewardError)]
         result = GroupResult(
             self._lease,
-            "cancelled" if self._given_up else "finished" if group.trajectories else "failed",
+            "cancelled" if self._cancelled else "finished" if group.trajectories else "failed",
             reason=str(of_rewards[0]) if of_rewards else next(map(explain, errors), ""),
             sampled=self.tokens_sampled,
             reward_errors=sum(not error.invalid for error in of_rewards),
@@ -89,7 +89,7 @@ class GroupRollout:
         try:
             score = await guarded(self._play(policy), self._context.timeout)
         except Exception as error:
-            # Losing such episodes would leave the model free to run into its limits.
+            # Keep episodes that hit a limit: dropping them would leave that unpenalized.
             if not policy._is_limit(error):
                 raise
             score = self._context.limits.reward

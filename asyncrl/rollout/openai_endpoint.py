@@ -1,4 +1,4 @@
-"""An OpenAI-compatible chat endpoint for each episode that asks for one. A generator has one server."""
+"""An OpenAI-compatible chat endpoint for each episode that asks for one, on one server per generator."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ MAX_REQUEST_BYTES = 32 << 20
 
 
 class _Request(Struct):
-    """Temperature and its kin are left out: the learner must know how every token was drawn."""
+    """Ignores temperature, top_p and the like: the learner must know how every token was sampled."""
 
     messages: list[dict[str, Any]]
     model: str = "policy"
@@ -47,22 +47,22 @@ class _Request(Struct):
             raise ValueError("functions is not supported; pass tools")
         if self.tool_choice not in (None, "auto", "none"):
             raise ValueError(
-                "tool_choice must be 'auto' or 'none': a forced call would not be the model's own"
+                "tool_choice must be 'auto' or 'none': a forced call is not sampled from the policy"
             )
         if self.response_format and self.response_format.get("type") != "text":
-            raise ValueError("response_format must be text: forced tokens would not be the model's own")
+            raise ValueError("response_format must be text: forced tokens are not sampled from the policy")
         if self.n is not None and not 1 <= self.n <= 128:
             raise ValueError("n must be from 1 to 128")
 
 
 class Endpoints:
-    """It listens on loopback, and only once an episode has asked. Each has a secret path of its own."""
+    """Listens on loopback, starting when an episode first asks. Each episode gets a secret URL path."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._secrets: dict[Policy, str] = {}
         self._policies: dict[str, Policy] = {}
-        self._calls: dict[Policy, set[asyncio.Task[Any]]] = {}  # of each episode that has not ended
+        self._calls: dict[Policy, set[asyncio.Task[Any]]] = {}  # requests in flight, by running episode
         self._listener: socket.socket | None = None
         self._asked = asyncio.Event()
         self._lock = threading.Lock()  # an agent may ask from a thread
@@ -119,7 +119,7 @@ class Endpoints:
             completion = await self._complete(policy, request)
         except LimitReached as error:
             return _error(400, str(error), "context_length_exceeded")
-        except Exception as error:  # not 5xx, which a client would only try again
+        except Exception as error:  # 400, since clients retry a 5xx
             return _error(400, one_line(error))
         if not request.stream:
             return web.json_response(completion)
@@ -179,7 +179,7 @@ def _choice(index: int, reply: Reply, policy: Policy, logprobs: bool) -> dict[st
 
 
 def _chunks(completion: dict[str, Any], *, usage: bool) -> Iterator[dict[str, Any]]:
-    """A whole turn comes at once: only then is it known which of its text is a tool call."""
+    """Streams a turn in one piece: only when it ends is it known which text is a tool call."""
     head = {key: completion[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
     for choice in completion["choices"]:
         delta = dict(choice["message"])

@@ -50,16 +50,16 @@ class Policy:
         timers: Timers | None = None,
     ) -> None:
         self.info: dict[str, Any] = {}  # becomes the trajectory's info
-        self._refusal: str | None = None  # why a turn was beyond the limits
+        self._refusal: str | None = None  # why a turn was refused, once a limit is reached
         self._engine, self._sampling, self._seed = engine, sampling, seed
         self._limits, self._serve = limits, serve
         self._timers = Timers(timers)
         self._began = time.monotonic()
         self._turns: list[Turn] = []
         self._requests: list[Request] = []
-        self._promised = 0  # tokens that were sampled, or that a turn under way may sample
-        self._under_way: set[asyncio.Future[None]] = set()
-        self._built: Trajectory | None = None  # a reward and the runtime both ask for it
+        self._reserved = 0  # tokens sampled, plus the most that turns in flight may sample
+        self._in_flight: set[asyncio.Future[None]] = set()
+        self._built: Trajectory | None = None  # cached: both a reward and the runtime ask for it
 
     async def chat(
         self,
@@ -71,7 +71,7 @@ class Policy:
     ) -> Reply:
         """Answer a conversation, or a single user message. `tools` are JSON schemas, as OpenAI takes them.
 
-        If the conversation carries on from an earlier reply, only what follows that reply is encoded.
+        If the conversation continues from an earlier reply, only what follows that reply is tokenized.
         """
         chat = self._engine.chat
         plain = (
@@ -90,19 +90,19 @@ class Policy:
         return await self._take_turn(tuple(map(int, tokens)), None, max_new_tokens, stop)
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of `text`, with no special token added."""
+        """Tokenizes `text` without adding special tokens."""
         return list(self._engine.chat.encode(text))
 
     @property
     def base_url(self) -> str:
-        """An OpenAI-compatible endpoint whose turns are this episode's. It closes with the episode."""
+        """An OpenAI-compatible endpoint that records its turns in this episode, and closes with it."""
         if self._serve is None:
-            raise RuntimeError("only a policy that a generator has made has an endpoint")
+            raise RuntimeError("base_url is available only on a policy that a generator created")
         return self._serve(self)
 
     @contextmanager
     def until_limit(self) -> Iterator[None]:
-        """Leave the block quietly at a limit, unless not even one turn was taken."""
+        """Suppresses LimitReached, unless no turn has been taken yet."""
         try:
             yield
         except LimitReached:
@@ -110,7 +110,7 @@ class Policy:
                 raise
 
     def trajectory(self) -> Trajectory:
-        """The episode so far."""
+        """Returns the episode so far."""
         if self._built is not None and self._built.info is self.info:
             return self._built
         made = sequences(self._turns)
@@ -123,7 +123,7 @@ class Policy:
 
     @property
     def tokens_sampled(self) -> int:
-        """So far, counting turns that have not ended."""
+        """Includes turns that are still in flight."""
         return sum(request.progress for request in self._requests)
 
     def _is_limit(self, error: BaseException | None) -> bool:
@@ -135,10 +135,10 @@ class Policy:
             isinstance(error, LimitReached) or self._refusal in str(error) or any(map(self._is_limit, inside))
         )
 
-    def _room(self, prompt: tuple[int, ...]) -> int:
-        """How many tokens the next turn may have."""
+    def _tokens_allowed(self, prompt: tuple[int, ...]) -> int:
+        """Returns how many tokens the next turn may sample, or raises LimitReached."""
         limits, context = self._limits, self._engine.context_length
-        tokens_left = math.inf if limits.tokens is None else limits.tokens - self._promised
+        tokens_left = math.inf if limits.tokens is None else limits.tokens - self._reserved
         if len(prompt) >= context:
             reason = f"the prompt has {len(prompt)} tokens; it may have 1 to {context - 1}"
         elif limits.turns and len(self._requests) >= limits.turns:
@@ -153,15 +153,15 @@ class Policy:
         raise LimitReached(reason)
 
     async def _sample_within_limit(self, request: Request) -> Sample:
-        self._under_way.add(ended := asyncio.Future[None]())
-        self._promised += request.sampling.max_new_tokens
+        self._in_flight.add(ended := asyncio.Future[None]())
+        self._reserved += request.sampling.max_new_tokens
         try:
             sample = await self._engine.sample(request)
-            self._promised += len(sample.tokens)
+            self._reserved += len(sample.tokens)
             return sample
         finally:
-            self._promised -= request.sampling.max_new_tokens
-            self._under_way.remove(ended)
+            self._reserved -= request.sampling.max_new_tokens
+            self._in_flight.remove(ended)
             ended.set_result(None)
 
     async def _take_turn(
@@ -173,10 +173,10 @@ class Policy:
         if min(prompt) < 0 or max(prompt) >= engine.vocab_size:
             raise ValueError(f"the prompt has a token outside the model's vocabulary of {engine.vocab_size}")
         limit = sampling.max_new_tokens if limit is None else limit
-        # Turns under way may not use all that they were promised.
-        while self._under_way and self._limits.tokens and self._promised + limit > self._limits.tokens:
-            await asyncio.wait(self._under_way, return_when=asyncio.FIRST_COMPLETED)
-        limit = min(self._room(prompt), limit)
+        # Wait for turns in flight, which may use fewer tokens than they reserved.
+        while self._in_flight and self._limits.tokens and self._reserved + limit > self._limits.tokens:
+            await asyncio.wait(self._in_flight, return_when=asyncio.FIRST_COMPLETED)
+        limit = min(self._tokens_allowed(prompt), limit)
         stop = sampling.stop if stop is None else (stop,) if isinstance(stop, str) else tuple(stop)
         if (limit, stop) != (sampling.max_new_tokens, sampling.stop):
             sampling = structs.replace(sampling, max_new_tokens=limit, stop=stop)
