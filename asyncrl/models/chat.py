@@ -1,4 +1,4 @@
-"""Between text and tokens, for one model."""
+"""Chat templates and tokenization for one model."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _MARK = "\0reply\0"
 
 
 class Chat:
-    """A tokenizer with its chat template. The episodes of a group share a prompt, so it is cached."""
+    """A tokenizer with its chat template. Results are cached, since a group's episodes share a prompt."""
 
     def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
         self._tokenizer = tokenizer
@@ -26,28 +26,28 @@ class Chat:
         self._encode = lru_cache(maxsize=64)(self._encode_text)
 
     def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
-        """The text that asks for the assistant's next turn. Without a template, the contents alone."""
+        """Applies the chat template with a generation prompt. With no template, joins the contents."""
         return self._render(_ENCODER.encode([messages, tools]))
 
     def after_reply(
         self, messages: Sequence[Message], place: int, tools: Tools, last_token: int
     ) -> tuple[int, ...] | None:
-        """The tokens that follow the assistant's message at `place`, whose own ended in `last_token`."""
+        """Returns the tokens after the reply at index `place`, which ended in `last_token`, or None."""
         marked = [*messages[:place], {"role": "assistant", "content": _MARK}, *messages[place + 1 :]]
         try:
             _, found, rest = self.render(marked, tools).partition(_MARK)
-        except Exception:  # some templates will not show a tool's result without its call
+        except Exception:  # some templates refuse a tool result that has no call
             return None
         if not self.decode([last_token]):  # an end token, which the template would write again
             rest = rest.removeprefix(self.decode([last_token], special=True))
         return self.encode(rest) if found else None
 
     def start(self, text: str) -> tuple[int, ...]:
-        """Encode rendered text that begins a sequence. A template writes its own BOS, if it wants one."""
+        """Encodes the start of a sequence. Adds special tokens only if there is no template to add BOS."""
         return self._encode(text, not self._tokenizer.chat_template)
 
     def encode(self, text: str) -> tuple[int, ...]:
-        """Encode text as it stands, adding no special token."""
+        """Encodes text without adding special tokens."""
         return self._encode(text, False)
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
@@ -72,7 +72,7 @@ class Chat:
 
 
 def _plain(value: Any) -> Any:
-    """An agent may hand back the objects of its client library."""
+    """Converts the message objects of an agent's client library to dicts."""
     return value.model_dump() if hasattr(value, "model_dump") else dict(value)
 
 
@@ -80,7 +80,7 @@ _ENCODER = msgspec.json.Encoder(enc_hook=_plain)
 
 
 def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those options of a model that also apply to its tokenizer and its config."""
+    """Returns the model options that also apply to its tokenizer and config."""
     return {name: options[name] for name in ("revision", "trust_remote_code", "token") if name in options}
 
 

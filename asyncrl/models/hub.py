@@ -1,4 +1,4 @@
-"""Finding a model before anything starts, and reading its size from its config alone."""
+"""Finds a model before any actor starts, and estimates its size from config.json alone."""
 
 import json
 import zlib
@@ -14,7 +14,7 @@ from asyncrl.errors import ConfigError, one_line, require
 class ModelShape(Struct, frozen=True):
     layers: int
     hidden: int
-    inner: int  # the MLP's width, over the experts that a token uses
+    inner: int  # the MLP's width, summed over a token's active experts
     kv_width: int
     vocabulary: int
     parameters: int
@@ -48,7 +48,7 @@ def read_shape(model: str, options: Mapping[str, Any]) -> ModelShape:
 
 
 def fingerprint_model(model: str, options: Mapping[str, Any]) -> str:
-    """A hub model by its name. A folder by its config and a sample of its weights, so that it may move."""
+    """Identifies a hub model by name, and a folder (which may move) by its config and some weight bytes."""
     if not Path(model).is_dir():
         return f"{model}@{options['revision']}" if options.get("revision") else model
     checksum = 0
@@ -74,5 +74,5 @@ def _config_file(model: str, options: Mapping[str, Any]) -> Path:
     except Exception as error:  # its network errors have no common base
         cause = one_line(error.__cause__ or error)
         raise ConfigError(
-            f"the model {model} is not a folder, and cannot be had from the hub ({cause})"
+            f"the model {model} is not a folder, and cannot be downloaded from the hub ({cause})"
         ) from error

@@ -1,7 +1,7 @@
-"""transformers models, as the learner and the transformers engine load them.
+"""Loads transformers models for the learner and the transformers engine.
 
-Both bring their own attention (over packed sequences, and over a decode cache), and hand it to the model's
-forward pass as `attend=`. So neither depends on how a release of transformers builds masks or caches.
+Each passes its own attention (over packed sequences, or over a KV cache) to the model's forward pass as
+`attend=`. So neither depends on how a release of transformers builds masks or caches.
 """
 
 import threading
@@ -17,18 +17,18 @@ from asyncrl.models.chat import hub_options
 from asyncrl.weights import Device, Shape
 
 ATTENTION = "asyncrl"
-_LOADING = threading.Lock()  # from_pretrained patches globals, so two at once spoil each other
+_LOADING = threading.Lock()  # from_pretrained patches globals, so it is not thread-safe
 
 
 class Attend(Protocol):
     def __call__(
         self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        """From (batch, heads, tokens, size) to (batch, tokens, heads, size)."""
+        """Takes (batch, heads, tokens, head size) and returns (batch, tokens, heads, head size)."""
 
 
 def causal_window_mask(age: Tensor, window: int | None) -> Tensor:
-    """Whether a query sees a key that came `age` positions before it."""
+    """Whether a query attends to a key `age` positions before it."""
     return age >= 0 if window is None else (age >= 0) & (age < window)
 
 
@@ -46,7 +46,7 @@ AttentionInterface.register(ATTENTION, _attention)
 
 def load_model(name: str, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
     logging.disable_progress_bar()
-    # In eval mode even for training: dropout would set the learner's logprobs apart from the sampler's.
+    # Eval mode even for training: dropout would make the learner's logprobs differ from the engine's.
     with _LOADING:
         return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options).eval()
 
@@ -66,7 +66,7 @@ def locate(device: torch.device) -> Device:
 
 
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
-    """For "auto", bf16 only where the hardware has it: emulated, it is slower than fp32."""
+    """For "auto", picks bf16 only if the hardware supports it: emulated, it is slower than fp32."""
     if name != "auto":
         return {"float32": torch.float32, "bfloat16": torch.bfloat16}[name]
     if device.type == "cuda":
@@ -81,12 +81,12 @@ def shapes(tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
 
 
 def parameter_shapes(model: nn.Module) -> dict[str, Shape]:
-    """A tied head is not listed: it is the embedding."""
+    """A tied LM head is listed only as the embedding."""
     return shapes(dict(model.named_parameters()))
 
 
 def skeleton(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
-    """The model with no weights. `config` may be its name."""
+    """Builds the model on the meta device. `config` may be a model name."""
     if isinstance(config, str):
         config = AutoConfig.from_pretrained(config, **hub_options(options))
     with _LOADING, torch.device("meta"):
@@ -95,7 +95,7 @@ def skeleton(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any
 
 
 def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
-    """Every token that ends a completion: the tokenizer's, and the generation config's, as in vLLM."""
+    """Returns the EOS tokens of both the tokenizer and the generation config, as vLLM does."""
     listed = model.generation_config.eos_token_id
     tokens = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
     return frozenset(token for token in tokens if token is not None)

@@ -1,4 +1,4 @@
-"""LoRA adapters on peft. Their tensors go by the names that they have in PEFT's files."""
+"""LoRA adapters, built on peft. Tensors are named as in PEFT's files."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +15,11 @@ from asyncrl.errors import require
 
 PREFIX = "base_model.model."
 WEIGHTS_FILE = "adapter_model.safetensors"
-_NEVER = ("gate", "router", "shared_expert_gate")  # what routes to experts, which engines cannot adapt
+_MOE_ROUTERS = ("gate", "router", "shared_expert_gate")  # engines cannot apply LoRA to these
 
 
 def attach_lora(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
-    """Freeze the model, and add an adapter that changes nothing yet. Gives its config."""
+    """Freezes the model and adds an adapter that starts as a no-op. Returns its peft config."""
     from peft import LoraConfig, inject_adapter_in_model  # it is slow to import
 
     names = adaptable_layers(model)
@@ -40,16 +40,16 @@ def attach_lora(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> An
 
 
 def adaptable_layers(model: Any) -> list[str]:
-    """The last parts of its linear layers' names, but for the head."""
+    """Returns the short names (such as q_proj) of the linear layers, except the LM head and MoE routers."""
     head = model.get_output_embeddings()
     linear = (
         name for name, each in model.named_modules() if isinstance(each, nn.Linear) and each is not head
     )
-    return sorted({name.rpartition(".")[2] for name in linear} - {*_NEVER})
+    return sorted({name.rpartition(".")[2] for name in linear} - {*_MOE_ROUTERS})
 
 
 def initial_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-    """peft's own draw, but from no random state that others share."""
+    """peft's default initialization, but drawn from `generator` instead of the global RNG."""
     if ".lora_B." in name:
         return torch.zeros(shape)
     return nn.init.kaiming_uniform_(torch.empty(shape), 5**0.5, generator=generator)
@@ -62,7 +62,7 @@ def lora_tensors(model: nn.Module) -> dict[str, nn.Parameter]:
 
 @contextmanager
 def lora_disabled(model: nn.Module) -> Iterator[None]:
-    """Inside, the model is its base again."""
+    """Runs the base model, without its adapter, inside the block."""
     from peft.tuners.lora import LoraLayer
 
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
@@ -76,19 +76,19 @@ def lora_disabled(model: nn.Module) -> Iterator[None]:
 
 
 def write_adapter(folder: Path, config: Any, weights: Mapping[str, Tensor]) -> None:
-    """A PEFT adapter's folder."""
+    """Writes the adapter in PEFT's folder format."""
     config.save_pretrained(folder)
     copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in weights.items()}
     save_file(copies, folder / WEIGHTS_FILE)
 
 
 def read_adapter_config(folder: str) -> Any:
-    """As plain JSON, which spares an engine the import of peft."""
+    """Reads it as plain JSON, so that an engine need not import peft."""
     return json.loads(Path(folder, "adapter_config.json").read_bytes())
 
 
 def merge_lora(name: str, base: Tensor, adapter: Mapping[str, Tensor], lora: Lora) -> tuple[str, Tensor]:
-    """A tensor of the base, under its own name, with the adapter added to a copy in fp32."""
+    """Returns a base tensor's original name, and an fp32 copy with the adapter merged in."""
     layer, wrapped, kind = name.partition(".base_layer.")
     whole = base.to(torch.float32, copy=True)
     if wrapped and kind == "weight":

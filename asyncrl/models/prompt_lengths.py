@@ -1,4 +1,4 @@
-"""Which prompts are too long. A token holds at least a byte, so most need not be tokenised to tell."""
+"""Finds prompts that are too long. A token is at least one byte, so most need not be tokenized."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,8 +10,8 @@ from asyncrl.types import Row
 from asyncrl.utils.process_pool import ProcessPool
 from asyncrl.utils.worker_process import WorkerError
 
-TEMPLATE_ALLOWANCE = 1024  # tokens: more than a template adds to a conversation ...
-MESSAGE_ALLOWANCE = 16  # ... or to a message
+TEMPLATE_ALLOWANCE = 1024  # an upper bound on the tokens that a template adds to a conversation
+MESSAGE_ALLOWANCE = 16  # and to each message
 _SECONDS = 3600
 
 
@@ -33,7 +33,7 @@ async def find_too_long(
     options: Mapping[str, Any],
     template_options: Mapping[str, Any],
 ) -> list[int]:
-    """In another process, since a tokenizer brings torch with it."""
+    """Returns the indices of rows over `limit`. Uses a subprocess, since a tokenizer imports torch."""
 
     def find() -> list[int]:
         return _find(rows, prompt, tools, limit, Chat(load_tokenizer(model, options), template_options))
@@ -55,6 +55,6 @@ def _find(
         messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
         return len(chat.start(chat.render([*map(normalise, messages)], tools)))
 
-    room = limit - tokens("?")  # for what the row itself brings
+    room = limit - tokens("?")  # what is left after the template's own tokens
     prompts = enumerate(map(prompt, rows))
     return [number for number, asked in prompts if size_in_bytes(asked) > room and tokens(asked) > limit]

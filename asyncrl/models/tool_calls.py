@@ -1,4 +1,4 @@
-"""Tool calls as text: reading them from a reply, and writing them for a template that knows no tools."""
+"""Parses tool calls from a reply, and writes them as text for chat templates without tool support."""
 
 import json
 import re
@@ -25,7 +25,7 @@ class ToolCall(Struct, frozen=True):
 
 
 def parse_calls(text: str) -> tuple[str, tuple[ToolCall, ...]]:
-    """The words, and the calls: JSON in <tool_call> tags (Qwen, Hermes), or all of the reply (Llama 3)."""
+    """Returns (text, calls). A call is JSON in <tool_call> tags (Qwen, Hermes) or the whole reply (Llama)."""
     thoughts, end, said = text.rpartition("</think>")
     calls: list[ToolCall] = []
 
@@ -40,7 +40,7 @@ def parse_calls(text: str) -> tuple[str, tuple[ToolCall, ...]]:
 
 
 def normalise(message: Mapping[str, Any]) -> Message:
-    """From OpenAI's form, or a table's, to the form that chat templates read."""
+    """Converts a message from OpenAI's or a data set's format to the one that chat templates read."""
     plain = {key: value for key, value in dict(message).items() if value is not None}
     content = plain.get("content", "")
     if not isinstance(content, str):
@@ -60,7 +60,7 @@ def calls_of(message: Message) -> tuple[ToolCall, ...]:
 
 
 def spell_out(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """The same conversation, in plain turns of system, user and assistant."""
+    """Rewrites tools, calls and results as plain system, user and assistant messages."""
     turns: list[Message] = []
     for before, message in zip([{"role": ""}, *messages], messages, strict=False):
         if message["role"] != "tool":
@@ -83,7 +83,7 @@ def has_broken_call(text: str) -> bool:
 
 
 def _calls(text: str, *, bare: bool = False) -> list[ToolCall]:
-    """Without tags, an answer in JSON that has a name is no call unless it has arguments too."""
+    """Parses calls from JSON. If `bare` (no tags), an object needs arguments as well as a name to count."""
     try:
         found = json.loads(text)
         calls = []

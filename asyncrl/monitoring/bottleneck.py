@@ -1,7 +1,7 @@
-"""What holds a run back, and what would relieve it, from the latest lines of its metrics.
+"""Finds a run's bottleneck from its latest metrics, and suggests a fix.
 
-A run goes as fast as its learner steps. So the learner is the bottleneck, or else whatever it waits for.
-Where that is groups, it is the place in which they spend the longest.
+The learner's step rate is the run's speed, so the bottleneck is the learner or whatever it waits for.
+If it waits for groups, the bottleneck is the part in which groups spend the most time.
 """
 
 from collections import defaultdict, deque
@@ -13,8 +13,8 @@ from msgspec import Struct
 from asyncrl.engines import MAX_ENGINES_PER_GPU
 
 WINDOW = 20  # steps
-SATURATED = 0.85  # a part this busy can do no more
-QUEUEING = 0.6  # groups that queue do so for a stage that is at least this busy
+SATURATED = 0.85  # a part that is busy this share of the time is at capacity
+QUEUEING = 0.6  # time in queues is blamed on a stage only if it is at least this busy
 
 
 class Diagnosis(Struct, frozen=True):
@@ -31,7 +31,7 @@ class Bottleneck:
     ) -> None:
         """`settings` are the run's, as in run.json."""
         placement = (settings or {}).get("placement", {})
-        self._must_take_turns = placement.get("why_turns") is not None  # whatever the bound is
+        self._must_alternate = placement.get("why_turns") is not None  # whatever max_staleness is
         sharing = 0 < placement.get("generator_gpus", 0) < 1
         self._crowded = sharing and placement["generators"] >= MAX_ENGINES_PER_GPU
         self._has_lora = any(node.get("lora") for node in (settings or {}).get("nodes", {}).values())
@@ -40,14 +40,14 @@ class Bottleneck:
             self.add(line)
 
     def add(self, line: Mapping[str, Any]) -> None:
-        if self._lines and self._lines[-1]["step"] == 1:  # which filled the pipeline, and warmed up
+        if self._lines and self._lines[-1]["step"] == 1:  # step 1 is warm-up
             self._lines.clear()
-        if "wait_seconds" in line:  # a run from before these figures has none
+        if "wait_seconds" in line:  # older runs did not log it
             self._lines.append(line)
 
     @property
     def busy(self) -> dict[str, float]:
-        """Each part's share of the time."""
+        """The share of the time that each part was busy."""
         seconds = max(sum(line["seconds"] for line in self._lines), 1e-9)
         totals = self._total("busy_seconds")
         if self._lines:
@@ -60,28 +60,28 @@ class Bottleneck:
     def diagnosis(self) -> Diagnosis | None:
         if not self._lines:
             return None
-        in_turns, training = not self._lines[-1]["run_ahead"], self.busy["learner"]
+        alternating, training = not self._lines[-1]["run_ahead"], self.busy["learner"]
         waits = _shares(self._total("wait_seconds"), 1 - training)
-        if (for_groups := waits.pop("groups", 0)) and (places := self._places()):
+        if (for_groups := waits.pop("groups", 0)) and (places := self._group_seconds()):
             slowest = max(places, key=places.__getitem__)
-            # In turns each place adds its own time. Otherwise they overlap, and the slowest sets the pace.
-            waits |= _shares(places, for_groups) if in_turns else {slowest: for_groups}
+            # When sampling and training alternate, the parts' times add up. Otherwise the slowest decides.
+            waits |= _shares(places, for_groups) if alternating else {slowest: for_groups}
         part = max(waits, key=waits.__getitem__, default="learner")
-        if part == "learner" or training >= (waits[part] if in_turns else SATURATED):
+        if part == "learner" or training >= (waits[part] if alternating else SATURATED):
             part = "learner"
 
-        name, remedy = self._advice(part, in_turns)
-        if in_turns:
+        name, remedy = self._advice(part, alternating)
+        if alternating:
             share = training if part == "learner" else waits[part]
-            could_overlap = not self._must_take_turns and not self._lines[-1]["max_staleness"]
+            could_overlap = not self._must_alternate and not self._lines[-1]["max_staleness"]
             overlap = "; --max-staleness 1 would overlap them" if could_overlap else ""
             found = f"Sampling and training take turns, and the bottleneck is {name}, at {share:.0%}"
             return Diagnosis(part, f"{found} of the time: {remedy}{overlap}.")
         how = f"busy {training:.0%}" if part == "learner" else f"and the learner idles {1 - training:.0%}"
         return Diagnosis(part, f"The bottleneck is {name}, {how} of the time: {remedy}.")
 
-    def _places(self) -> dict[str, float]:
-        """Where groups spend their time. A queue backs up through other stages, so it goes to the fullest."""
+    def _group_seconds(self) -> dict[str, float]:
+        """Returns groups' time by part. Queueing is blamed on the busiest stage, since it backs up others."""
         places = self._total("group_seconds")
         stages = {part: share for part, share in self.busy.items() if part.startswith("stage/")}
         if stages and stages[fullest := max(stages, key=stages.__getitem__)] >= QUEUEING:
@@ -90,19 +90,19 @@ class Bottleneck:
             places[culprit] += places.pop("queues", 0)
         return places
 
-    def _advice(self, part: str, in_turns: bool) -> tuple[str, str]:
+    def _advice(self, part: str, alternating: bool) -> tuple[str, str]:
         last, busy = self._lines[-1], self.busy.get(part, 0)
         held_back = last["run_ahead"] < (last["max_staleness"] + 1) // 2
         ahead = "Buffer(run_ahead=)" if held_back else "--max-staleness"
-        faster = "make it faster" if in_turns else f"make it faster, or raise {ahead} to run more at once"
+        faster = "make it faster" if alternating else f"make it faster, or raise {ahead} to run more at once"
         kind, _, stage = part.partition("/")
         if kind == "stage":
             return f"the stage {stage}", "raise its concurrency or replicas" if busy >= QUEUEING else faster
         if kind == "rate_limit":
             return f"the stage {stage}", "raise its rate_limit"
-        if kind == "engine" and self._must_take_turns:  # which allows only one
+        if kind == "engine" and self._must_alternate:  # colocated with the learner, so there can be only one
             return "the engine", "lower --max-new-tokens, or give it a GPU of its own"
-        if kind == "engine" and not in_turns and busy < SATURATED:
+        if kind == "engine" and not alternating and busy < SATURATED:
             then = "" if self._crowded else ", and then --generators"
             return "the engine", f"raise {ahead} to keep it busy{then}"
         if kind == "engine" and self._crowded:

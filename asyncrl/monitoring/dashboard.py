@@ -1,4 +1,4 @@
-"""What the live view knows, and how it is laid out. It has no I/O, and is told the time."""
+"""The live view's state and layout. It does no I/O, and callers pass the current time."""
 
 import statistics
 from collections import deque
@@ -20,7 +20,7 @@ SAMPLE_LINES = 2
 Line = dict[str, Any]
 
 _LABEL, _NAME = 8, 24  # columns
-# A bar's full and empty cell, and then the heights of a curve.
+# A bar's full and empty cells, then a sparkline's levels.
 _GLYPHS, _ASCII = "━─▁▂▃▄▅▆▇█", "#-_.,:=+*#"
 
 
@@ -30,7 +30,7 @@ class View:
         self.depths: dict[str, Depths] = {}  # by node
         self.sample: Line | None = None
         self.ended = False
-        self._phases: list[tuple[str, float]] = []  # with when each began; none once it trains
+        self._phases: list[tuple[str, float]] = []  # (phase, start time); empty once training starts
         self._planned: int | None = None
         self._recent: deque[Line] = deque(maxlen=WINDOW)
         self._rewards: deque[float] = deque(maxlen=CURVE)
@@ -44,13 +44,13 @@ class View:
     def begin(
         self, earlier: Iterable[Line], planned: int | None, now: float, settings: Line | None = None
     ) -> None:
-        """Training starts, or goes on after the `earlier` steps."""
+        """Called when training starts, or resumes after the `earlier` steps."""
         self._phases, self._planned, self._stepped_at, self.sample = [], planned, now, None
         self._recent.clear()
         self._rewards.clear()
         for line in earlier:
             self.add(line, now)
-        # Without the earlier steps, whose settings may differ.
+        # Ignore the earlier steps, whose settings may have differed.
         self._bottleneck = Bottleneck(settings=settings)
 
     def add(self, line: Line, now: float) -> None:
@@ -101,7 +101,7 @@ class View:
 
     @property
     def _steady(self) -> list[Line]:
-        """Without the first step, which filled the pipeline, unless there is no other."""
+        """The recent steps without step 1 (warm-up), unless it is the only one."""
         return [line for line in self._recent if line["step"] > 1] or list(self._recent)
 
     def _figures(self, width: int, glyphs: str) -> Iterator[Text]:
@@ -121,16 +121,16 @@ class View:
             yield _labelled("lost", (", ".join(lost), "yellow"))
 
     def _parts(self, width: int, glyphs: str) -> Iterator[Text]:
-        """In the order in which a group meets them."""
+        """Yields a row for each part, in pipeline order."""
         queues = {"engine": "", "reward": ""}
         buffer = next((each for each in self.depths.values() if "leased" in each), {})
         for name, depths in self.depths.items():
             if "inbox" in depths:
-                queues[f"stage/{name}"] = _held(depths, inbox="in", outbox="out")
+                queues[f"stage/{name}"] = _queue_sizes(depths, inbox="in", outbox="out")
             elif "outbox" in depths:
-                queues["engine"] = _held(buffer | depths, leased="groups leased", outbox="out")
-        queues["learner"] = _held(buffer, finished="groups ready")
-        queues["weights"] = _held(buffer, behind="engines to update")
+                queues["engine"] = _queue_sizes(buffer | depths, leased="groups leased", outbox="out")
+        queues["learner"] = _queue_sizes(buffer, finished="groups ready")
+        queues["weights"] = _queue_sizes(buffer, behind="engines to update")
 
         busy, diagnosis = self._bottleneck.busy, self._bottleneck.diagnosis
         culprit = diagnosis and diagnosis.part.replace("rate_limit/", "stage/", 1)
@@ -146,7 +146,7 @@ class View:
 
 
 def _sample(group: Line, width: int) -> Iterator[Text]:
-    """The end of the group's first trajectory, where an answer usually is."""
+    """Shows the end of the group's first trajectory, where the answer usually is."""
     trajectory, room = group["trajectories"][0], max(width - _LABEL, 8)
     yield _labelled("prompt", (_flat(group["prompt"]) or f"row {group['row']}", "dim"))
     text = _flat(trajectory["text"])[-(SAMPLE_LINES + 1) * room :]
@@ -161,7 +161,7 @@ def _flat(text: str) -> str:
 
 
 def _rows(rows: Iterable[Text | str]) -> Text:
-    """A row that is too long is cut, so the view keeps its height."""
+    """Joins rows, cropping long ones so that the view keeps its height."""
     lines = (Text(row) if isinstance(row, str) else row for row in rows)
     return Text("\n", no_wrap=True, overflow="crop").join(lines)
 
@@ -170,7 +170,7 @@ def _labelled(label: str, *pieces: Text | str | tuple[str, str]) -> Text:
     return Text.assemble((f"{label:{_LABEL}}", "dim"), *pieces)
 
 
-def _held(depths: Depths, **words: str) -> str:
+def _queue_sizes(depths: Depths, **words: str) -> str:
     return ", ".join("{}/{} {}".format(*depths[name], word) for name, word in words.items() if name in depths)
 
 
@@ -180,7 +180,7 @@ def _bar(share: float, size: int, colour: str, glyphs: str) -> Text:
 
 
 def _curve(values: list[float], size: int, heights: str) -> tuple[str, str]:
-    """Averaged into at most `size` cells; and the range that those span."""
+    """Returns a sparkline of at most `size` cells, and a label with its range."""
     cells = min(len(values), size)
     if cells < 2:
         return "", ""
@@ -194,7 +194,7 @@ def _curve(values: list[float], size: int, heights: str) -> tuple[str, str]:
 
 
 def _counted(actors: Sequence[str]) -> str:
-    """A node's replicas are counted, since their names would not fit."""
+    """Lists actors with replicas collapsed, as in "generator x4", so that they fit on a line."""
     nodes: dict[str, list[str]] = {}
     for actor in actors:
         nodes.setdefault(actor.partition("[")[0], []).append(actor)

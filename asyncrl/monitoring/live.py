@@ -27,7 +27,7 @@ class LiveProgress(Progress):
         super().__init__(steps, quiet=False, loggers=loggers)
         self._console = console
         self._view = View()
-        self._lock = threading.Lock()  # rich draws on a thread of its own
+        self._lock = threading.Lock()  # rich draws on its own thread
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -79,7 +79,7 @@ class LiveProgress(Progress):
 
 
 def on_terminal(steps: int | None, loggers: Sequence[Logger]) -> Progress:
-    """Live, unless this terminal cannot move its cursor."""
+    """Returns the live view, or plain progress lines if the terminal is not interactive."""
     console = Console(force_jupyter=False)
     if console.is_interactive:
         return LiveProgress(steps, console, loggers)

@@ -1,4 +1,4 @@
-"""Loggers, each on a thread of its own, so that one which is slow or fails costs the run nothing."""
+"""Runs each logger on its own thread, so that a slow or failing one does not affect the run."""
 
 import copy
 import threading
@@ -39,7 +39,7 @@ class Loggers:
         self._threads: list[_LoggerThread] = []
 
     def start(self, out: Path, settings: dict[str, Any]) -> None:
-        """They go on through a return to a checkpoint."""
+        """Starts the threads once: they keep running when the run rolls back to a checkpoint."""
         self._threads = self._threads or [
             _LoggerThread(logger, self._warn, out, copy.deepcopy(settings)) for logger in self._loggers
         ]
@@ -63,7 +63,7 @@ class _LoggerThread:
         self._logger, self._warn = logger, warn
         self._warned: set[str] = set()
         self._lines: SimpleQueue[tuple[str, dict[str, Any]] | None] = SimpleQueue()
-        # A daemon, so that a call which never returns does not keep the process.
+        # A daemon thread, so that a hung call does not keep the process alive.
         self._thread = threading.Thread(target=partial(self._deliver, out, settings), daemon=True)
         self._thread.start()
 

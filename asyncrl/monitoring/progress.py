@@ -1,4 +1,4 @@
-"""What a run tells whoever watches it. Here that is a line a step; `live` draws on a terminal."""
+"""Prints a line of progress for each step, and feeds the loggers. `live` has the terminal view."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ class Progress:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """From before the actors start until they have all gone."""
+        """Wraps the whole run, from before the actors start until they have all exited."""
         try:
             yield
             if diagnosis := self._bottleneck.diagnosis:
@@ -33,18 +33,18 @@ class Progress:
             self._loggers.close()
 
     def phase(self, text: str, parts: Sequence[str] = ()) -> None:
-        """A phase of start-up begins, which ends when each of its `parts` has `started`."""
+        """Called when a start-up phase begins. It ends once `started` is called for each of `parts`."""
 
     def started(self, part: str) -> None:
         pass
 
     def begin(self, folder: RunFolder, settings: dict[str, Any], steps: int | None) -> None:
-        """Every actor is ready. `steps` is how long the run should be, if that is known."""
+        """Called when every actor is ready. `steps` is the planned number of steps, if known."""
         self._bottleneck = Bottleneck(settings=settings)
         self._loggers.start(folder.path, settings)
 
     def gauge(self, depths: dict[str, Depths]) -> None:
-        """The queues of each node, if it `wants_depths`."""
+        """Receives each node's queue depths, if `wants_depths` is set."""
 
     def say(self, text: str) -> None:
         if not self._quiet:
@@ -81,7 +81,7 @@ class Progress:
 
 
 def setbacks(line: dict[str, Any]) -> list[str]:
-    """What has gone untrained so far."""
+    """Describes the groups and updates that have been dropped so far."""
     parts = [f"{n} {name}" for name in ("filtered", "stale", "failed") if (n := line[f"groups_{name}"])]
     failures = {"reward_errors": "reward errors", "rewards_invalid": "invalid rewards"}
     parts += [f"{line[name]} {words}" for name, words in failures.items() if line.get(name)]

@@ -1,4 +1,4 @@
-"""A logger for Weights & Biases. The client is slow to import, so only a run that uses it does."""
+"""A logger for Weights & Biases. wandb is slow to import, so it is imported only when used."""
 
 import math
 import secrets
@@ -13,24 +13,24 @@ import numpy as np
 from asyncrl.errors import ConfigError, one_line, require
 from asyncrl.storage.run_folder import RunFolder
 
-# The client waits for both as the process exits.
+# wandb waits for both timeouts when the process exits.
 START_SECONDS = 30  # for the server's first answer
 FINISH_SECONDS = 20  # for the last upload; what is left can be sent with `wandb sync`
-TABLE_SECONDS = 30  # between two additions to the table of samples, each of which is a file
-TABLE_ROWS = 10_000  # after which the table starts afresh
+TABLE_SECONDS = 30  # between additions to the samples table, since each one writes a file
+TABLE_ROWS = 10_000  # then a new table is started
 
 _COLUMNS = ["step", "source", "row", "prompt", "text", "reward", "lag"]
 
 
 class Wandb:
-    """`options` go to `wandb.init`. The run's folder keeps the id, so a resumed run goes on in W&B too."""
+    """`options` go to `wandb.init`. The id is saved in the run's folder, so W&B resumes with the run."""
 
     def __init__(self, project: str, **options: Any) -> None:
         require(isinstance(project, str) and project, f"a W&B project needs a name, not {project!r}")
         self._options: dict[str, Any] = {"project": project, **options}
 
     def check(self) -> None:
-        """Without a key, the client would ask for one under the live view."""
+        """Raises ConfigError if there is no API key; wandb would prompt for one behind the live view."""
         import wandb
 
         excepthook = sys.excepthook
@@ -41,7 +41,7 @@ class Wandb:
         except (wandb.Error, ValueError) as error:
             raise ConfigError(f"W&B cannot be used: {one_line(error)}") from None
         finally:
-            sys.excepthook = excepthook  # the client's own adds a traceback to every plain error
+            sys.excepthook = excepthook  # wandb's hook adds a traceback to every error
         require(ready, "W&B has no key: run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
 
     def start(self, out: Path, settings: dict[str, Any]) -> None:
@@ -63,7 +63,7 @@ class Wandb:
             "resume": "allow",
             "name": out.name,
             "dir": out,
-            "reinit": "create_new",  # beside any run of the user's own
+            "reinit": "create_new",  # do not take over a wandb run that the user started
             "allow_val_change": True,
             **self._options,
             "config": settings | self._options.get("config", {}),
@@ -72,7 +72,7 @@ class Wandb:
         self._run = wandb.init(**options)
         if not self._run.offline and self._run.url:
             print(f"logging to {self._run.url}", file=sys.stderr)
-        # W&B's own step cannot go back, as a run does to its checkpoint, or as a late evaluation does.
+        # W&B's own step cannot decrease, but ours does after a rollback or for a late evaluation.
         self._run.define_metric("*", step_metric="step")
         self._run.define_metric("eval/*", step_metric="version")
         self._table: Any = None
@@ -117,4 +117,4 @@ def _numbers(line: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, f
         if isinstance(value, Mapping):
             yield from _numbers(value, f"{prefix}{name}/")
         elif isinstance(value, int | float):
-            yield f"{prefix}{name}", +value  # a truth value as a number, which can be drawn
+            yield f"{prefix}{name}", +value  # + turns a bool into an int, which can be plotted

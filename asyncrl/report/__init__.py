@@ -1,4 +1,4 @@
-"""A run, or several side by side, as one page that needs nothing else."""
+"""A self-contained HTML report of one run, or of several side by side."""
 
 from asyncrl.report.page import write_report
 from asyncrl.report.timeline import timeline_svg

@@ -13,8 +13,8 @@ _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN, _LABELS = 520, 250, 52, 36, 12, 96
 
 
 def lines(title: str, x_label: str, series: Sequence[Sequence[Point]]) -> str:
-    """A line for each run. A long one is averaged in blocks."""
-    series = [_thin(points) for points in series]
+    """Draws a line for each run. Long series are averaged in blocks."""
+    series = [_downsample(points) for points in series]
     every = [point for points in series for point in points]
     if not every:
         return ""
@@ -39,7 +39,7 @@ def lines(title: str, x_label: str, series: Sequence[Sequence[Point]]) -> str:
 
 
 def shares(title: str, runs: Sequence[Mapping[str, int]]) -> str:
-    """For each label, a bar for each run: its share of that run's total."""
+    """Draws a bar chart of each label's share of its run's total."""
     totals = [sum(counts.values()) or 1 for counts in runs]
     return bars(
         title, [{k: n / total for k, n in run.items()} for run, total in zip(runs, totals, strict=True)], runs
@@ -47,7 +47,7 @@ def shares(title: str, runs: Sequence[Mapping[str, int]]) -> str:
 
 
 def bars(title: str, runs: Sequence[Mapping[str, float]], counts: Sequence[Mapping[str, int]] = ()) -> str:
-    """For each label, a bar from 0 to 1 for each run."""
+    """Draws a bar chart of values from 0 to 1, with a bar for each label and run."""
     labels = list(dict.fromkeys(label for run in runs for label in run))
     parts, y = [], 4
     for label in labels:
@@ -62,7 +62,7 @@ def bars(title: str, runs: Sequence[Mapping[str, float]], counts: Sequence[Mappi
     return figure(title, _WIDTH, y, parts) if labels else ""
 
 
-def _thin(points: Sequence[Point]) -> list[Point]:
+def _downsample(points: Sequence[Point]) -> list[Point]:
     size = math.ceil(len(points) / MAX_POINTS) or 1
     blocks = (points[first : first + size] for first in range(0, len(points), size))
     return [(block[-1][0], statistics.fmean(y for _, y in block)) for block in blocks]

@@ -1,4 +1,4 @@
-"""What a report shows of a run, gathered in one pass over its logs and of a size that does not grow."""
+"""Collects what the report shows of a run in one pass over its logs, sampling groups to bound memory."""
 
 import random
 from collections import Counter
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from asyncrl.storage.run_folder import RunFolder
 
-SAMPLES, SAMPLE_SIZE, SAMPLE_LENGTH = 60, 8, 3000  # groups, trajectories of each, characters of each
+SAMPLES, SAMPLE_SIZE, SAMPLE_LENGTH = 60, 8, 3000  # groups, trajectories per group, characters per text
 WINDOW_STEPS, WINDOW_GROUPS = 12, 300  # of the timeline
 
 Line = dict[str, Any]
@@ -54,7 +54,7 @@ def window_span(window: list[Line]) -> tuple[float, float]:
 
 
 class _Reservoir:
-    """An even sample of however many lines."""
+    """A uniform random sample of a stream of lines."""
 
     def __init__(self, size: int) -> None:
         self._size, self._seen, self._rng = size, 0, random.Random(0)
@@ -68,5 +68,5 @@ class _Reservoir:
             self._lines[place] = (self._seen, line)
 
     def kept(self) -> list[Line]:
-        """In the order in which they came."""
+        """Returns the sample in its original order."""
         return [line for _, line in sorted(self._lines, key=lambda pair: pair[0])]

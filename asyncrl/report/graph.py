@@ -8,11 +8,11 @@ from html import escape
 from asyncrl.report.svg import WIDE, figure, text
 
 _EDGE = re.compile(r"(.+) -> (.+?): (\w+.*)", re.DOTALL)
-_HEIGHT, _RISE = 30, 22  # of a box; and of each arc over the one before
+_HEIGHT, _RISE = 30, 22  # of a box, and between nested arcs
 
 
 def graph(title: str, arrows: Sequence[str]) -> str:
-    """The nodes stand in a row. An edge that skips some goes over them, and one that goes back, under."""
+    """Draws the nodes in a row, with edges that skip nodes above it and backward edges below."""
     edges = [found.groups() for arrow in arrows if (found := _EDGE.fullmatch(arrow))]
     if not edges:
         return ""
@@ -46,14 +46,14 @@ def graph(title: str, arrows: Sequence[str]) -> str:
             path = f"M{start:.1f} {top}V{y}H{end:.1f}V{top}m-4 -6l4 6l4 -6"
         else:
             y = under = under + _RISE
-            end += 6 * jump  # or two that return to one node would hide each other
+            end += 6 * jump  # so that two edges back to one node do not overlap
             path = f"M{start:.1f} {top + _HEIGHT}V{y}H{end:.1f}V{top + _HEIGHT}m-4 6l4 -6l4 6"
         parts += [f'<path class="edge" d="{path}"/>', text((start + end) / 2, y - 5, edge_type)]
     return figure(title, WIDE, under + 6, parts)
 
 
 def _in_order(edges: Sequence[Sequence[str]]) -> list[str]:
-    """From the generator on. Only leases, and weights on their way back to it, go against the order."""
+    """Sorts the nodes from the generator on, ignoring the edges (leases, weights) that lead back to it."""
     first = next((target for _, target, edge_type in edges if edge_type == "leases"), None)
     sorter = TopologicalSorter[str]()
     for source, target, _ in edges:

@@ -1,4 +1,4 @@
-"""The report's page. Whatever comes from a run goes through `escape`."""
+"""Builds the report's HTML. All text from a run must go through `escape`."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ from asyncrl.report.timeline import timeline
 
 
 def write_report(folders: Sequence[str | Path]) -> Path:
-    """Into the first run's folder."""
+    """Writes report.html into the first run's folder, and returns its path."""
     names = [Path(folder).resolve().name for folder in folders]
     names = [
         name if names.count(name) == 1 else str(folder) for name, folder in zip(names, folders, strict=True)
@@ -115,7 +115,7 @@ def _staleness(runs: Sequence[Digest]) -> Iterator[str]:
 
 
 def _graphs(runs: Sequence[Digest]) -> str:
-    """Once for the runs that share one."""
+    """Draws each distinct graph once."""
     names: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
     for run in runs:
         names[tuple(run.record.get("settings", {}).get("edges", ()))].append(run.name)
@@ -159,7 +159,7 @@ def _group(line: Line) -> str:
 
 def _trajectory(trajectory: Line) -> str:
     text, spans = trajectory["text"], trajectory["versions"]
-    runs = trajectory.get("text_versions") or spans  # in characters, which makes the proportion exact
+    runs = trajectory.get("text_versions") or spans  # character spans, if logged; else estimate from tokens
     total = sum(count for _, count in runs) or 1
     ends = [
         min(len(text) * n // total, SAMPLE_LENGTH) for n in itertools.accumulate(count for _, count in runs)

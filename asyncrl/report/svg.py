@@ -1,11 +1,11 @@
-"""The pieces that drawings are made of."""
+"""SVG primitives."""
 
 import math
 from collections.abc import Sequence
 from html import escape
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00")  # Okabe and Ito's
-WIDE = 1080  # a drawing that fills the page
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#56b4e9", "#e69f00")  # the Okabe-Ito palette
+WIDE = 1080  # the width of a full-page drawing
 
 
 def colour(number: int) -> str:
@@ -13,7 +13,7 @@ def colour(number: int) -> str:
 
 
 def ticks(values: Sequence[float]) -> list[float]:
-    """Round numbers that span the values."""
+    """Returns round numbers that span the values."""
     low, high = min(values), max(values)
     rough = (high - low) / 5 or 0.2
     step = next(s for s in (n * 10.0 ** math.floor(math.log10(rough)) for n in (1, 2, 5, 10)) if s >= rough)
@@ -42,7 +42,7 @@ def figure(title: str, width: float, height: float, parts: Sequence[str]) -> str
 
 
 def standalone(title: str, width: float, height: float, parts: Sequence[str]) -> str:
-    """A file of its own, on white, so that it can be read on any page."""
+    """Returns a complete SVG file, with a white background so that it is legible on dark pages."""
     head = f'xmlns="http://www.w3.org/2000/svg" viewBox="-8 -34 {width + 16} {height + 42}" role="img"'
     style = 'font-family="system-ui, sans-serif" font-size="12" fill="#333"'
     paper = '<rect x="-8" y="-34" width="100%" height="100%" rx="6" fill="#fff"/>'

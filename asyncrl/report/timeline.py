@@ -11,14 +11,14 @@ _LABELS, _MARGIN, _LANE = 96, 12, 4
 
 
 def timeline_svg(folder: str | Path) -> str:
-    """The report's timeline of this run, as the text of an SVG file."""
+    """Returns the run's timeline as the text of an SVG file."""
     drawing = timeline(digest(folder, Path(folder).resolve().name), standalone)
     require(drawing, f"the run in {folder} has no step to draw yet")
     return drawing
 
 
 def timeline(run: Digest, frame: Callable[[str, float, float, list[str]], str] = figure) -> str:
-    """Training, weight transfers and each generator's groups on one clock, coloured by version."""
+    """Draws training, weight transfers and each generator's groups over time, coloured by version."""
     start, end = window_span(run.window)
     if end <= start:
         return ""
@@ -41,7 +41,7 @@ def timeline(run: Digest, frame: Callable[[str, float, float, list[str]], str] =
     y = 54
     for generator in sorted({lease["generator"] for lease in run.leases}):
         parts.append(text(_LABELS - 8, y + 10, f"generator {generator}", "end"))
-        lanes: list[float] = []  # until when each is taken
+        lanes: list[float] = []  # when each lane becomes free
         for lease in sorted(
             (each for each in run.leases if each["generator"] == generator),
             key=lambda each: each["leased_at"],

@@ -1,4 +1,4 @@
-"""An engine and a trainer with no model, for tests and benchmarks of the runtime. Never a fallback."""
+"""A fake engine and trainer with no model, for tests and benchmarks of the runtime. Never a fallback."""
 
 import asyncio
 import random
@@ -36,7 +36,7 @@ class Bytes:
 
 
 class ScriptedEngine:
-    """Says random digits up to the token limit, in `chunks` pieces over `seconds(prompt)`."""
+    """Generates random digits up to the token limit, in `chunks` pieces over `seconds(prompt)`."""
 
     def __init__(
         self,

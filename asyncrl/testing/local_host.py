@@ -1,4 +1,4 @@
-"""Actors in this process."""
+"""Runs actors in this process, without Ray."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -9,7 +9,7 @@ from asyncrl.utils.background import Background
 
 
 class LocalActor:
-    """Stands in for Ray's proxy, and can be killed as an actor can: its calls end, and raise PeerLost."""
+    """Replaces a Ray actor's proxy. After `die`, pending and new calls raise PeerLost."""
 
     def __init__(self, actor: Actor) -> None:
         self.actor, self.dead = actor, False
@@ -23,7 +23,7 @@ class LocalActor:
             await asyncio.sleep(0)
             if not self.dead:
                 task = self._calls.start(getattr(self.actor, name)(*arguments))
-                await asyncio.wait([task])  # a caller that gives up does not cancel the call
+                await asyncio.wait([task])  # as in Ray, cancelling the caller does not cancel the call
             if self.dead:
                 raise PeerLost("it was killed")
             return task.result()

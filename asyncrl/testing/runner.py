@@ -1,4 +1,4 @@
-"""A user's graph, run in one process on a policy that says what it is told to."""
+"""Runs a user's graph in one process, with scripted replies in place of a model."""
 
 import asyncio
 import gc
@@ -46,10 +46,10 @@ def run_scripted(
     seed: int = 0,
     stall_timeout: float = 60,
 ) -> History:
-    """Run its environments, stages, buffer and advantage, and check the contract. No model is loaded.
+    """Runs the environments, stages, buffer and advantage with no model, and then `check_run`.
 
-    `replies` is texts to choose from at random, or a function from the messages to a text; by default the
-    policy says digits. A token is a byte.
+    `replies` is a list of texts to choose from at random, or a function from the messages to a text. By
+    default the replies are random digits. Each byte is one token.
     """
     require_count(1, steps=steps, epochs=epochs)
     valid = replies is None or callable(replies) or (replies and not isinstance(replies, str))
@@ -66,7 +66,7 @@ def run_scripted(
         try:
             plan = Plan(graph, job, placement, folder)
             run_to_end(Supervisor(plan, _Host(replies), {"identity": {}}, progress).run())
-        finally:  # actors tune the collector for a process of their own
+        finally:  # undo the actors' gc tuning, which is meant for their own processes
             gc.unfreeze()
             gc.set_threshold(*threshold)
         check_run(out)
@@ -92,7 +92,7 @@ class _Host:
 
 
 class _Transcript(Bytes):
-    """Its template can be read back into messages."""
+    """A tokenizer whose rendered text can be parsed back into messages."""
 
     chat_template = "transcript"
 

@@ -1,4 +1,4 @@
-"""Hypothesis strategies for the vocabulary. What they make is what the runtime could have made."""
+"""Hypothesis strategies for the core types. They generate only values that the runtime could produce."""
 
 import numpy as np
 from hypothesis import strategies as st
@@ -11,13 +11,13 @@ _REWARDS = st.sampled_from([0.0, 1.0]) | st.floats(-10, 10)
 
 
 def samplings() -> st.SearchStrategy[Sampling]:
-    """Those that can train."""
+    """Sampling settings that are valid for training."""
     return st.builds(Sampling, max_new_tokens=st.integers(1, 512), temperature=st.floats(0.1, 2))
 
 
 @st.composite
 def token_sequences(draw: st.DrawFn, *, vocabulary: int = 256, oldest_version: int = 0) -> TokenSequence:
-    """One to three turns, each a stretch from the environment and then a sampled one."""
+    """Sequences of one to three turns, each with prompt tokens followed by sampled tokens."""
     turns = draw(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=1, max_size=3))
     mask = np.concatenate([np.arange(given + sampled) >= given for given, sampled in turns])
     size, sampled = len(mask), int(mask.sum())
@@ -47,7 +47,7 @@ def trajectories(
 
 
 def leases(*, rows: st.SearchStrategy[Row] = _ROWS) -> st.SearchStrategy[Lease]:
-    """For training."""
+    """Training leases (not evaluation ones)."""
     small = st.integers(0, 100)
     return st.builds(
         Lease,

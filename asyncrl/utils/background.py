@@ -1,4 +1,4 @@
-"""Tasks that go on when their caller gives up."""
+"""Tasks that keep running when their caller is cancelled."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class Background:
-    """Holds each task until it ends. An error is for whoever still awaits the task, and is not logged."""
+    """Keeps a reference to each task until it ends. Errors go to whoever awaits it, and are not logged."""
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -23,11 +23,11 @@ class Background:
             task.cancel()
 
     async def close(self) -> None:
-        """Cancel them, and wait for their cleanup."""
+        """Cancels the tasks and waits for their cleanup."""
         self.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
-            task.exception()  # or asyncio would log it
+            task.exception()  # mark it retrieved, or asyncio would log it

@@ -1,4 +1,4 @@
-"""Sharing calls out among workers. One that overruns or dies is killed and replaced."""
+"""A pool of worker processes. A worker that times out or dies is killed and replaced."""
 
 import asyncio
 import pickle
@@ -29,7 +29,7 @@ class _Call(Struct, frozen=True):
     answer: asyncio.Future[bytes]
 
     def settle(self, answer: bytes | Exception) -> None:
-        if self.answer.done():  # its caller has given up
+        if self.answer.done():  # the caller was cancelled
             return
         if isinstance(answer, Exception):
             self.answer.set_exception(answer)
@@ -40,8 +40,8 @@ class _Call(Struct, frozen=True):
 class ProcessPool:
     """Calls `function` on the main thread of one of up to `limit` processes, which start as needed.
 
-    Quick calls travel in batches. One at a time, each would take a turn of the event loop, and beside a
-    busy engine a turn is far longer than the call.
+    Quick calls are sent in batches. Sent singly, each would take an iteration of the event loop, which next
+    to a busy engine takes far longer than the call.
     """
 
     def __init__(self, function: Callable[..., Any], limit: int) -> None:
@@ -60,14 +60,14 @@ class ProcessPool:
         self._growing: asyncio.Task[None] | None = None
 
     def _open(self) -> None:
-        if self._growing is None or self._growing.done():  # an event loop's end takes the workers with it
+        if self._growing is None or self._growing.done():  # the workers end with their event loop
             self._reset()
             self._growing = self._tasks.start(self._grow())
 
     async def call(self, *arguments: Any, seconds: float) -> Any:
-        """The deadline counts from when a worker begins the call.
+        """Calls the function in a worker. The timeout counts from when the worker begins the call.
 
-        A caller that gives up leaves the worker to finish: starting another would cost more.
+        If the caller is cancelled, the worker still finishes the call: restarting it would cost more.
         """
         self._open()
         answer = asyncio.get_running_loop().create_future()
@@ -76,13 +76,13 @@ class ProcessPool:
         return pickle.loads(await answer)
 
     async def start(self) -> None:
-        """See that a worker is ready."""
+        """Starts a worker if there is none."""
         self._open()
         if not self._workers:
             await self._add_worker()
 
     async def close(self) -> None:
-        """It can be used again afterwards, on any event loop."""
+        """Kills the workers. The pool can be used again afterwards, on any event loop."""
         await self._tasks.close()
         for worker in self._workers:
             await worker.kill()
@@ -96,7 +96,7 @@ class ProcessPool:
         return self._waiting[0] if self._waiting else None
 
     async def _grow(self) -> None:
-        """Waits for a call that no worker has taken, and for room for one more."""
+        """Adds a worker, up to the limit, whenever there is none or a call has waited GROW_SECONDS."""
         while True:
             call = await self._changed.until(
                 lambda: self._first() if len(self._workers) < self._limit else None
@@ -119,7 +119,7 @@ class ProcessPool:
         self._tasks.start(self._feed(worker))
 
     async def _feed(self, worker: Worker) -> None:
-        """Waits for calls, for as long as the worker lives."""
+        """Sends waiting calls to this worker until it dies."""
         try:
             while await self._changed.until(self._first) and worker.alive:
                 await self._run_batch(worker)
@@ -129,7 +129,7 @@ class ProcessPool:
             self._changed.fire()
 
     async def _run_batch(self, worker: Worker) -> None:
-        """Batches double while they are quick. After a slow call or a death, the rest go back in line."""
+        """Doubles the batch size while calls are quick. After a slow call or a crash, requeues the rest."""
         batch: deque[_Call] = deque()
         while len(batch) < self._batch_size and self._first():
             batch.append(self._waiting.popleft())

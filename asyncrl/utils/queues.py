@@ -1,4 +1,4 @@
-"""How loops wait for one another: a bounded queue, and a signal for everything else."""
+"""A bounded asyncio queue, and a signal for waiting on any other condition."""
 
 import asyncio
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-Depths = dict[str, tuple[int, int]]  # of queues, by name: what each holds, and the most that it may
+Depths = dict[str, tuple[int, int]]  # queue name -> (size, capacity)
 
 
 class Signal:
@@ -27,7 +27,7 @@ class Signal:
 
 
 class Queue(Generic[T]):
-    """First in, first out, and never more than `capacity` items. A call carries as many as are ready."""
+    """A bounded FIFO queue whose `put` and `take` move several items at once."""
 
     def __init__(self, capacity: int) -> None:
         if capacity < 1:
@@ -36,14 +36,14 @@ class Queue(Generic[T]):
         self._items: deque[T] = deque()
         self._filled = Signal()
         self._emptied = Signal()
-        self._turn = asyncio.Lock()  # fair, so no producer starves, and only one of them wakes at a time
+        self._put_lock = asyncio.Lock()  # fair, so no producer starves, and only one of them wakes at a time
 
     def __len__(self) -> int:
         return len(self._items)
 
     async def put(self, items: Iterable[T]) -> None:
         """Add the items in order, waiting for room. If cancelled, those already added stay."""
-        async with self._turn:
+        async with self._put_lock:
             for item in items:
                 await self._emptied.until(lambda: len(self._items) < self.capacity)
                 self._items.append(item)

@@ -1,4 +1,4 @@
-"""A temporary file that other processes of this node can read."""
+"""A temporary file that other processes on this machine can read."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from typing import IO, Any
 
 
 class SharedFile:
-    """On Linux it has no name, so a kill cannot leave it behind. Unpickled, it is open for reading."""
+    """On Linux it is unlinked, so a killed process cannot leak it. An unpickled copy is read-only."""
 
     def __init__(self, path: str | None = None) -> None:
         linux = sys.platform == "linux"

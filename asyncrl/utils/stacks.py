@@ -1,4 +1,4 @@
-"""Where this process's tasks and threads stand."""
+"""Stack dumps of this process's asyncio tasks and threads."""
 
 import asyncio
 import sys
@@ -13,7 +13,7 @@ DEPTH = 6
 
 
 def stacks() -> str:
-    """The innermost frames of each. A thousand episodes that wait at one line are shown once."""
+    """Returns the innermost frames of each task and thread. Identical stacks are shown once, with a count."""
     threads = (frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident())
     found = Counter(("thread", _format([*traceback.walk_stack(frame)][::-1])) for frame in threads)
     found += Counter(("task", _format([*_awaiting(task.get_coro())])) for task in asyncio.all_tasks())

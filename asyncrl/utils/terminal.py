@@ -7,10 +7,10 @@ _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def escape_control_chars(text: str) -> str:
-    """With control characters spelled out, so that a terminal shows them and does not obey them."""
+    """Escapes control characters, so that a terminal displays them instead of acting on them."""
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def uncoloured(text: str) -> str:
-    """Ray and vLLM colour their messages wherever they go."""
+    """Strips ANSI colours, which Ray and vLLM add even when not writing to a terminal."""
     return _COLOUR.sub("", text)

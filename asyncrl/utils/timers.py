@@ -1,10 +1,10 @@
-"""Clocks for work that overlaps."""
+"""Timers for concurrent work."""
 
 from time import monotonic
 
 
 class Timer:
-    """Counts the seconds in which at least one `with` block is open. Those count for its parent too."""
+    """Counts the seconds in which at least one `with` block is open, and adds them to its parent too."""
 
     __slots__ = ("_open", "_parent", "_seconds", "_since")
 
@@ -28,7 +28,7 @@ class Timer:
                 self._parent.__exit__()
 
     def take(self) -> float:
-        """The seconds since it was last asked."""
+        """Returns the seconds counted since the last call."""
         seconds, self._seconds = self._seconds, 0.0
         if self._open:
             now = monotonic()
@@ -37,7 +37,7 @@ class Timer:
 
 
 class Timers:
-    """Of one episode, or of all that a generator plays."""
+    """Time spent in the engine and in rewards, by one episode or by all of a generator's."""
 
     __slots__ = ("engine", "reward")
 

@@ -1,4 +1,4 @@
-"""Calling the user's code so that whatever it does costs one group, and not the run."""
+"""Calls user code so that its failure loses at most one group, and not the run."""
 
 import asyncio
 import inspect
@@ -19,7 +19,7 @@ def is_async(function: Callable[..., Any]) -> bool:
 
 
 async def guarded(call: Awaitable[T], seconds: float) -> T:
-    """Await it under a time limit. However it goes wrong, an ordinary exception comes out."""
+    """Awaits `call` with a timeout. Turns SystemExit and stray cancellations into ordinary exceptions."""
     try:
         async with asyncio.timeout(seconds) as clock:
             return await call
@@ -36,7 +36,7 @@ async def guarded(call: Awaitable[T], seconds: float) -> T:
 
 
 class OwnThread:
-    """Runs calls in turn. If one never returns, it holds up neither other threads nor the process's exit."""
+    """Runs calls in order on a daemon thread, so a hung call blocks neither other threads nor exit."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
@@ -48,7 +48,7 @@ class OwnThread:
         return asyncio.wrap_future(result)
 
     def close(self) -> None:
-        """Once the calls before have ended."""
+        """Stops the thread after the calls already queued."""
         self._calls.put(None)
 
     def _serve(self) -> None:

@@ -1,4 +1,4 @@
-"""One process that calls a function of the user's, seen from both ends of its socket."""
+"""A worker process that calls a user's function: both the parent's side and the child's."""
 
 import asyncio
 import ctypes
@@ -19,7 +19,7 @@ import cloudpickle
 from asyncrl.utils.user_code import explain
 
 START_SECONDS = 300  # for its imports, which count toward no call's deadline
-QUICK_SECONDS = 0.02  # after this long it leaves the rest of a batch, so that other workers can share it
+QUICK_SECONDS = 0.02  # after this long a worker gives up the rest of its batch, for others to share
 
 _MAIN = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _serve; _serve(int(sys.argv[1]))"
 _PR_SET_PDEATHSIG = 1
@@ -63,12 +63,12 @@ class Worker:
         return self._process.poll() is None
 
     def send(self, batch: Sequence[tuple[bytes, float]]) -> None:
-        """Each call's pickled arguments, and its deadline."""
-        if not self._writer.is_closing():  # if it has just died, `answer` says so
+        """Sends (pickled arguments, timeout) for each call."""
+        if not self._writer.is_closing():  # if the worker has just died, `answer` reports it
             self._writer.write(_framed(batch))
 
     async def answer(self, seconds: float) -> tuple[bytes | WorkerError, bool]:
-        """The next call's pickled result, and whether the worker goes on with its batch."""
+        """Returns the next call's pickled result, and whether the worker continues with its batch."""
         try:
             async with asyncio.timeout(seconds):
                 size = int.from_bytes(await self._reader.readexactly(8))
@@ -81,7 +81,7 @@ class Worker:
         return WorkerError(result) if isinstance(result, str) else result, quick
 
     async def kill(self) -> int:
-        if not self._killed:  # later, its id may be another's
+        if not self._killed:  # only once: the pid may be reused later
             self._killed = True
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -93,7 +93,7 @@ class Worker:
 
 def _spawn(descriptor: int) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-c", _MAIN, str(descriptor), *map(str, sys.path)]
-    # A group of its own, so that whatever it has started is killed with it.
+    # Its own process group, so that its children are killed with it.
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], process_group=0)
 
 
@@ -103,8 +103,8 @@ def _framed(message: Any) -> bytes:
 
 
 def _serve(descriptor: int) -> None:
-    """The process's life. Its first request is the function, and each later one a call."""
-    if sys.platform == "linux":  # a loop that never ends would not notice that its parent has
+    """The worker's main loop. The first request is the pickled function, and each later one is a call."""
+    if sys.platform == "linux":  # die with the parent, even if stuck in a call
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.set_inheritable(descriptor, False)
     parent, function = socket.socket(fileno=descriptor), None
