@@ -1,4 +1,4 @@
-"""Losses. The driver reads this module, so it uses tensors' methods and does not import torch."""
+"""Policy losses. The driver imports this module, so it uses tensor methods and does not import torch."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ Reduction = Literal["token_mean", "sequence_mean", "sum"]
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Whole sequences. Except for `boundaries`, a tensor has an entry for each token that carries loss."""
+    """Whole sequences. Every tensor except `boundaries` has an entry for each token in the loss mask."""
 
     boundaries: Tensor  # sequence i holds the entries from boundaries[i] up to boundaries[i + 1]
     sampler_logprobs: Tensor
     advantages: Tensor
     extras: dict[str, Tensor]
-    start_logprobs: Tensor | None = None  # these three are given only to a loss that needs them
+    start_logprobs: Tensor | None = None  # these three are set only if named in the loss's `needs`
     reference_logprobs: Tensor | None = None
     entropy: Tensor | None = None
 
@@ -52,8 +52,8 @@ class Loss(Struct, frozen=True):
     """A function from the learner's logprobs and a micro-batch to a loss for each token.
 
     It may also return a dict of per-token metrics. The runtime reduces over the whole batch, so the
-    gradient does not depend on how the batch is cut. A number as `reduction` stands for every sequence's
-    length. Groups whose advantages are all zero are not computed, unless it needs "every_group".
+    gradient does not depend on micro-batching. A numeric `reduction` is a fixed length to divide each
+    sequence by (Dr. GRPO). Groups whose advantages are all zero are skipped, unless it needs "every_group".
     """
 
     function: LossFunction
@@ -76,27 +76,27 @@ _FROM_START: tuple[Need, ...] = ("rewards", "start_logprobs")
 
 
 def ppo(low: float = 0.8, high: float = 1.28, cap: float = 5.0) -> Loss:
-    """The clipped policy gradient, on each token's ratio of the learner's probability to the sampler's.
+    """PPO's clipped loss, on each token's ratio of the learner's probability to the sampler's.
 
-    Clipping alone leaves a bad token's weight unbounded, so a ratio above `cap` gives no gradient either.
+    Dual clip: with a negative advantage the ratio is otherwise unbounded, so above `cap` it has no gradient.
     """
     require(0 <= low <= 1 <= high <= cap, f"ppo needs 0 <= low <= 1 <= high <= cap, not {low}, {high}, {cap}")
     return Loss(partial(_ppo, low=low, high=high, cap=cap))
 
 
 def decoupled_ppo(low: float = 0.8, high: float = 1.28, cap: float = 5.0) -> Loss:
-    """PPO against the step's start, times the weight of that against the sampler; 0 if it is above `cap`."""
+    """PPO against the step's starting policy, times the IS weight start / sampler (0 if above `cap`)."""
     return masked_is(low, high, floor=0, cap=cap)
 
 
 def masked_is(low: float = 0.8, high: float = 1.28, floor: float = 0.5, cap: float = 5.0) -> Loss:
-    """As `decoupled_ppo`, and a weight below `floor` is 0 too (IcePop)."""
+    """Like `decoupled_ppo`, but an importance weight below `floor` also becomes 0 (IcePop)."""
     _check_bounds((low, high), (floor, cap))
     return Loss(partial(_masked_is, low=low, high=high, floor=floor, cap=cap), _FROM_START)
 
 
 def truncated_is(low: float = 0.8, high: float = 1.28, cap: float = 2.0) -> Loss:
-    """As `decoupled_ppo`, but a weight above `cap` counts as `cap`."""
+    """Like `decoupled_ppo`, but an importance weight above `cap` is clamped to `cap` (TIS)."""
     _check_bounds((low, high), (0, cap))
     return Loss(partial(_truncated_is, low=low, high=high, cap=cap), _FROM_START)
 
@@ -108,7 +108,7 @@ def cispo(low: float = 0.0, high: float = 5.0) -> Loss:
 
 
 def gspo(low: float = 1 - 3e-4, high: float = 1 + 4e-4) -> Loss:
-    """PPO on the geometric mean of a sequence's ratios to the step's start."""
+    """PPO on the geometric mean of a sequence's token ratios to the step's starting policy."""
     _check_bounds((low, high))
     return Loss(partial(_gspo, low=low, high=high), _FROM_START, "sequence_mean")
 
@@ -178,19 +178,19 @@ def token_ratios(logprobs: Tensor | None, against: Tensor | None) -> Tensor:
 
 
 def sequence_ratios(logprobs: Tensor, against: Tensor, boundaries: Tensor, mask: Tensor) -> Tensor:
-    """The geometric mean of each sequence's ratios under `mask`, at each of its tokens."""
+    """Returns, at each token, the geometric mean of its sequence's ratios under `mask`."""
     lengths = boundaries.diff()
     owners = (lengths.new_ones(len(lengths)).cumsum(0) - 1).repeat_interleave(lengths)
     zeros = logprobs.new_zeros(len(lengths))
     sums = zeros.index_add(0, owners, (logprobs.detach() - against) * mask)
     means = sums / zeros.index_add(0, owners, mask).clamp(min=1)
-    # Its value is the sequence's and its gradient the token's own, so advantages may differ by token.
+    # The value is the sequence's but the gradient is the token's own, so advantages may differ by token.
     return token_ratios(means[owners] + logprobs, logprobs.detach())
 
 
 def clipped_loss(
     ratio: Tensor, advantages: Tensor, low: float, high: float, cap: float | None = None
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each token's loss, and whether it was clipped."""
+    """Returns each token's loss, and whether it was clipped."""
     kept = ratio.clamp(max=high).where(advantages >= 0, ratio.clamp(low, cap))
     return -advantages * kept, {"clipped": kept != ratio}

@@ -1,4 +1,4 @@
-"""What travels between actors. Token arrays cross as packed bytes, which the buffer never decodes."""
+"""Messages between actors. Token arrays are sent as packed bytes, which the buffer never decodes."""
 
 from typing import Any, Literal, Self
 
@@ -64,12 +64,12 @@ class GroupResult(Struct, frozen=True):
     lease: Lease
     verdict: Verdict
     trajectories: bytes = _NO_TRAJECTORIES
-    reason: str = ""  # why the group, or one of its episodes, was lost
-    sampled: int = 0  # tokens, counting those of lost episodes
-    reward_errors: int = 0  # episodes whose reward raised, overran or died
-    rewards_invalid: int = 0  # or gave no finite number
-    spent: dict[str, float] = {}  # seconds, in each place on its way
-    busy: dict[str, float] = {}  # seconds of work that those places had yet to report
+    reason: str = ""  # why the group, or one of its episodes, was dropped or failed
+    sampled: int = 0  # tokens, including those of failed episodes
+    reward_errors: int = 0  # episodes whose reward raised, timed out or crashed
+    rewards_invalid: int = 0  # episodes whose reward was not a finite number
+    spent: dict[str, float] = {}  # seconds that this group spent in each part of the pipeline
+    busy: dict[str, float] = {}  # those parts' busy seconds since they last reported
 
     def holding(self, group: Group) -> Self:
         return msgspec.structs.replace(self, trajectories=_encoder.encode(group.trajectories))
@@ -88,7 +88,7 @@ class GroupResult(Struct, frozen=True):
 
 
 class Grant(Struct, frozen=True):
-    """The buffer's answer to a generator: leases to start, and the ids of leases to give up."""
+    """The buffer's answer to a generator: leases to start, and the ids of leases to cancel."""
 
     leases: list[Lease]
     cancelled: list[int]

@@ -1,4 +1,4 @@
-"""Evaluations: named rows, rolled out on exactly one version and tallied outside the ledger."""
+"""Evaluations: each samples its rows from exactly one version, and is tracked outside the ledger."""
 
 import math
 import statistics
@@ -84,7 +84,7 @@ class EvalRun:
         self._waiting.append(row)
 
     def add(self, row: int, trajectories: Sequence[TrajectorySummary]) -> None:
-        """Count a row's result. With no valid reward among the trajectories, it is tried again or lost."""
+        """Records a row's result. With no valid reward, the row is retried or counted as failed."""
         scored = [trajectory for trajectory in trajectories if is_valid(trajectory.reward)]
         self._attempts_left[row] -= 1
         if scored:
@@ -97,7 +97,7 @@ class EvalRun:
             self._lost += 1
 
     def result(self) -> dict[str, Any]:
-        """A row's samples are not independent, so the standard error is over rows."""
+        """Returns the evals.jsonl line. The standard error is over rows: a row's samples are correlated."""
         line = {"name": self.evaluation.name, "version": self.version, "rows": len(self._rewards)}
         line |= {"rows_failed": self._lost, **self._means.result()}
         if (rows := len(self._rewards)) > 1:
@@ -110,7 +110,7 @@ class EvalRun:
         return line
 
     def _pass_at(self, k: int) -> float:
-        """The chance that one of k samples is right, drawn without replacement from each row's."""
+        """The unbiased pass@k estimate (k samples without replacement), averaged over rows."""
 
         def chance(rewards: list[float]) -> float:
             wrong, drawn = sum(each < self.evaluation.pass_reward for each in rewards), min(k, len(rewards))
@@ -128,7 +128,7 @@ class EvalPins(Struct, frozen=True):
 
 
 class Evaluator:
-    """Which evaluations are under way, and on which generators. Only one version is evaluated at a time."""
+    """Tracks which evaluations are running, and on which generators. One version is evaluated at a time."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class Evaluator:
         self.runs: list[EvalRun] = []
         self.pins = EvalPins()
         self._evaluations, self._retries, self._left_out = evaluations, retries, left_out
-        self._begun = set(finished)  # by name and version
+        self._begun = set(finished)  # (name, version) pairs
         self._takes_all = False
 
     def is_due(self, version: int) -> bool:
@@ -149,7 +149,7 @@ class Evaluator:
     def begin(
         self, version: int, generators: Collection[int], *, last: bool = False, first: bool = False
     ) -> None:
-        """Start what is due. Before and after training every generator helps, and in between just one."""
+        """Starts the evaluations that are due: on every generator before and after training, else on one."""
         if self.runs:
             return
         for each in self._evaluations:
@@ -167,7 +167,7 @@ class Evaluator:
             self._pin(None, ())
 
     def join(self, generator: int) -> None:
-        """A new generator can load any version that is kept, so it takes over from one that has died."""
+        """Adds a new generator to the evaluation, if that uses all of them or has lost its only one."""
         if self.runs and (self._takes_all or not self.pins.generators):
             self._pin(self.pins.version, {*self.pins.generators, generator})
 

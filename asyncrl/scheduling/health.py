@@ -1,26 +1,26 @@
-"""Whether a run is getting anywhere: what to warn of, and when to give up."""
+"""Detects a run that makes no progress: what to warn about, and when to stop it."""
 
 from collections import deque
 from typing import Any
 
 from asyncrl.wire import GroupResult, TrajectorySummary
 
-FLAT_GROUPS_WARNING = 32  # this many trained groups, none with rewards that differ
-GAP_WARNING = 0.2  # ten times what bf16 explains
+FLAT_GROUPS_WARNING = 32  # warn if the first this many trained groups each have equal rewards
+GAP_WARNING = 0.2  # mean logprob gap; ten times what bf16 rounding explains
 
 
 class Health:
     def __init__(self, patience: int, max_error_rate: float, window: int) -> None:
-        """The rewards' error rate is over the last `window` rows."""
+        """The reward error rate is measured over the last `window` rows."""
         self.warnings: list[str] = []
         self.stuck: str | None = None  # why the run cannot go on
         self._patience, self._max_error_rate = patience, max_error_rate
         self._error_rates: deque[float] = deque(maxlen=window)
         self._first_error = ""
-        self._untrained = 0  # groups in a row
+        self._untrained = 0  # consecutive groups
         self._warned: set[str] = set()
         self._varied = False
-        self._seen = 0  # groups, since this start: of earlier ones it knows nothing
+        self._seen = 0  # groups trained since this start or resume
 
     def warn(self, kind: str, text: str) -> None:
         if kind not in self._warned:
@@ -28,11 +28,11 @@ class Health:
             self.warnings.append(text)
 
     def arrived(self, result: GroupResult, *, retried: bool, hopeless: bool) -> None:
-        """`hopeless` is whether the data has run out with nothing trained."""
+        """Records a group's result. `hopeless` means that the data ran out with nothing trained."""
         row = f"{result.lease.source} row {result.lease.index}"
         if result.reason and result.verdict != "filtered":
             self.warn("error", f"{row} met an error (later ones are only counted): {result.reason}")
-        if not retried:  # or a few bad rows would count several times
+        if not retried:  # count each row once, however often it is retried
             self._count_errors(result)
 
         self._untrained = 0 if result.verdict == "finished" else self._untrained + 1

@@ -1,6 +1,6 @@
 """The ledger: which rows may be rolled out now, and which groups train next.
 
-It holds the staleness contract (docs/staleness.md), and has no I/O, clock or concurrency.
+It enforces the staleness bound (docs/staleness.md), and has no I/O, clock or concurrency.
 
            grant            finish             release             end_step
     row ---------> running --------> finished ---------> training ----------> trained
@@ -11,8 +11,8 @@ It holds the staleness contract (docs/staleness.md), and has no I/O, clock or co
 
 A group is *open* while it is running or finished. Batches are numbered from 0, so batch n trains on
 version n. A lease granted at version g has the deadline g + max_staleness: the last batch that its
-group may join. Under "wait" no batch leaves an open group behind its deadline; under "drop" such a
-group is settled as stale.
+group may join. With on_stale="wait", a batch is held back if it would make an open group miss its
+deadline. With "drop", such a group is settled (given its final outcome) as stale.
 """
 
 import heapq
@@ -27,15 +27,15 @@ Outcome = Literal["trained", "filtered", "stale", "failed", "unused"]
 
 
 class RowId(NamedTuple):
-    """One pass over one row."""
+    """One row in one epoch."""
 
     epoch: int
-    number: int  # its place in the source, before shuffling
+    number: int  # its index in the source, before shuffling
     source: str
 
 
 class Ticket(NamedTuple):
-    """A lease, as the ledger knows it. Tickets sort in the order in which they should train."""
+    """The ledger's record of a lease. Tickets sort in the order in which they should train."""
 
     deadline: int
     row: RowId
@@ -44,20 +44,20 @@ class Ticket(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """How a row ended, with its last ticket."""
+    """A row's final outcome, with its last ticket."""
 
     ticket: Ticket
     outcome: Outcome
 
 
 class LedgerState(NamedTuple):
-    """A ledger at one version, in terms that hold under other rules too."""
+    """A saved ledger. It can be restored under different rules."""
 
     version: int
     rows_leased: int
     max_staleness: int
     finished: list[Ticket]
-    waiting: list[Ticket]  # each row's last failed attempt; -1 if it has none
+    waiting: list[Ticket]  # rows to retry; `attempt` is the last one that failed, or -1
 
 
 class Rules(NamedTuple):
@@ -75,7 +75,7 @@ class Ledger:
     def __init__(
         self, rows: Iterable[RowId], rules: Rules, saved: LedgerState | None = None, first_id: int = 0
     ) -> None:
-        """To go on from `saved`, give the same rows, and a `first_id` above every id there has been."""
+        """To resume from `saved`, pass the same rows, and a `first_id` above every id used so far."""
         self.rules = rules
         self.released = saved.version if saved else 0  # batches, counting the one in training
         self.rows_leased = saved.rows_leased if saved else 0
@@ -107,11 +107,11 @@ class Ledger:
 
     @property
     def open_counts(self) -> tuple[int, int]:
-        """How many groups are running, and how many finished."""
+        """The numbers of running and of finished groups."""
         return len(self._running), len(self._finished)
 
     def capacity(self, version: int) -> int:
-        """The most groups that may be running, counting a new lease at `version`."""
+        """Returns how many groups may be running, including a new lease at `version`."""
         batches = min(version - self.released + 1 + self.rules.run_ahead, self._batches_left)
         return self.rules.groups_per_step * batches - len(self._finished)
 
@@ -140,16 +140,16 @@ class Ledger:
         return ticket
 
     def finish(self, lease: int) -> None:
-        """The group is ready to train. As in `filter` and `fail`, a lease that is not running is ignored."""
+        """Marks the group ready to train. Like `filter` and `fail`, ignores a lease that is not running."""
         if lease in self._running:
             self._finished[lease] = self._running.pop(lease)
 
     def filter(self, lease: int) -> list[Settled]:
-        """The group is not wanted. Its place is free at once."""
+        """Discards the group, which frees its capacity at once."""
         return self._settle([self._running[lease]], "filtered") if lease in self._running else []
 
     def fail(self, lease: int) -> list[Settled]:
-        """The group raised or timed out. Its place is free at once, and its row is retried if it may be."""
+        """Frees the capacity of a group that raised or timed out, and retries its row if allowed."""
         ticket = self._running.get(lease)
         if ticket is None:
             return []
@@ -160,13 +160,13 @@ class Ledger:
         return []
 
     def revoke(self, lease: int) -> None:
-        """Whoever held the group has died. Its row waits for a new lease, which uses no retry."""
+        """Requeues the row without using up a retry, because the actor that held the group has died."""
         if ticket := self._running.get(lease):
             self._close([ticket])
-            self._retries.append(_unspent(ticket))
+            self._retries.append(_refund_attempt(ticket))
 
     def release(self) -> tuple[list[Ticket], list[Settled]]:
-        """Start a step if one can start. Returns its batch, or none, and the groups that it made stale."""
+        """Starts a step if possible. Returns its batch (empty if not), and the groups that became stale."""
         size = self.rules.groups_per_step
         enough = len(self._finished) >= size or (self._drained and self._finished)
         if self._training or not enough:
@@ -182,25 +182,25 @@ class Ledger:
         return list(batch), self._settle(overdue, "stale")
 
     def end_step(self) -> list[Settled]:
-        """The batch in training has produced the next version."""
+        """Settles the batch in training as trained, which advances the version."""
         batch, self._training = self._training, []
         return [Settled(ticket, "trained") for ticket in batch]
 
     def stop(self) -> list[Settled]:
-        """End the run: whatever was leased and has not been settled is unused."""
+        """Ends the run, settling every remaining leased row as unused."""
         waiting = [*self._training, *self._retries]
         self.released = self.version
         self._training, self._retries, self._next_row = [], deque(), None
         return [Settled(ticket, "unused") for ticket in waiting] + self._settle(self._open(), "unused")
 
     def save(self) -> LedgerState:
-        """At the newest version: a batch in training goes back as finished, and running rows wait."""
+        """Saves the newest version: a batch in training as finished, and running rows as waiting."""
         finished = sorted([*self._training, *self._finished.values()])
-        waiting = [*map(_unspent, self._running.values()), *self._retries]
+        waiting = [*map(_refund_attempt, self._running.values()), *self._retries]
         return LedgerState(self.version, self.rows_leased, self.rules.max_staleness, finished, waiting)
 
     def _readmit(self, saved: LedgerState) -> None:
-        """Oldest first, by the rule for a grant, less the run-ahead: the work is done already."""
+        """Restores finished groups, oldest first, by the grant rule without `run_ahead`: they are done."""
         for old in saved.finished:
             ticket = old._replace(deadline=old.deadline - saved.max_staleness + self.rules.max_staleness)
             room = len(self._finished) < self.rules.groups_per_step * self._batches_left
@@ -208,7 +208,7 @@ class Ledger:
                 self._finished[ticket.id] = ticket
                 self._due[ticket.deadline] += 1
             else:
-                self._retries.append(_unspent(ticket))
+                self._retries.append(_refund_attempt(ticket))
 
     @property
     def _batches_left(self) -> int:
@@ -227,7 +227,7 @@ class Ledger:
         """Whether the batches from `next_batch` on have room for every group by its deadline.
 
         Bounding the number of open groups would not bound their age: younger groups could overtake a
-        slow one for ever. Under "drop" they may, and the slow one goes stale.
+        slow one forever. With "drop" they may, and the slow one becomes stale.
         """
         if self.rules.on_stale == "drop":
             return True
@@ -252,6 +252,6 @@ class Ledger:
         return [Settled(ticket, outcome) for ticket in tickets]
 
 
-def _unspent(ticket: Ticket) -> Ticket:
-    """Its next lease will be the same attempt again."""
+def _refund_attempt(ticket: Ticket) -> Ticket:
+    """Returns the ticket with its attempt uncounted, so that the next lease does not use up a retry."""
     return ticket._replace(attempt=ticket.attempt - 1)

@@ -1,4 +1,4 @@
-"""The figures of a step."""
+"""Computes each step's metrics."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ _OUTCOMES = ("trained", "filtered", "stale", "failed")
 
 
 class Means:
-    """Running means over trajectories: reward, its parts, length, and whatever in `info` is a number."""
+    """Running means over trajectories: the reward, its parts, the length, and the numbers in `info`."""
 
     def __init__(self) -> None:
         self._sums: defaultdict[str, float] = defaultdict(float)
@@ -41,7 +41,7 @@ class Means:
 
 
 def by_source(sources: Sequence[str], groups: Sequence[Sequence[TrajectorySummary]]) -> dict[str, Any]:
-    """The means of each source in a batch."""
+    """Returns the batch's means for each data source."""
     means: defaultdict[str, Means] = defaultdict(Means)
     for source, group in zip(sources, groups, strict=True):
         for trajectory in group:
@@ -54,7 +54,7 @@ def by_source(sources: Sequence[str], groups: Sequence[Sequence[TrajectorySummar
 
 
 class Counts(Struct):
-    """For the whole run, and so saved with it."""
+    """Totals for the whole run, saved in its checkpoints."""
 
     outcomes: dict[str, int] = {}
     episodes_lost: int = 0
@@ -74,7 +74,7 @@ class Counts(Struct):
 
 
 class StepTimes:
-    """Where the time of a step went: what the learner waited for, who was busy, and where groups were."""
+    """A step's time: what the learner waited for, which parts were busy, and where groups spent theirs."""
 
     def __init__(self) -> None:
         self._waits: defaultdict[str, float] = defaultdict(float)
@@ -84,18 +84,18 @@ class StepTimes:
         self._since = 0.0
 
     def wait(self, cause: str | None, now: float) -> None:
-        """From now on the learner waits for this, or with None, trains."""
+        """Records that the learner now waits for `cause`, or with None, that it is training."""
         if self._cause:
             self._waits[self._cause] += now - self._since
         self._cause, self._since = cause, now
 
     def worked(self, busy: Mapping[str, float], generators: int) -> None:
-        """A stage gives its seconds as a mean over its replicas already."""
+        """Adds busy seconds, averaged over the generators. A stage's are already averaged over replicas."""
         for part, seconds in busy.items():
             self._busy[part] += seconds if part.startswith("stage/") else seconds / max(generators, 1)
 
     def group_returned(self, spent: Mapping[str, float], seconds: float) -> None:
-        """A group has come back, `seconds` after its lease."""
+        """Records a group that returned `seconds` after its lease. Time not in `spent` counts as queueing."""
         for place, part in spent.items():
             self._groups[place] += part
         self._groups["queues"] += max(0, seconds - sum(spent.values()))
@@ -109,7 +109,7 @@ class StepTimes:
 
 
 class StepMetrics:
-    """Counts what the buffer sees, and gives a line of metrics at each step's end."""
+    """Counts what the buffer sees, and returns a line of metrics at the end of each step."""
 
     def __init__(self, counts: Counts, elapsed: float) -> None:
         self.counts = counts
@@ -129,7 +129,7 @@ class StepMetrics:
         self._loads.append((generator, version, now))
 
     def dropped(self, result: GroupResult) -> None:
-        """A stale group. One that was cancelled counts at the length that it had reached."""
+        """Counts a stale group. One that was cancelled counts with the tokens that it had sampled."""
         self.counts.stale_tokens += result.sampled
         self.counts.stale_episodes += result.lease.group_size
 

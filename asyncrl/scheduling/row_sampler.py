@@ -1,4 +1,4 @@
-"""The order in which rows are leased. The sources and the seed alone fix it, so a resume repeats it."""
+"""The order in which rows are leased. It depends only on the sources and seed, so a resume repeats it."""
 
 import heapq
 import itertools
@@ -14,13 +14,13 @@ from asyncrl.utils.seeds import derive_seed
 
 
 class SourceRows(Struct, frozen=True):
-    """A source, as the buffer holds it."""
+    """The buffer's view of a data source."""
 
     name: str
     rows: Sequence[Row]
     weight: float | None = None
     left_out: frozenset[int] = frozenset()
-    growing: bool = False  # an iterator's rows, which the driver adds to
+    growing: bool = False  # True for an iterator, whose rows the driver keeps adding
     ended: bool = False
 
     @property
@@ -29,29 +29,29 @@ class SourceRows(Struct, frozen=True):
 
 
 class RowSampler:
-    """Sources take turns by weight, and each starts a new epoch when its rows run out.
+    """Interleaves the sources by weight. Each starts a new epoch when its rows run out.
 
-    The order ends when every list has been through `epochs`. With no weights, each source weighs its size,
+    It ends when every list has completed `epochs`. With no weights, each source is weighted by its size,
     so that all end their epochs together.
     """
 
     def __init__(self, sources: Sequence[SourceRows], epochs: int | None, seed: int | None) -> None:
-        """Without a seed, rows come in their own order."""
+        """Without a seed, rows are not shuffled."""
         self.rows = {source.name: source.rows for source in sources}
-        self.drawn: Counter[str] = Counter()  # from each iterator
+        self.drawn: Counter[str] = Counter()  # rows taken from each iterator
         self.growing = {source.name for source in sources if source.growing and not source.ended}
         self._sources, self._epochs, self._seed = sources, epochs, seed
 
     @property
     def waits_for(self) -> list[str]:
-        """The iterators that have yet to give their next row. Until they do, the order cannot go on."""
+        """The iterators whose next row has not arrived. Do not take another row until this is empty."""
         return [name for name in self.growing if len(self.rows[name]) <= self.drawn[name]]
 
     def __iter__(self) -> Iterator[RowId]:
         lists = {source.name: source.size for source in self._sources if not source.growing}
         by_size = len(lists) == len(self._sources) and all(source.weight is None for source in self._sources)
         turns = (
-            _timed(self._stream(s) if s.growing else self._cycle(s), s.size if by_size else s.weight or 1)
+            _keyed(self._stream(s) if s.growing else self._cycle(s), s.size if by_size else s.weight or 1)
             for s in self._sources
         )
         left = self._epochs * sum(lists.values()) if self._epochs and lists else None
@@ -77,12 +77,12 @@ class RowSampler:
 
 
 def count_rows(lists: Sequence[SourceRows], epochs: int) -> int:
-    """About how many rows the order has."""
+    """Estimates how many rows a RowSampler over these lists will yield."""
     if all(source.weight is None for source in lists):
         return epochs * sum(source.size for source in lists)
     longest = max(source.size / (source.weight or 1) for source in lists)
     return round(epochs * longest * sum(source.weight or 1 for source in lists))
 
 
-def _timed(rows: Iterable[RowId], weight: float) -> Iterator[tuple[float, RowId]]:
+def _keyed(rows: Iterable[RowId], weight: float) -> Iterator[tuple[float, RowId]]:
     return (((turn + 0.5) / weight, row) for turn, row in enumerate(rows))

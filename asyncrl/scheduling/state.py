@@ -1,4 +1,4 @@
-"""What the desk remembers of a lease, and the forms in which that is logged and saved."""
+"""The scheduler's record of each lease, and how it is logged and saved in checkpoints."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from asyncrl.scheduling.metrics import Counts
 from asyncrl.types import Lease, Row
 from asyncrl.wire import GroupResult, TrajectorySummary
 
-SAMPLE_SIZE, SAMPLE_LENGTH = 8, 4000  # trajectories, and characters of each, that a step shows
+SAMPLE_SIZE, SAMPLE_LENGTH = 8, 4000  # trajectories per logged sample, and characters per text
 
 
 class LeaseState(Struct):
@@ -28,7 +28,7 @@ class LeaseState(Struct):
 
 
 def group_line(settled: Settled, leased: LeaseState | None, version: int) -> dict[str, Any]:
-    """A line of groups.jsonl. A row that was waiting for a new lease has only its ticket."""
+    """Returns a line of groups.jsonl. `leased` is None for a row that was waiting for a new lease."""
     ticket, outcome = settled
     line: dict[str, Any] = {
         "source": ticket.row.source,
@@ -51,7 +51,7 @@ def group_line(settled: Settled, leased: LeaseState | None, version: int) -> dic
 
 
 def sample_line(group: Mapping[str, Any], row: Row) -> dict[str, Any]:
-    """An excerpt of a trained group's line, for the view and the loggers."""
+    """Returns an excerpt of a trained group's line, for the live view and the loggers."""
     _, prompt = find(row, PROMPTS) or ("", "")
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[-1], Mapping):
         prompt = prompt[-1].get("content", "")
@@ -72,13 +72,13 @@ def _excerpt(text: str) -> str:
 def _trajectory_line(trajectory: TrajectorySummary) -> dict[str, Any]:
     line = {"text": trajectory.text, "reward": trajectory.reward, "versions": trajectory.versions}
     runs = trajectory.text_versions
-    if runs and sum(count for _, count in runs) == len(trajectory.text):  # a stage may have rewritten it
+    if runs and sum(count for _, count in runs) == len(trajectory.text):  # a stage may have edited the text
         line["text_versions"] = runs
     return line
 
 
 class SavedGroup(Struct, frozen=True):
-    result: GroupResult = field(name="parcel")  # without its row, which can hold anything and is in the data
+    result: GroupResult = field(name="parcel")  # without its row, which may not serialize and is in the data
     generator: int
     leased_at: float
     finished_at: float | None
@@ -99,14 +99,14 @@ class SavedGroup(Struct, frozen=True):
 
 
 class SchedulerState(Struct, frozen=True):
-    """A checkpoint's ledger.msgpack. Changing it, or any type within it, changes the format."""
+    """A checkpoint's ledger.msgpack. Changing this or any type in it changes the checkpoint format."""
 
     ledger: LedgerState
     groups: dict[int, SavedGroup]  # the finished ones, by lease
     counts: Counts
     elapsed: float
-    drawn: dict[str, int] = {}  # rows, from each source that is an iterator
-    evaluating: list[tuple[str, int]] = []  # by name and version
+    drawn: dict[str, int] = {}  # rows taken from each iterator source
+    evaluating: list[tuple[str, int]] = []  # (name, version) pairs
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

@@ -1,4 +1,4 @@
-"""The staleness bound and exactly-once, checked over a history: the lines of a run's logs."""
+"""Checks a run's logs: the staleness bound holds, and every leased row is settled exactly once."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -12,19 +12,19 @@ Line = Mapping[str, Any]
 
 
 class Violation(AssertionError):
-    """The history breaks the contract. The message names the first place."""
+    """The logs break a guarantee. The message names the first violation."""
 
 
 def check_run(out: str | Path) -> Counter[str]:
-    """`check_history` on a run's folder, which may still be in use."""
+    """Runs `check_history` on a run's folder. The run may still be going."""
     folder = RunFolder(out)
     ended = "finished" in folder.record()
-    metrics = list(folder.lines("metrics"))  # first: a step's groups are written before its line
+    metrics = list(folder.lines("metrics"))  # read first: a step's groups are written before its metrics
     return check_history(metrics, folder.lines("groups"), ended=ended)
 
 
 def check_history(metrics: Iterable[Line], groups: Iterable[Line], *, ended: bool = True) -> Counter[str]:
-    """Raises Violation, or counts the groups by outcome. Unless it has `ended`, leased rows may be open."""
+    """Returns group counts by outcome, or raises Violation. Unless `ended`, rows may still be open."""
     try:
         return _check(list(metrics), groups, ended)
     except (LookupError, TypeError, ValueError) as error:
@@ -33,7 +33,7 @@ def check_history(metrics: Iterable[Line], groups: Iterable[Line], *, ended: boo
 
 def _check(steps: list[Line], groups: Iterable[Line], ended: bool) -> Counter[str]:
     for number, line in enumerate(steps, 1):
-        _hold(line["step"] == number, f"line {number} of the metrics is step {line['step']}")
+        _expect(line["step"] == number, f"line {number} of the metrics is step {line['step']}")
 
     seen: set[tuple[str, int, int]] = set()
     outcomes: Counter[str] = Counter()
@@ -41,12 +41,12 @@ def _check(steps: list[Line], groups: Iterable[Line], ended: bool) -> Counter[st
     for number, line in enumerate(groups, 1):
         key, outcome = (line["source"], line["epoch"], line["row"]), line["outcome"]
         row = f"line {number} of the groups: {key[0]} row {key[2]} of epoch {key[1]}"
-        _hold(key not in seen, f"{row} is settled a second time")
-        _hold(outcome in get_args(Outcome), f"{row} has the unknown outcome {outcome!r}")
+        _expect(key not in seen, f"{row} is settled a second time")
+        _expect(outcome in get_args(Outcome), f"{row} has the unknown outcome {outcome!r}")
         seen.add(key)
         outcomes[outcome] += 1
         if outcome == "trained" and (ended or line["step"] <= len(steps)):
-            _hold(
+            _expect(
                 1 <= line["step"] <= len(steps), f"{row} is trained in step {line['step']}, which never was"
             )
             _check_lag(row, line, steps[line["step"] - 1]["max_staleness"])
@@ -54,17 +54,17 @@ def _check(steps: list[Line], groups: Iterable[Line], ended: bool) -> Counter[st
 
     for line in steps:
         step, size = line["step"], line["groups"]
-        _hold(batches[step] == size, f"step {step} trained {size} groups, and {batches[step]} are settled so")
-        _hold(line["lag_max"] <= line["max_staleness"], f"step {step} reports a lag of {line['lag_max']}")
+        _expect(batches[step] == size, f"step {step} trained {size} groups, but {batches[step]} are logged")
+        _expect(line["lag_max"] <= line["max_staleness"], f"step {step} reports a lag of {line['lag_max']}")
     for line in steps[-1:]:
         for outcome in ("filtered", "stale", "failed"):
             counted = line[f"groups_{outcome}"]
-            _hold(
+            _expect(
                 outcomes[outcome] >= counted,
                 f"{counted} groups were {outcome}, and {outcomes[outcome]} are logged",
             )
         leased = line["rows_leased"]
-        _hold(
+        _expect(
             not ended or len(seen) >= leased, f"{leased} rows were leased, and only {len(seen)} are settled"
         )
     return outcomes
@@ -72,15 +72,15 @@ def _check(steps: list[Line], groups: Iterable[Line], ended: bool) -> Counter[st
 
 def _check_lag(row: str, line: Line, bound: int) -> None:
     versions = [version for trajectory in line["trajectories"] for version, _ in trajectory["versions"]]
-    _hold(bool(versions), f"{row} is trained, and has no tokens")
+    _expect(bool(versions), f"{row} is trained, and has no tokens")
     for version in (min(versions), max(versions)):
         lag = line["step"] - 1 - version
-        _hold(
+        _expect(
             0 <= lag <= bound,
             f"{row} is trained in step {line['step']} at lag {lag}; the bound is 0 to {bound}",
         )
 
 
-def _hold(condition: bool, violation: str) -> None:
+def _expect(condition: bool, violation: str) -> None:
     if not condition:
         raise Violation(violation)

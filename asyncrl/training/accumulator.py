@@ -1,4 +1,4 @@
-"""Adding up a forward and backward pass, pack by pack."""
+"""Accumulates the loss and metrics over a step's micro-batches (packs)."""
 
 from collections import defaultdict
 
@@ -11,7 +11,7 @@ from asyncrl.types import Array
 
 
 class Accumulator:
-    """Kept on the device until the end, since reading one would wait for all the work before it."""
+    """Sums stay on the device until the end, since reading one would synchronize with the GPU."""
 
     def __init__(self, device: torch.device) -> None:
         self._tokens = 0

@@ -1,4 +1,4 @@
-"""Attention over a pack: each segment sees its own keys and no others."""
+"""Attention over packed sequences, in which each attends only to its own prompt and tokens."""
 
 import itertools
 from typing import Any
@@ -23,7 +23,7 @@ def packed_attention(pack: Pack, device: torch.device, dtype: torch.dtype) -> At
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:
-    """A copy, since arrays from Ray are read-only. It does not wait for the GPU's earlier work."""
+    """Copies to the device without synchronizing. It copies first, since arrays from Ray are read-only."""
     return torch.tensor(array).to(device, non_blocking=True)
 
 
@@ -31,7 +31,7 @@ class _Flash:
     def __init__(self, pack: Pack, device: torch.device) -> None:
         self.keys = to_device(pack.keys, device)
         self.ends = to_device(pack.query_ends, device), to_device(pack.key_ends, device)
-        # An upper bound will do, and one that seldom changes saves compiling again.
+        # An upper bound is enough, and rounding it up avoids recompiling.
         self.longest = max(1024, 1 << int(np.diff(pack.key_ends).max() - 1).bit_length())
 
     def __call__(
@@ -41,16 +41,14 @@ class _Flash:
         k, v = (
             x.index_select(0, self.keys).repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)
         )
-        # The kernel lines a segment's last query up with its last key, so the prompt is seen whole.
-        sight = (-1 if window is None else window - 1, 0)
-        out: Any = varlen_attn(
-            q, k, v, *self.ends, self.longest, self.longest, scale=scale, window_size=sight
-        )
+        # The kernel aligns a segment's last query with its last key, so every query sees the whole prompt.
+        span = (-1 if window is None else window - 1, 0)
+        out: Any = varlen_attn(q, k, v, *self.ends, self.longest, self.longest, scale=scale, window_size=span)
         return torch.unsqueeze(out, 0)
 
 
 class _Masked:
-    """A dense mask for each family, since one for the whole pack would cost its square."""
+    """Uses a dense mask per prefix group, since one for the whole pack is quadratic in its length."""
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
         visible = np.zeros((len(pack.tokens),) * 2, bool)

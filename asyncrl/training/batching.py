@@ -1,4 +1,4 @@
-"""From a batch of groups to what the ranks compute: lag checked, advantages given, the loss's weights set."""
+"""Turns a batch of groups into training data: checks lags, and computes advantages and loss weights."""
 
 from collections.abc import Iterator, Sequence
 from numbers import Real
@@ -13,7 +13,7 @@ from asyncrl.types import Array, Group, TokenSequence, Trajectory, is_valid
 
 
 def check_lag(groups: Sequence[Group], step: int, max_staleness: int) -> None:
-    """The ledger has seen to this. It is checked again on the tokens themselves."""
+    """Checks the staleness bound on the tokens themselves, as a backstop to the ledger."""
     for group in groups:
         for trajectory in group.trajectories:
             for version, _ in trajectory.versions:
@@ -25,9 +25,9 @@ def check_lag(groups: Sequence[Group], step: int, max_staleness: int) -> None:
 
 
 class Truncation(Struct, frozen=True):
-    """How trajectories that a limit has ended are trained."""
+    """How to train on trajectories that were cut off by a limit."""
 
-    mask: bool = False  # they carry no loss, though their rewards still count toward the others' advantages
+    mask: bool = False  # exclude them from the loss; their rewards still affect the others' advantages
     penalty: float = 0.0
 
 
@@ -38,12 +38,12 @@ def prepare(
     truncation: Truncation = Truncation(),
     version: int = 0,
 ) -> list[Datum]:
-    """The sequences that need computing. Their weights count the whole batch, skipped groups included.
+    """Returns the sequences to compute. Loss weights are normalized over all groups, even skipped ones.
 
     Lags are counted from `version`.
     """
     by_group = [list(_data(group, advantage, loss, truncation, version)) for group in groups]
-    if truncation.mask and not any(by_group):  # one group is still scored, with no weight
+    if truncation.mask and not any(by_group):  # all masked: compute one group anyway, with zero weight
         data = prepare(groups[:1], advantage, loss, version=version)
         for datum in data:
             datum.columns["weights"][:] = 0
@@ -58,7 +58,7 @@ def prepare(
         or "rewards" not in loss.needs
         or any(datum.columns["advantages"].any() for datum in data)
     ]
-    # With no signal at all, one group is still scored, so that the logprob gap is known.
+    # If every advantage is zero, compute one group anyway, to measure the logprob gap.
     chosen = [datum for data in needed for datum in data] or next(data for data in by_group if data)
 
     tokens = sum(lengths)
@@ -67,7 +67,7 @@ def prepare(
         length = len(datum.columns["advantages"])
         divisor = _divisor(loss, length, len(lengths), tokens)
         datum.columns["weights"] = np.full(length, 1 / divisor, np.float32)
-        for name in extras:  # a group's route may have passed by the stage that adds it
+        for name in extras:  # a group may have been routed around the stage that adds it
             datum.extras.setdefault(name, np.zeros(length, np.float32))
     return chosen
 
@@ -123,7 +123,7 @@ def _datum(sequence: TokenSequence, advantages: Array, temperature: float, versi
 
 
 def _lags(sequence: TokenSequence, mask: Array, targets: int, version: int) -> Array:
-    """Each target's own; or the oldest's, if a stage has changed which tokens carry loss."""
+    """Returns each target's lag, or the oldest lag for all if a stage has changed the loss mask."""
     spans = sequence.versions or ((version, 0),)
     if len(spans) > 1 and sum(count for _, count in spans) == np.count_nonzero(sequence.mask):
         versions, counts = np.array(spans, np.int32).T
@@ -133,7 +133,7 @@ def _lags(sequence: TokenSequence, mask: Array, targets: int, version: int) -> A
 
 
 def sampled_entropy(groups: Sequence[Group]) -> float:
-    """The mean surprise of the sampled tokens, which estimates the entropy at no cost."""
+    """Estimates the entropy, at no extra cost, as the mean negative logprob of the sampled tokens."""
     sequences = [sequence for group in groups for each in group.trajectories for sequence in each.sequences]
     logprobs = np.concatenate([sequence.logprobs for sequence in sequences])
     mask = np.concatenate([sequence.mask for sequence in sequences])

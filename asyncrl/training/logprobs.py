@@ -1,4 +1,4 @@
-"""A language model that gives the logprobs of a pack's targets, and never holds all of their logits."""
+"""Computes the logprobs of a pack's targets in chunks, so that the full logits are never in memory."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ CHUNK_LOGITS = 1 << 27  # half a GiB in fp32
 
 
 class LogprobModel(nn.Module):
-    """FSDP's root. A tied head cannot be sharded apart from its embedding, so one forward covers both."""
+    """The FSDP root module. A tied head must be sharded with its embedding, so one forward runs both."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class LogprobModel(nn.Module):
         size = max(1, CHUNK_LOGITS // len(weight))
         columns = (hidden.index_select(0, sources), targets.long(), temperature)
         *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
-        # Earlier chunks are computed again in the backward pass; the last is the first that it needs.
+        # Recompute earlier chunks in the backward pass. It needs the last chunk first, so keep that one.
         chunks = [
             checkpoint(self._head, entropy, *chunk, use_reentrant=False, preserve_rng_state=False)
             for chunk in earlier
@@ -55,14 +55,14 @@ class LogprobModel(nn.Module):
     def _head(
         self, entropy: bool, hidden: Tensor, targets: Tensor, temperature: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        logits = self.model.get_output_embeddings()(hidden) / temperature[:, None]  # which makes them fp32
+        logits = self.model.get_output_embeddings()(hidden) / temperature[:, None]  # this upcasts to fp32
         logprobs = logits.log_softmax(-1)
         chosen = logprobs.gather(1, targets[:, None])[:, 0]
         return chosen, -(logprobs.exp() * logprobs).sum(-1) if entropy else None
 
     @torch.no_grad()
     def verify(self) -> None:
-        """Switch the model to packed attention, and refuse it if that changes what it computes."""
+        """Switches to packed attention. Raises NotImplementedError if that changes the model's logprobs."""
         tokens = np.array([[5, 9, 2, 7, 4, 8], [5, 9, 2, 3, 6, 1]], np.int32)
         mask = np.arange(6) >= 3
         plain = (

@@ -1,4 +1,4 @@
-"""What the ranks add up in a step, and the metrics that come of it."""
+"""Each rank's sums for a step, and the metrics computed from them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,10 +12,10 @@ class Totals(Struct, frozen=True):
 
     loss: float = 0.0
     tokens: int = 0
-    metrics: dict[str, float] = {}  # the loss's own, summed over tokens
-    # The rest compare the sampler with the weights at the step's start, where those were computed.
+    metrics: dict[str, float] = {}  # returned by the loss, summed over tokens
+    # The rest compare the sampler's logprobs with those at the step's start, where these were computed.
     gap_max: float = 0.0
-    gaps: dict[int, tuple[float, int]] = {}  # the sum and the number of tokens, by their lag
+    gaps: dict[int, tuple[float, int]] = {}  # lag -> (sum of gaps, tokens)
     weights: tuple[float, float] = (0.0, 0.0)  # the sum of the importance weights, and of their squares
 
 

@@ -1,4 +1,4 @@
-"""A trainer whose base is shared by several adapters, each with its own gradient and optimizer."""
+"""Trains several LoRA adapters on one base model, each with its own gradient and optimizer."""
 
 import copy
 from collections.abc import Iterator
@@ -17,10 +17,10 @@ from asyncrl.training.optimizer import Adam, Optimizer
 
 
 class MultiLoraTrainer(FsdpTrainer):
-    """After `use`, a trainer's calls apply to that adapter.
+    """After `use(name)`, the Trainer methods apply to that adapter.
 
-    Its tensors take the places of the one adapter that peft knows, so compiled layers serve them all.
-    That one stays blank, and fills the layers that an adapter leaves out.
+    Its tensors are swapped into peft's single adapter, so the compiled layers work for all of them.
+    peft's original adapter stays a no-op, and fills the layers that an adapter does not target.
     """
 
     def __init__(self, settings: TrainerSettings) -> None:
@@ -36,7 +36,7 @@ class MultiLoraTrainer(FsdpTrainer):
         self._lora = Lora()
 
     def layer_names(self) -> dict[str, list[str]]:
-        """What an adapter can target, in the "attention" blocks and in the "mlp"s."""
+        """Returns the names that an adapter can target, under "attention" and "mlp"."""
         names: dict[str, set[str]] = {"attention": set(), "mlp": set()}
         for path in self._layers:
             names["attention" if "attn" in path or "attention" in path else "mlp"].add(_kind(path))
@@ -68,7 +68,7 @@ class MultiLoraTrainer(FsdpTrainer):
                 tensor.zero_()
 
     def export(self, folder: str) -> None:
-        """Into a folder that exists, and without the tokenizer, since this is done at every step."""
+        """Writes into an existing folder, and skips the tokenizer, since this runs at every step."""
         if self._settings.rank == 0:
             config = copy.copy(self._logprob_model.adapter_config)
             config.r, config.lora_alpha = self._lora.rank, self._lora.alpha

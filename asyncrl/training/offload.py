@@ -1,6 +1,6 @@
-"""Moving tensors' memory to the host and back, for a learner that takes turns with an engine.
+"""Offloads tensors to CPU memory and back, for a learner that is colocated with an engine.
 
-Each tensor stays the same object and only its storage is emptied, so FSDP and the optimizer notice nothing.
+Each tensor stays the same object and only its storage is freed, so FSDP and the optimizer are unaffected.
 """
 
 from collections.abc import Iterable
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from asyncrl.training.optimizer import local
 
-SLACK = 1.2  # times the most that tensors have ever taken
-HEADROOM = 2 << 30  # bytes, for what allocates past torch: NCCL, and kernels as they are first used
+SLACK = 1.2  # torch may cache up to this multiple of its peak allocation
+HEADROOM = 2 << 30  # bytes kept free for allocations outside torch: NCCL, and lazily loaded kernels
 
 
 class CpuOffload:
     def __init__(self) -> None:
-        self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # each one's copy on the host
+        self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}  # original -> CPU copy
 
     @torch.no_grad()
     def offload(self, tensors: Iterable[Tensor]) -> None:
@@ -35,7 +35,7 @@ class CpuOffload:
 
     @torch.no_grad()
     def readable(self, tensor: Tensor) -> Tensor:
-        """The tensor; or if it is parked, this rank's part as it lies on the host."""
+        """Returns the tensor or, if it is offloaded, this rank's shard in CPU memory."""
         part = local(tensor)
         if (host := self._storages.get(part.untyped_storage())) is None:
             return tensor.detach()

@@ -1,4 +1,4 @@
-"""torch's fused AdamW over shards or whole tensors, with moments that may live on the host."""
+"""torch's fused AdamW over shards or whole tensors, with moments that may be offloaded to CPU memory."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float, max_grad_norm: float | None) -> float:
-        """Apply the gradient and clear it. Its norm is over all ranks, so if that is not finite, all skip."""
+        """Applies and clears the gradient, and returns its global norm. If not finite, all ranks skip."""
         names = [name for name, master in self.masters.items() if master.grad is not None]
         masters = [self.masters[name] for name in names]
         if not masters:
@@ -47,7 +47,7 @@ class Optimizer:
             master.grad = None
 
     def tensors(self) -> Iterator[Tensor]:
-        """The large ones that are on the masters' device."""
+        """Yields the weights, gradients and moments that are on the weights' device."""
         for name, master in self.masters.items():
             yield master
             if master.grad is not None:
@@ -84,7 +84,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def _average(gradients: list[Tensor]) -> None:
-    """As FSDP does for what it shards."""
+    """Averages unsharded gradients across ranks, as FSDP does for sharded ones."""
     flat = torch.cat([gradient.flatten() for gradient in gradients])
     dist.all_reduce(flat)
     for gradient, total in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):

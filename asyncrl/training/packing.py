@@ -1,7 +1,7 @@
-"""Sequences, packed end to end into micro-batches under a token budget.
+"""Packs sequences end to end into micro-batches (packs) under a token budget.
 
-Sequences that share a prompt form a family, and their prompt is computed once: a pack holds the prompt,
-and then the rest of each sequence, whose queries read the prompt's keys followed by its own.
+Sequences that share a prompt form a prefix group, and their prompt is computed once: a pack holds the
+prompt and then the rest of each sequence, which attends to the prompt's keys followed by its own.
 """
 
 import heapq
@@ -15,13 +15,13 @@ from asyncrl.types import Array
 
 
 class Datum(Struct, frozen=True, eq=False):
-    """A sequence to train on. Its columns have a value for each target: each token that carries loss."""
+    """A sequence to train on. Each column has a value per target (a token in the loss mask)."""
 
     tokens: Array
     mask: Array
     columns: dict[str, Array]  # temperature, weights, advantages, sampler_logprobs, lags
     extras: dict[str, Array] = {}
-    targets: Array | None = None  # if they are not the tokens that follow
+    targets: Array | None = None  # by default, the next tokens
 
     @property
     def prompt_length(self) -> int:
@@ -31,15 +31,15 @@ class Datum(Struct, frozen=True, eq=False):
 class Pack(Struct, frozen=True, eq=False):
     tokens: Array
     positions: Array
-    query_ends: Array  # from 0: segment i's queries are the tokens between entries i and i + 1 ...
+    query_ends: Array  # cu_seqlens_q: segment i's queries are tokens[query_ends[i]:query_ends[i + 1]]
     key_ends: Array
-    keys: Array  # ... and its keys are the tokens that this array lists between those key_ends
+    keys: Array  # token indices: segment i's keys are keys[key_ends[i]:key_ends[i + 1]]
     sources: Array  # for each target, the token whose output predicts it
     targets: Array
-    boundaries: Array  # from 0: where each sequence's targets end
+    boundaries: Array  # cumulative number of targets per sequence, starting at 0
     columns: dict[str, Array]
     extras: dict[str, Array]
-    filler: bool = False  # only there to keep this rank in step with the others
+    filler: bool = False  # a dummy, so that every rank runs the same number of packs
 
 
 class _PrefixGroup(Struct):
@@ -48,7 +48,7 @@ class _PrefixGroup(Struct):
 
 
 def pack_for_ranks(data: Sequence[Datum], budget: int, ranks: int) -> list[list[Pack]]:
-    """As many packs for each rank, of about equal size. A sequence over the budget goes alone."""
+    """Gives each rank the same number of packs, of similar size. An oversized sequence gets its own."""
     groups = sorted(_prefix_groups(data, budget), key=lambda group: -group.size)
     needed = math.ceil(sum(min(group.size, budget) for group in groups) / budget)
     count = ranks * max(1, math.ceil(needed / ranks))
@@ -74,7 +74,7 @@ def _prefix_groups(data: Sequence[Datum], budget: int) -> list[_PrefixGroup]:
 
 
 def _spread(groups: list[_PrefixGroup], count: int, budget: int) -> list[list[_PrefixGroup]] | None:
-    """Put each family in the emptiest of `count` bins, or give None if one does not fit."""
+    """Puts each prefix group in the emptiest of `count` bins. Returns None if one does not fit."""
     bins: list[list[_PrefixGroup]] = [[] for _ in range(count)]
     loads = [(0, number) for number in range(count)]
     for group in groups:

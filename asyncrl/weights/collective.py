@@ -1,6 +1,6 @@
 """A process group between the learner and one engine: NCCL on GPUs, gloo on CPUs.
 
-It stands apart from torch's default group, which FSDP uses on one side and vLLM on the other.
+It is separate from torch's default group, which FSDP uses on one side and vLLM on the other.
 """
 
 from datetime import timedelta
@@ -23,7 +23,7 @@ def broadcast(group: Collective, rank: int, bucket: Tensor) -> Tensor:
         return bucket
     with torch.cuda.device(bucket.device):
         if rank == 0:
-            # A stream of its own, or training would queue up behind a slow reader.
+            # Use a separate CUDA stream, so that training does not wait for a slow reader.
             with torch.cuda.stream(stream := torch.cuda.Stream()):
                 _join(group, rank, nccl=True).broadcast([bucket]).wait()
             stream.synchronize()

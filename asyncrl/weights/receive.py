@@ -1,4 +1,4 @@
-"""The receiving side, which runs in the process that holds the engine's model."""
+"""Receives weights, in the process that holds the engine's model."""
 
 import pickle
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from asyncrl.weights.snapshot import unpack
 
 
 def receive(weights: Weights, device: torch.device, reader: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor in turn, holding about one bucket at a time."""
+    """Yields (name, tensor) pairs, holding about one bucket in memory at a time."""
     for shapes, bucket in zip(weights.layout.buckets, _buckets(weights, device, reader), strict=True):
         yield from unpack(shapes, bucket)
         if bucket.is_cuda:
-            torch.cuda.synchronize(device)  # the learner may reuse the memory once it is let go
+            torch.cuda.synchronize(device)  # the learner may reuse the memory once we release it
 
 
 def _buckets(weights: Weights, device: torch.device, reader: int) -> Iterator[Tensor]:

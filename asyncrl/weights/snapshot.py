@@ -1,4 +1,4 @@
-"""The sending side: an immutable copy of one version."""
+"""Sends weights from an immutable copy of one version."""
 
 import math
 import pickle
@@ -15,7 +15,7 @@ BUCKET_BYTES = 256 << 20
 
 
 def plan_layout(shapes: Mapping[str, Shape], dtype: torch.dtype, bucket_bytes: int = BUCKET_BYTES) -> Layout:
-    """Fill buckets in order. A tensor is never split, so one that is larger than a bucket travels alone."""
+    """Fills buckets in order. A tensor is never split, so one larger than a bucket gets its own."""
     buckets: list[dict[str, Shape]] = []
     room = 0
     for name, shape in shapes.items():
@@ -29,7 +29,7 @@ def plan_layout(shapes: Mapping[str, Shape], dtype: torch.dtype, bucket_bytes: i
 
 
 def unpack(shapes: Mapping[str, Shape], bucket: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Views of a bucket's tensors."""
+    """Yields (name, view) for each tensor in a bucket."""
     pieces = bucket.split([math.prod(shape) for shape in shapes.values()])
     for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
         yield name, piece.view(shape)
@@ -43,7 +43,7 @@ class Snapshot:
         device: torch.device,
         sender: torch.device | None = None,
     ) -> None:
-        """It is kept on `device`, and a collective sends it from `sender`, a bucket at a time."""
+        """Copies the weights to `device`. A collective moves them to `sender` one bucket at a time."""
         self.layout = layout
         self._sender = sender or device
         self._buckets = []
@@ -53,14 +53,14 @@ class Snapshot:
                 view.copy_(read(name))
             self._buckets.append(bucket)
         if device.type == "cuda":
-            torch.cuda.current_stream().synchronize()  # readers use streams of their own
+            torch.cuda.current_stream().synchronize()  # readers use other CUDA streams
 
     def bucket(self, number: int) -> Array:
-        """One bucket's bytes, on the host."""
+        """Returns one bucket's bytes, in CPU memory."""
         return self._buckets[number].view(torch.uint8).cpu().numpy()
 
     def share(self) -> Ipc:
-        """Handles for one reader: torch counts each handle's reader once."""
+        """Returns CUDA IPC handles for one reader only: torch's reference count expects one per handle."""
         return Ipc([pickle.dumps(reduce_tensor(bucket)) for bucket in self._buckets])
 
     def send(self, group: Collective) -> None:
