@@ -1,4 +1,4 @@
-"""A small decode loop over a transformers model: rows join and leave between steps."""
+"""A small continuous-batching decode loop over a transformers model."""
 
 import random
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _GROWTH = 32  # the cache grows by this many rows or positions at a time
 
 
 class DecodeState:
-    """One request as it is decoded."""
+    """The state of one request that is being decoded."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -27,7 +27,7 @@ class DecodeState:
 
 
 class Decoder:
-    """Stream i keeps its keys and values in row i of the cache, so a step reads one unbroken slice."""
+    """Sequence i keeps its keys and values in row i of the KV cache, so a step reads one contiguous slice."""
 
     def __init__(self, model: Any) -> None:
         model.set_attn_implementation(ATTENTION)
@@ -38,7 +38,7 @@ class Decoder:
 
     @torch.inference_mode()
     def step(self, leaving: set[DecodeState], joining: Sequence[DecodeState]) -> None:
-        """Give every stream one more token."""
+        """Removes and adds sequences, and then samples one more token for each."""
         self._remove(leaving)
         logits = [self._decode()] if self.states else []
         alike: dict[tuple[tuple[int, ...], int | None], list[DecodeState]] = {}
@@ -56,13 +56,13 @@ class Decoder:
         return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0].cpu()
 
     def move(self, device: torch.device) -> None:
-        """With no request in flight. The cache is let go."""
+        """Moves the model and frees the KV cache. No request may be in flight."""
         self._cache.clear()
         self.model.to(device)
         torch.cuda.empty_cache()
 
     def _remove(self, leaving: set[DecodeState]) -> None:
-        """Move the last rows into the gaps."""
+        """Removes sequences, and moves the last cache rows into the gaps."""
         size = sum(state not in leaving for state in self.states)
         gaps = [row for row in range(size) if self.states[row] in leaving]
         movers = [row for row in range(size, len(self.states)) if self.states[row] not in leaving]
@@ -74,7 +74,7 @@ class Decoder:
         del self.states[size:]
 
     def _prefill(self, prompt: tuple[int, ...], slot: int | None, states: list[DecodeState]) -> Tensor:
-        """Compute a prompt once for all the streams that start with it."""
+        """Computes a prompt once for all the sequences that share it."""
         first = len(self.states)
         self.states += states
         self.adapters.choose([slot])
@@ -95,7 +95,7 @@ class Decoder:
         def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
             keys, values = self._reserve(layer, k, length)
             keys[rows, :, newest], values[rows, :, newest] = k[:, :, 0], v[:, :, 0]
-            # Query heads that share a key head pose as its tokens, which saves repeating the cache.
+            # Treat query heads that share a KV head as extra query tokens, to avoid repeating the cache.
             grouped = q.reshape(len(places), k.shape[1], -1, q.shape[-1])
             out = scaled_dot_product_attention(
                 grouped, keys, values, causal_window_mask(age, window), scale=scale
@@ -107,7 +107,7 @@ class Decoder:
         return self._forward(last, [[place] for place in places], attend)[:, 0]
 
     def _reserve(self, layer: Any, key: Tensor, length: int) -> Tensor:
-        """The first `length` positions of the rows in use."""
+        """Grows the layer's cache if needed, and returns the first `length` positions of the rows in use."""
         rows = len(self.states)
         cache = self._cache.get(layer)
         if cache is None:
@@ -142,7 +142,7 @@ def _causal(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: i
 
 
 def _draw(logits: Tensor, states: list[DecodeState]) -> None:
-    """Each stream draws with its own random numbers, so its tokens do not depend on its neighbours."""
+    """Samples a token for each sequence from its own RNG, so the result does not depend on the batch."""
     for row, state in zip(logits, states, strict=True):
         sampling = state.request.sampling
         logprobs = _distribution(row, sampling)

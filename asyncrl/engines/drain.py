@@ -1,4 +1,4 @@
-"""How an engine drains before it sleeps."""
+"""Lets an engine finish its requests, and hold new ones back, before it sleeps."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,7 +14,7 @@ class Drain:
 
     @asynccontextmanager
     async def passing(self) -> AsyncIterator[None]:
-        """Waits while the gate is closed."""
+        """Wraps one request. Waits to start while the drain is closed."""
         await self._changed.until(lambda: not self.closed)
         self._inside += 1
         try:
@@ -24,7 +24,7 @@ class Drain:
             self._changed.fire()
 
     async def close(self) -> None:
-        """Waits for those inside to leave."""
+        """Holds new requests back, and waits for the running ones to finish."""
         self.closed = True
         await self._changed.until(lambda: not self._inside)
 

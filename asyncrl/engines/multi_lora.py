@@ -1,4 +1,4 @@
-"""Adapters in numbered slots, for the transformers engine. Each row of a batch may use another."""
+"""LoRA adapters in numbered slots, for the transformers engine. Each batch row may use a different one."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,7 +12,7 @@ from asyncrl.models.lora import PREFIX, WEIGHTS_FILE, read_adapter_config
 
 
 class MultiLora:
-    """They are added to the layers' outputs by hooks, so they come and go without changing the model."""
+    """Applies adapters in forward hooks, so that loading one does not change the model."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -37,7 +37,7 @@ class MultiLora:
         self._pairs[slot] = pairs
 
     def choose(self, slots: Sequence[int | None]) -> None:
-        """For each row of the next forward pass."""
+        """Sets the slot that each row of the next forward pass uses."""
         self._rows = {
             slot: slice(None)
             if len(set(slots)) == 1

@@ -1,4 +1,4 @@
-"""What runs inside each of vLLM's workers: it takes a version's weights into the model."""
+"""Loads new weights into the model, inside each vLLM worker."""
 
 import time
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
 
-EXPERTS_BY_NAME = ("qwen2_moe", "qwen3_moe", "olmoe")  # whose experts `_as_stored` knows how to name
+EXPERTS_BY_NAME = ("qwen2_moe", "qwen3_moe", "olmoe")  # MoE types that `_as_stored` can unstack
 
 
 class WorkerExtension:
@@ -26,22 +26,22 @@ def _load(worker: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
     config, model = worker.vllm_config.model_config, worker.get_model()
     if worker.device.type == "cuda" and not config.is_moe and config.quantization is None:
         with torch.no_grad():
-            model.load_weights(tensors)  # these kernels read the weights as they are
+            model.load_weights(tensors)  # these kernels need no repacking
         return
     worker.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
     if worker.device.type != "cpu":
         return
-    for layer in model.modules():  # it leaves experts unpacked, and their kernel would misread them
+    for layer in model.modules():  # reload_weights leaves experts unpacked, which their kernel misreads
         if hasattr(layer, "w13_weight"):
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
     if getattr(config.hf_text_config, "tie_word_embeddings", False):
-        # It passes over a tied head, which would go on sampling from its packed copy of version 0.
+        # reload_weights skips a tied head, which would keep sampling from its packed copy of version 0.
         head = getattr(model, "lm_head", None) or model.model.embed_tokens
         head.quant_method.process_weights_after_loading(head)
 
 
 def _as_stored(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    """transformers stacks a layer's experts. vLLM reads them singly, as checkpoints have them."""
+    """Unstacks MoE experts: transformers stacks them, but vLLM loads them one by one, as in checkpoints."""
     for name, tensor in tensors:
         layer, stacked, kind = name.partition(".experts.")
         if not stacked or tensor.ndim != 3:

@@ -1,4 +1,4 @@
-"""What the front asks of the engines and the learner."""
+"""The interface through which the server uses the engines and the learner."""
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -15,23 +15,23 @@ from asyncrl.types import Array
 
 class Backend(Protocol):
     def training(self) -> AbstractAsyncContextManager[None]:
-        """The learner's turn. The next four calls need it."""
+        """Reserves the GPU for the learner, if it is colocated. The next four calls must run inside it."""
 
     async def add(self, model: str, lora: Lora, seed: int, state: Path | None, *, moments: bool) -> None: ...
 
     async def compute(self, model: str, work: ForwardBackward) -> tuple[float, Array, Array]: ...
 
     async def optim_step(self, model: str, adam: AdamParams) -> float:
-        """Gives the gradient's norm."""
+        """Returns the gradient norm."""
 
     async def save(self, model: str, folder: Path, *, state: bool) -> None:
-        """A PEFT adapter, and on request the state from which training goes on."""
+        """Writes a PEFT adapter and, if `state`, what is needed to resume training."""
 
     async def remove(self, model: str) -> None: ...
 
     async def sample(
         self, adapter: Adapter | None, requests: Sequence[Request], *, score: bool
     ) -> tuple[list[Sample], Array | None]:
-        """The requests have one prompt, which is scored on request. Cancelling aborts them."""
+        """Samples requests that share a prompt; `score` adds its logprobs. Cancelling aborts them."""
 
     async def refresh(self, adapter: Adapter) -> None: ...

@@ -1,4 +1,4 @@
-"""The model that a server holds, and what it can be asked for."""
+"""The server's base model, and validation of requests against it."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from asyncrl.errors import require
 from asyncrl.tinker_api.schemas import LoraConfig, Optimizer
 from asyncrl.types import Array
 
-ALPHA = 32  # whatever the rank, as the learning rates of Tinker's recipes assume
+ALPHA = 32  # for every rank, as the learning rates in Tinker's recipes assume
 
 
 class BaseModelInfo(Struct, frozen=True, kw_only=True):
@@ -20,7 +20,7 @@ class BaseModelInfo(Struct, frozen=True, kw_only=True):
     vocabulary: int
     max_length: int
     max_rank: int
-    layers: dict[str, list[str]]  # their names, in "attention" and in "mlp"
+    layers: dict[str, list[str]]  # LoRA target names, under "attention" and "mlp"
 
     def check_name(self, name: str | None) -> None:
         same = name in (None, self.name) or (
@@ -47,12 +47,12 @@ class BaseModelInfo(Struct, frozen=True, kw_only=True):
         targets = self.layers["attention"] * config.train_attn + self.layers["mlp"] * config.train_mlp
         require(
             targets,
-            "that leaves no layer to adapt, as the unembedding never is; set train_attn and train_mlp",
+            "no layer to adapt (train_unembed is not supported); set train_attn and train_mlp",
         )
         return Lora(config.rank, ALPHA, tuple(targets))
 
     def tokens(self, tokens: Sequence[int] | Array, what: str, spare: int = 0) -> Array:
-        """Checked, and as int32. `spare` tokens must fit after them."""
+        """Validates the tokens and returns them as int32. `spare` more tokens must fit after them."""
         require(len(tokens), f"{what} is empty")
         require(
             len(tokens) + spare <= self.max_length,

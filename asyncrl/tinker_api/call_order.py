@@ -1,4 +1,4 @@
-"""The order of one model's training calls. It has no I/O, and is told the time."""
+"""Orders one model's training calls. It does no I/O, and callers pass the current time."""
 
 from typing import Generic, TypeVar
 
@@ -6,10 +6,10 @@ T = TypeVar("T")
 
 
 class CallOrder(Generic[T]):
-    """Calls are numbered from 1. Each is given out once, after all those before it.
+    """Calls are numbered from 1. Each is returned once, after all those before it.
 
-    A number that the client used and never delivered would hold the rest up for ever, so it is passed
-    over once they have waited for `patience` seconds.
+    A number that the client used but never delivered would block the rest forever, so it is skipped
+    once they have waited for `patience` seconds.
     """
 
     def __init__(self, patience: float) -> None:
@@ -32,7 +32,7 @@ class CallOrder(Generic[T]):
         self._waiting[number] = call
 
     def take(self, now: float) -> list[T]:
-        """The calls whose turn has come."""
+        """Removes and returns the calls that are ready to run, in order."""
         if self._waiting and self._next not in self._waiting:
             if self._missing_since is None:
                 self._missing_since = now

@@ -1,4 +1,4 @@
-"""A client's forward or backward pass, written in a trainer's calls."""
+"""Runs a client's forward or forward_backward request on a Trainer."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Example(Struct, frozen=True):
-    """A datum as the SDK has it: each array has an entry for each token."""
+    """A datum in the SDK's layout: each array has an entry for each token."""
 
     tokens: Array
     targets: Array
@@ -29,7 +29,7 @@ class RankResult(Struct, frozen=True):
     """What one rank has computed."""
 
     loss: float
-    places: list[Array]  # of each pack's targets, among all of the pass's
+    places: list[Array]  # for each pack, its targets' indices in the whole request
     logprobs: list[Array]
 
 
@@ -42,7 +42,7 @@ class ForwardBackward(Struct, frozen=True):
         return pack_for_ranks(list(map(_datum, self.examples, self._starts[:-1])), token_budget, ranks)
 
     def gather(self, parts: Sequence[RankResult]) -> tuple[float, Array, Array]:
-        """The loss; all logprobs, in the order of the examples; and where each example's begin."""
+        """Returns the loss, all logprobs in example order, and the offset of each example's logprobs."""
         logprobs = np.empty(self._starts[-1], np.float32)
         for part in parts:
             for places, values in zip(part.places, part.logprobs, strict=True):

@@ -9,17 +9,17 @@ from msgspec import Struct
 
 from asyncrl.errors import ConfigError, one_line
 
-KEPT_UNREAD, KEPT_READ = 3600.0, 60.0  # seconds; an answer can get lost, and be asked for again
+KEPT_UNREAD, KEPT_READ = 3600.0, 60.0  # seconds; kept after a read, since the response may get lost
 
 Value = bytes | dict[str, Any]  # protobuf, or JSON
 
 
 class Missing(LookupError):
-    """A session, model, sampler or checkpoint that is not there, or no longer."""
+    """A session, model, sampler or checkpoint does not exist, or has expired."""
 
 
 class Busy(Exception):
-    """A queue is full, and the client should send the same again later."""
+    """A queue is full, and the client should retry later."""
 
 
 class _Future(Struct):
@@ -45,7 +45,7 @@ class Futures:
         result.done.set()
 
     async def fetch(self, request_id: str, seconds: float) -> Value | None:
-        """None if it takes longer than that."""
+        """Waits for the result, and returns None if it is not ready within `seconds`."""
         if (result := self._futures.get(request_id)) is None:
             raise Missing(f"the result of {request_id} has expired, or the server has been restarted")
         with suppress(TimeoutError):
@@ -59,7 +59,7 @@ class Futures:
 
 
 def _failure(error: BaseException) -> Value:
-    """A failure is an ordinary answer: the SDK would poll for ever after an HTTP error of the server's."""
+    """Encodes a failure as a normal response: after an HTTP 5xx the SDK would poll forever."""
     if isinstance(error, ConfigError | Missing):
         return {"error": str(error), "category": "user"}
     return {"error": one_line(error), "category": "server"}

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class LossKind(Struct, frozen=True):
-    make: Callable[..., Loss]  # from the settings, in order
+    make: Callable[..., Loss]  # takes the values of `settings`, in order
     inputs: tuple[str, ...] = ("logprobs", "advantages")  # besides target_tokens
     settings: dict[str, float | None] = {}  # with their defaults
 
@@ -28,7 +28,7 @@ def _cross_entropy(logprobs: Tensor, batch: MicroBatch) -> Tensor:
 
 
 def _dro(logprobs: Tensor, batch: MicroBatch, *, beta: float) -> Tensor:
-    # Clients fill a prompt's places with zeros, which must not pull its probability towards 1.
+    # Clients pad prompt positions with logprob 0, which must not pull their probability towards 1.
     sampled = (batch.sampler_logprobs != 0) | (batch.advantages != 0)
     return -logprobs * batch.advantages + beta / 2 * sampled * (logprobs - batch.sampler_logprobs).square()
 
@@ -58,7 +58,7 @@ KINDS = {
 
 
 def find(name: str, config: Mapping[str, float]) -> tuple[Loss, tuple[str, ...]]:
-    """The loss, and the inputs that each datum must bring."""
+    """Returns the loss, and the names of the inputs that each datum must have."""
     require(
         name != "stable_reinforce",
         "stable_reinforce has no published formula; pass loss_fn=ppo or loss_fn=importance_sampling",

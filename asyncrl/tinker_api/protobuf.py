@@ -1,4 +1,4 @@
-"""The messages that the SDK sends and expects as protobuf. It ships their schema."""
+"""The SDK's protobuf requests and responses, using the schema that it ships."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def parse_pass(body: bytes) -> Any:
 
 
 def read_pass(message: Any, base: BaseModelInfo) -> ForwardBackward:
-    """Checks all of it, so that a call which is refused has added nothing to the gradient."""
+    """Validates the whole request first, so that a refused call adds nothing to the gradient."""
     config = dict(message.loss_fn_config)
     config |= {name: np.nan for name, each in message.loss_fn_config_v2.items() if each.HasField("text")}
     loss, inputs = losses.find(message.loss_fn, config)
@@ -91,5 +91,5 @@ def _column(tensor: Any, what: str, length: int) -> Array:
 
 
 def _array(data: bytes, dtype: np.dtype[Any], what: str) -> Array:
-    require(len(data) % dtype.itemsize == 0, f"{what} is cut short")
+    require(len(data) % dtype.itemsize == 0, f"{what} is truncated")
     return np.frombuffer(data, dtype)

@@ -1,4 +1,4 @@
-"""Models and checkpoints, as the SDK's REST client expects them described."""
+"""Describes models and checkpoints in the JSON that the SDK's REST client expects."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -31,7 +31,7 @@ def weights_info(base: BaseModelInfo, saved: CheckpointManifest) -> Json:
 
 
 def training_run(service: Service, model_id: str) -> Json:
-    """As of its last checkpoint."""
+    """Describes a training run as of its last checkpoint."""
     saved = service.store.list(model_id)
     if not saved:
         raise Missing(f"{model_id} has saved no checkpoint")

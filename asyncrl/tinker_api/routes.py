@@ -1,4 +1,4 @@
-"""The HTTP routes. The SDK retries 408, 409, 429 and 5xx, so nothing that is final may use those."""
+"""The HTTP routes. The SDK retries 408, 409, 429 and 5xx, so a permanent error must not use those."""
 
 import asyncio
 import hmac
@@ -20,10 +20,10 @@ from asyncrl.tinker_api.training_client import TrainingClient
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[Any]]
 
-MAX_BODY = 32 << 20  # the SDK cuts a batch into pieces of 5 MB
-POLL_SECONDS = 30.0  # it gives up on a poll after 45
+MAX_BODY = 32 << 20  # the SDK splits a batch into 5 MB chunks
+POLL_SECONDS = 30.0  # the SDK's poll times out after 45
 
-# Sent side by side, a batch's first piece comes last: a full queue would then wait for it for ever.
+# In parallel, the SDK sends a batch's first chunk last, so a full queue would wait for it forever.
 CLIENT_CONFIG = {"parallel_fwdbwd_chunks": False}
 
 
@@ -33,7 +33,7 @@ def application(service: Service, key: str | None) -> web.Application:
     posts: dict[str, Handler] = {
         "client/config": _always(CLIENT_CONFIG),
         "client/dynamic_config": _always({}),
-        "telemetry": _always({"status": "accepted"}),  # and dropped
+        "telemetry": _always({"status": "accepted"}),  # accepted and discarded
         "create_session": routes.create_session,
         "session_heartbeat": routes.heartbeat,
         "sessions/{session}/finish": routes.finish,
@@ -76,7 +76,7 @@ class _Routes:
         try:
             self._service.touch((await _read(request, schemas.OfSession)).session_id)
         except Missing as error:
-            return _refusal(410, error)  # which stops the heartbeat
+            return _refusal(410, error)  # 410 makes the SDK stop its heartbeat
         return {}
 
     async def finish(self, request: web.Request) -> Json:
@@ -102,7 +102,7 @@ class _Routes:
     async def call(
         self, method: Callable[[TrainingClient, T], Awaitable[Value]], kind: type[T], request: web.Request
     ) -> Json:
-        """The rest of the body is read in its turn, since a call that is refused still uses its number."""
+        """Queues a call, decoding its body only when it runs: a refused call still uses its seq_id."""
         call, body = await _read(request, schemas.Call), await request.read()
         model = self._service.model(call.model_id)
         return {
@@ -166,7 +166,7 @@ async def _guard(key: str | None, request: web.Request, handler: Handler) -> web
     given = request.headers.get("X-API-Key", "").encode(errors="replace")
     if key and not hmac.compare_digest(given, key.encode()):
         return _refusal(401, "the API key is wrong; set TINKER_API_KEY to the server's ASYNCRL_API_KEY")
-    if "Origin" in request.headers:  # any web page can have a browser call loopback
+    if "Origin" in request.headers:  # any web page can make a browser send requests to localhost
         return _refusal(403, "requests from web pages are refused")
     try:
         answer = await handler(request)

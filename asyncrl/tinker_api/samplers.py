@@ -21,7 +21,7 @@ from asyncrl.utils.seeds import derive_seed
 
 MAX_SAMPLES = 1024  # in one request
 MAX_WAITING = 4096  # samples, over all requests
-KEPT = 32  # samplers of a session: those that it used last
+KEPT = 32  # how many of its most recently used snapshots a session keeps
 _UNSUPPORTED = (
     "topk_prompt_logprobs",
     "topk_sample_logprobs",
@@ -31,7 +31,7 @@ _UNSUPPORTED = (
 
 
 class AdapterFolder:
-    """An adapter's folder, which is removed when neither a sampler nor a request holds this any more."""
+    """An adapter's folder, which is deleted once no sampler or request refers to this object."""
 
     def __init__(self, folder: Path, name: str | None = None, serial: int = 0) -> None:
         self.adapter = Adapter(name or folder.name, str(folder), serial)
@@ -39,7 +39,7 @@ class AdapterFolder:
 
 
 class Target(Struct):
-    """What a sampler reads; with no snapshot, the base model. A model's in-flight samplers share one."""
+    """A sampler's weights; with no snapshot, the base model. A model's "inflight" samplers share one."""
 
     snapshot: AdapterFolder | None = None
     path: str | None = None
@@ -48,14 +48,14 @@ class Target(Struct):
 class Samplers:
     def __init__(self, base: BaseModelInfo, backend: Backend, futures: Futures) -> None:
         self._base, self._backend, self._futures = base, backend, futures
-        self._targets: dict[str, dict[str, Target]] = {}  # by session, and in the order of their last use
-        self._tasks: dict[asyncio.Task[bytes], str] = {}  # with their sessions
+        self._targets: dict[str, dict[str, Target]] = {}  # by session, least recently used first
+        self._tasks: dict[asyncio.Task[bytes], str] = {}  # task -> session
         self._waiting = 0
 
     def add(self, session: str, number: int, target: Target) -> str:
         targets = self._targets.setdefault(session, {})
         targets[sampler := f"{session}:sample:{number}"] = target
-        # Only a snapshot of its own takes room. The others stay until there are very many.
+        # Only samplers with their own snapshot use disk space. Others are kept up to MAX_WAITING.
         costly = [
             name for name, each in targets.items() if each.snapshot and not each.snapshot.adapter.serial
         ]
@@ -149,7 +149,7 @@ class Samplers:
 
 
 def _padded(scores: Array, last: int | None) -> Array:
-    """NaN stands where nothing was asked for, and for the first token."""
+    """Pads with NaN for the first token, and for those before the `last` that were asked for."""
     padded = np.full(len(scores) + 1, np.nan, np.float32)
     kept = min(last or len(scores), len(scores))
     padded[len(padded) - kept :] = scores[len(scores) - kept :]

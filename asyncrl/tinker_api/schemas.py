@@ -17,7 +17,7 @@ class OfModel(Struct, kw_only=True):
 
 
 class Call(OfModel, kw_only=True):
-    """What places a training call in its model's order."""
+    """The fields that order a model's training calls."""
 
     seq_id: Annotated[int, Meta(ge=1)]
 

@@ -1,4 +1,4 @@
-"""A server's sessions and models: how they begin, and how they end."""
+"""Creates, tracks and expires a server's sessions and models."""
 
 import asyncio
 import secrets
@@ -32,19 +32,19 @@ class Service:
         self.samplers = Samplers(base, backend, self.futures)
         self._context = ServerContext(base, backend, store, self.futures, self.samplers)
         self._backend, self._max_models, self._session_timeout = backend, max_models, session_timeout
-        self._last_seen: dict[str, float] = {}  # when, by session
+        self._last_seen: dict[str, float] = {}  # session -> time
         self._models: dict[str, TrainingClient] = {}
-        self._tasks: dict[str, asyncio.Task[None]] = {}  # by model; it ends a little after its session
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # by model; each outlives its session briefly
 
     async def run(self) -> NoReturn:
         while True:
             await asyncio.sleep(min(SWEEP_SECONDS, self._session_timeout))
             self.expire(time.monotonic())
-            with suppress(OSError):  # sessions must go on expiring, whatever the disk does
+            with suppress(OSError):  # a disk error must not stop sessions from expiring
                 await asyncio.to_thread(self.store.expire, time.time())
 
     async def close(self) -> None:
-        """Waits for the training calls that were accepted."""
+        """Ends every session, and waits for the training calls that were already accepted."""
         for session in list(self._last_seen):
             self.end_session(session)
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
@@ -65,7 +65,7 @@ class Service:
         if session not in self._last_seen:
             raise Missing(
                 "the session has ended, was silent for too long, or is from before the server's start; "
-                "make a new ServiceClient, and go on from a saved state"
+                "make a new ServiceClient, and resume from a saved state"
             )
         self._last_seen[session] = time.monotonic()
 
@@ -95,7 +95,7 @@ class Service:
             lora = self._usable(body.path).lora
             require(
                 "/weights/" in body.path,
-                f"{body.path} is for sampling; training goes on from a path of save_state",
+                f"{body.path} is for sampling; to resume training, pass a path of save_state",
             )
             return lora, self.store.pin(body.path)
 
@@ -128,7 +128,7 @@ class Service:
         moments: bool,
     ) -> str:
         self.touch(body.session_id)
-        model_id = f"{body.session_id}:train:{body.model_seq_id}"  # the SDK works this out for itself
+        model_id = f"{body.session_id}:train:{body.model_seq_id}"  # the SDK derives the same id
         if model_id in self.futures or model_id in self._tasks:
             return model_id
         self.futures.promise(model_id)

@@ -1,4 +1,4 @@
-"""Which snapshot lies in which of an engine's adapter slots."""
+"""Assigns adapters to an engine's LoRA slots."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -11,7 +11,7 @@ from asyncrl.utils.queues import Signal
 
 
 class Adapter(Struct, frozen=True):
-    """A snapshot's name stands for its weights. A live model's stands for the highest `serial` yet."""
+    """A snapshot's name identifies its weights. For an "inflight" model, the highest `serial` wins."""
 
     name: str
     folder: str
@@ -25,21 +25,21 @@ class _Slot(Struct):
 
 
 class Slots:
-    """An adapter is loaded once, and stays until its slot is the one that has been idle longest."""
+    """An LRU cache of adapters. A slot is reused only when no request is using it."""
 
     def __init__(self, engine: Engine, count: int) -> None:
         self._engine = engine
-        self._slots = [_Slot(number) for number in range(count)]  # in the order of their last use
-        self._turn = asyncio.Lock()  # fair, so that the busy adapters drain for one that waits
+        self._slots = [_Slot(number) for number in range(count)]  # least recently used first
+        self._lock = asyncio.Lock()  # fair, so busy slots drain for an adapter that is waiting
         self._changed = Signal()
 
     @asynccontextmanager
     async def hold(self, adapter: Adapter | None) -> AsyncIterator[int | None]:
-        """Gives its slot. None is the base model, which needs none."""
+        """Loads the adapter if needed, and yields its slot. The base model (None) needs no slot."""
         if adapter is None:
             yield None
             return
-        async with self._turn:
+        async with self._lock:
             slot = await self._changed.until(lambda: self._find(adapter) or self._idle())
             await self._fill(slot, adapter)
             self._slots.sort(key=lambda each: each is slot)
@@ -51,8 +51,8 @@ class Slots:
             self._changed.fire()
 
     async def refresh(self, adapter: Adapter) -> None:
-        """Move the requests in flight on to a live model's newest weights."""
-        async with self._turn:
+        """Switches requests in flight to an "inflight" model's newest weights."""
+        async with self._lock:
             if slot := self._find(adapter):
                 await self._fill(slot, adapter)
 
@@ -65,6 +65,6 @@ class Slots:
     async def _fill(self, slot: _Slot, adapter: Adapter) -> None:
         if slot is not self._find(adapter) or (slot.adapter and slot.adapter.serial < adapter.serial):
             if not slot.users:
-                slot.adapter = None  # a load that is cancelled may still take effect
+                slot.adapter = None  # a cancelled load may still overwrite the slot
             await self._engine.load_adapter(slot.number, adapter.folder)
             slot.adapter = adapter

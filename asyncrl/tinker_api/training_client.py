@@ -1,4 +1,4 @@
-"""One client's LoRA model: its training calls, run in order and once each."""
+"""One client's LoRA model. Its training calls run in order, exactly once each."""
 
 import asyncio
 import math
@@ -22,12 +22,12 @@ from asyncrl.tinker_api.futures import Busy, Futures, Missing, Value
 from asyncrl.tinker_api.samplers import AdapterFolder, Samplers, Target
 from asyncrl.tinker_api.store import CheckpointManifest, Kind, Store, path_of
 
-MAX_CALLS, MAX_BYTES = 1024, 256 << 20  # that wait, for each model
-SKIP_SECONDS = 60.0  # seconds, for a call whose number was skipped
+MAX_CALLS, MAX_BYTES = 1024, 256 << 20  # limits on each model's queued calls
+SKIP_SECONDS = 60.0  # how long to wait for a missing seq_id before skipping it
 
 
 class ServerContext(Struct, frozen=True):
-    """What all of a server's models use."""
+    """What all of a server's models share."""
 
     base: BaseModelInfo
     backend: Backend
@@ -49,13 +49,13 @@ class TrainingClient:
         self.session = model_id.partition(":")[0]
         self._context, self._backend = context, context.backend
         self._order = CallOrder[_Call](SKIP_SECONDS)
-        self._sizes: dict[str, int] = {}  # of the calls that have not ended
+        self._sizes: dict[str, int] = {}  # request sizes of the unfinished calls
         self._changed = asyncio.Event()
         self._closing = False
         self._live = Target()
 
     def submit(self, number: int, size: int, run: Callable[[], Awaitable[Value]]) -> str:
-        """A retry changes nothing. The call that the others wait for is never turned away."""
+        """Queues a call, ignoring retries. A full queue still accepts the call that the others wait for."""
         request_id = f"{self.id}:{number}"
         if self._order.is_new(number):
             full = len(self._sizes) >= MAX_CALLS or sum(self._sizes.values()) + size > MAX_BYTES
@@ -68,12 +68,12 @@ class TrainingClient:
         return request_id
 
     def close(self) -> None:
-        """The calls that it has accepted are still run, so that no save is lost."""
+        """Calls that were already accepted still run, so that no save is lost."""
         self._closing = True
         self._changed.set()
 
     async def run(self) -> None:
-        """Waits for the next call in order. Those that are ready together share one turn."""
+        """Runs calls in order until closed. Calls that are ready together take the GPU only once."""
         while self._sizes or not self._closing:
             if calls := self._order.take(time.monotonic()):
                 await self._run_all(calls)
@@ -92,7 +92,7 @@ class TrainingClient:
         norm = await self._backend.optim_step(self.id, body.adam_params)
         require(
             math.isfinite(norm),
-            "the gradient is not finite, so it was dropped and the weights are as they were",
+            "the gradient is not finite, so it was dropped and the weights are unchanged",
         )
         return {"metrics": {"grad_norm": norm}}
 
@@ -102,7 +102,7 @@ class TrainingClient:
     async def save_for_sampler(self, body: schemas.Save) -> Value:
         if body.sampling_session_seq_id is None:  # the SDK has no way to ask for an overwrite here
             return await self._save_named("sampler_weights", body, overwrite=True)
-        async with self._written(state=False) as folder:
+        async with self._saved_draft(state=False) as folder:
             if self._closing:
                 raise Missing("the model's session has ended")
             target = self._publish(folder) if body.kind == "inflight" else Target(AdapterFolder(folder))
@@ -119,7 +119,7 @@ class TrainingClient:
                 while calls:
                     self._settle(calls[0], await _outcome(calls[0]))
                     del calls[0]
-        except Exception as error:  # no turn could be had
+        except Exception as error:  # the learner could not get the GPU
             for call in calls:
                 self._settle(call, error)
         if (newest := self._live.snapshot) and newest is not live:
@@ -151,13 +151,13 @@ class TrainingClient:
             user_metadata=body.user_metadata,
             model_metadata=self.metadata,
         )
-        async with self._written(state=kind == "weights") as folder:
+        async with self._saved_draft(state=kind == "weights") as folder:
             await asyncio.to_thread(store.commit, folder, saved)
         return {"path": path}
 
     @asynccontextmanager
-    async def _written(self, *, state: bool) -> AsyncIterator[Path]:
-        """A draft that holds the model, and is removed if anything fails."""
+    async def _saved_draft(self, *, state: bool) -> AsyncIterator[Path]:
+        """Saves the model to a draft folder and yields it. The folder is removed if anything fails."""
         folder = self._context.store.draft()
         try:
             await self._backend.save(self.id, folder, state=state)
