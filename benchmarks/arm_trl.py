@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer. It computes every group whatever the rewards, so one figure serves for both."""
+"""TRL's GRPOTrainer. It skips no group, so one measurement serves for both the real and varying reward."""
 
 import os
 import tempfile
@@ -7,7 +7,7 @@ from typing import Any
 
 from workload import Workload, curve, reward, speed
 
-# Tried in turn, and the fastest is kept. The rest favours TRL: no KL, and no extra forward pass.
+# Each is tried, and the fastest is reported. The other settings favour TRL: no KL, no extra forward pass.
 ON_GPU: list[dict[str, Any]] = [
     {"batch": 32, "dtype": "bfloat16", "gradient_checkpointing": False, "vllm_gpu_memory_utilization": 0.3},
     {

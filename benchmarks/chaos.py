@@ -79,10 +79,10 @@ def audit(out: Path) -> None:
 
 
 def one_run(seed: int, kills: int, folder: Path) -> list[str]:
-    """Gives the kinds of process that were killed."""
+    """Returns the kinds of process that were killed."""
     rng, killed = random.Random(seed), []
-    victims = rng.choices(VICTIMS, k=kills)  # beforehand, or the driver, always there, would be most
-    family: set[psutil.Process] = set()
+    victims = rng.choices(VICTIMS, k=kills)  # chosen up front, or the driver (always alive) would dominate
+    descendants: set[psutil.Process] = set()
     with (folder / "log").open("w") as log:
         command = [sys.executable, __file__, "--train", str(folder / "run"), "--seed", str(seed)]
         start = partial(psutil.Popen, command, stdout=log, stderr=subprocess.STDOUT)
@@ -90,7 +90,7 @@ def one_run(seed: int, kills: int, folder: Path) -> list[str]:
         while driver.poll() is None:
             time.sleep(0.2)
             with suppress(psutil.NoSuchProcess):
-                family |= set(children := driver.children(recursive=True))
+                descendants |= set(children := driver.children(recursive=True))
                 if len(killed) == kills or time.monotonic() < due:
                     continue
                 kind = victims[len(killed)]
@@ -108,7 +108,7 @@ def one_run(seed: int, kills: int, folder: Path) -> list[str]:
                         driver = start()
     assert driver.returncode == 0, f"the run failed:\n{(folder / 'log').read_text()}"
     audit(folder / "run")
-    left = [p for p in psutil.wait_procs(family, timeout=15)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    left = [p for p in psutil.wait_procs(descendants, timeout=15)[1] if p.status() != psutil.STATUS_ZOMBIE]
     assert not left, f"processes were left: {left}"
     return killed
 

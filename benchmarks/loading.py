@@ -1,4 +1,4 @@
-"""How long a million rows take from a file to the start of a run, and in how much memory. A line a format."""
+"""Measures the time and memory to load and check a million rows, for each file format."""
 
 import argparse
 import csv

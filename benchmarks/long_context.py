@@ -70,7 +70,7 @@ def main() -> None:
     if flags.make_only:
         make_model(flags.model, flags.tokenizer, SHAPE | LARGE if large else SHAPE)
         return
-    if not flags.model.exists():  # in another process, which gives the GPU's memory back
+    if not flags.model.exists():  # in a subprocess, so that its GPU memory is freed
         subprocess.run([sys.executable, *sys.argv, "--make-only"], check=True)
 
     graph, model = Pipeline(), str(flags.model)

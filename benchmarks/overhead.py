@@ -1,4 +1,4 @@
-"""The runtime alone: real Ray actors, with a scripted engine and learner. The last line is JSON."""
+"""Measures the runtime's overhead: real Ray actors, a scripted engine and learner. The last line is JSON."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 from asyncrl.types import Row
 
 ROWS, STEPS, GROUPS_PER_STEP, GROUP_SIZE, TOKENS = 7_500, 30, 32, 8, 256
-EPISODE_SECONDS = STEP_SECONDS = 0.1  # in the long tail
+EPISODE_SECONDS = STEP_SECONDS = 0.1  # in the long-tail workloads
 
 
 async def reward(completion: str, row: Row) -> float:
@@ -35,7 +35,7 @@ async def long_tail(row: Row, policy: Policy) -> float:
 
 
 class Memory(threading.Thread):
-    """Samples what the actors hold, in MB, less what they share."""
+    """Samples the actors' private memory (RSS minus shared), in MB."""
 
     def __init__(self) -> None:
         super().__init__(daemon=True)

@@ -1,6 +1,6 @@
-"""A random model of Qwen2.5-1.5B's shape takes turns on a card that has 24 GB free. The last line is JSON.
+"""Trains a random Qwen2.5-1.5B, colocated with its engine on a GPU with 24 GB free. The last line is JSON.
 
-A ballast process holds the rest of the card. The peak is of the whole card, less that.
+A ballast process holds the rest of the GPU's memory. The reported peak is the GPU's total minus that.
 """
 
 import argparse
@@ -27,11 +27,11 @@ WATCH = "nvidia-smi --id=0 --query-gpu=memory.used --format=csv,noheader,nounits
 
 
 def train(model: str, *, lora: bool) -> list[dict]:
-    """In full, the sums choose turns. With LoRA both would fit, so turns are forced."""
+    """Full fine-tuning makes the engine and learner alternate. With LoRA both would fit, so force it."""
     learner = Learner(
         model,
         lora=Lora() if lora else None,
-        lr=1e-3 if lora else 1e-4,  # so high that an engine on old weights would show
+        lr=1e-3 if lora else 1e-4,  # high, so that stale engine weights would show in the logprob gap
         offload_optimizer=not lora,
         take_turns=lora or None,
         checkpoint_every=0,

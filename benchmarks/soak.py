@@ -1,4 +1,4 @@
-"""2,000 scripted steps with drops and checkpoints: does anything grow? The last line is JSON."""
+"""Looks for leaks over 2,000 scripted steps with drops and checkpoints. The last line is JSON."""
 
 import argparse
 import json

@@ -1,6 +1,6 @@
 """asyncrl against its own synchronous mode, TRL and its ceiling. docs/performance.md gives the method.
 
-Each arm runs in a process of its own and leaves a file in --out. Arms that are there already are merged,
+Each arm runs in its own process and writes a file to --out. Results that are already there are merged,
 so a host with a time limit can run them one at a time. The last line is JSON.
 """
 
@@ -54,7 +54,7 @@ def measure(arm: str, work: Workload, flags: argparse.Namespace) -> dict[str, An
     for name in ("torch", "transformers", "vllm", "trl", "ray"):
         with suppress(metadata.PackageNotFoundError):
             packages[name] = metadata.version(name)
-    # Where the model and the data lie is no part of the workload.
+    # Keep only the names, so that results from different paths can be merged.
     workload = structs.asdict(structs.replace(work, model=Path(work.model).name, data=Path(work.data).name))
     return {"machine": machine(), "workload": workload, "packages": packages, **figures}
 

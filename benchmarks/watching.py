@@ -1,4 +1,4 @@
-"""What watching costs, in CPU time, which a busy machine disturbs little. The last line is JSON."""
+"""Measures the cost of monitoring in CPU time, which other load barely affects. The last line is JSON."""
 
 import argparse
 import json
@@ -35,7 +35,7 @@ from asyncrl.types import Row
 from asyncrl.utils.timers import Timers
 
 STEPS, WARM, GENERATORS, GROUP_SIZE, TOKENS = 24, 8, 4, 8, 256
-TIMES = 20  # each watcher works this many times as often as usual, to stand out from Ray's own idling
+TIMES = 20  # each monitor runs this many times as often as usual, to stand out from Ray's idle load
 SENTENCE = "She sells 16 - 3 - 4 = 9 eggs a day, and so makes 9 * 2 = $18. "
 
 
@@ -43,7 +43,7 @@ async def reward(completion: str, row: Row) -> float:
     return float(ord(completion[0]))
 
 
-class StepMetrics:
+class CpuTimeLogger:
     """A logger that reads the CPU time of the driver, the actors and W&B's service, at two steps."""
 
     def __init__(self) -> None:
@@ -54,7 +54,7 @@ class StepMetrics:
             me = psutil.Process()
             ours = [p for p in me.children(recursive=True) if p.name().startswith(("ray::", "wandb"))]
             seconds = sum(sum(p.cpu_times()[:2]) for p in [me, *ours])
-            self.readings.append((time.monotonic(), seconds - time.thread_time()))  # less its own
+            self.readings.append((time.monotonic(), seconds - time.thread_time()))  # minus this thread's
 
 
 class Repeating(Wandb):
@@ -64,23 +64,23 @@ class Repeating(Wandb):
 
 
 def train(arm: str, out: Path) -> None:
-    """A step a second with little else to do, since the view costs the same whatever the run does."""
-    graph, meter = Pipeline(), StepMetrics()
+    """Runs one idle step a second, since the live view costs the same whatever the run does."""
+    graph, cpu_time = Pipeline(), CpuTimeLogger()
     rows = [{"prompt": SENTENCE}] * 1000
     generator = graph.add(Generator("scripted", SingleTurn(reward), GENERATORS, ScriptedEngine))
     buffer = graph.add(Buffer(rows, GENERATORS, GROUP_SIZE, Sampling(max_new_tokens=TOKENS)))
     learner = graph.add(Learner("scripted", trainer=partial(ScriptedTrainer, seconds=1), checkpoint_every=0))
     graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)
-    loggers = [meter, *([Repeating("watching", mode="offline")] if arm == "wandb" else [])]
+    loggers = [cpu_time, *([Repeating("watching", mode="offline")] if arm == "wandb" else [])]
     queue_depths.POLL_SECONDS /= TIMES
     live.FRAMES_A_SECOND *= TIMES
     graph.run(steps=STEPS, out=out, quiet=arm != "view", loggers=loggers)
-    (began, before), (ended, after) = meter.readings
+    (began, before), (ended, after) = cpu_time.readings
     (out / "cpu").write_text(str((after - before) / (ended - began)))
 
 
 def cores_used(arm: str) -> float:
-    """By a run of its own, on a terminal of 160 columns."""
+    """Returns the cores used by a separate run of this arm, on a 160-column terminal."""
     ours, theirs = pty.openpty()
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, __file__, "--arm", arm, "--out", out]
@@ -106,8 +106,8 @@ def watchers(repeats: int) -> dict[str, Any]:
 
 
 def accounting(model: str) -> dict[str, Any]:
-    """What every run does, watched or not."""
-    chat, generator, sheet = Chat(load_tokenizer(model, {})), Timers(), StepTimes()
+    """Times the bookkeeping that every run does, with or without monitoring."""
+    chat, generator, times = Chat(load_tokenizer(model, {})), Timers(), StepTimes()
 
     def group() -> None:
         for _ in range(GROUP_SIZE):
@@ -117,9 +117,9 @@ def accounting(model: str) -> dict[str, Any]:
             with timers.reward:
                 pass
             text_versions(single, chat)
-        sheet.worked(generator.take(), GENERATORS)
-        sheet.group_returned(timers.take(), 1)
-        sheet.wait("groups", 0)
+        times.worked(generator.take(), GENERATORS)
+        times.group_returned(timers.take(), 1)
+        times.wait("groups", 0)
 
     tokens = list(chat.encode(SENTENCE * TOKENS)[:TOKENS])
     reply = Reply(chat.decode(tokens), tokens, [], "stop", 0)
@@ -134,7 +134,7 @@ def accounting(model: str) -> dict[str, Any]:
 
 
 def report() -> dict[str, Any]:
-    """Of a made-up run of a million trajectories."""
+    """Times the report for a synthetic run of a million trajectories."""
     steps, groups, rng = 2000, 64, random.Random(0)
     with tempfile.TemporaryDirectory() as out:
         (folder := RunFolder(out)).begin({"identity": {}}, None)

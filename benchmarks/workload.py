@@ -1,4 +1,4 @@
-"""The work that every arm of the throughput benchmark does, and how its speed is taken."""
+"""The workload that every arm of the throughput benchmark runs, and how its speed is measured."""
 
 import itertools
 import random
@@ -43,7 +43,7 @@ class Workload(Struct, frozen=True):
 
 
 def reward(completion: str, row: Row) -> float:
-    """With `varies`, a little noise gives every group a signal, so the learner can skip none."""
+    """With `varies`, a little noise makes every group's advantages nonzero, so the learner skips none."""
     noise = zlib.crc32(completion.encode()) / 2**32 / 100 if row["varies"] else 0
     return gsm8k.score(completion, row["answer"]) + noise
 

@@ -27,7 +27,7 @@ def used_the_tool(completion, row, trajectory):
 
 
 def shown(a, b):
-    """A model this small was never taught to call tools, so it is shown how."""
+    """A few-shot example, since a model this small was never trained to call tools."""
     call = json.dumps({"name": "calculate", "arguments": {"a": a, "op": "*", "b": b}})
     return [
         {"role": "user", "content": f"What is {a} * {b}?"},

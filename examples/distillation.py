@@ -19,7 +19,7 @@ steps = int(sys.argv[3]) if len(sys.argv) > 3 else 12
 
 
 class Teacher:
-    """Built inside its actor. With Map(..., gpus=1), that actor has a GPU of its own."""
+    """Built inside its actor. With Map(..., gpus=1), that actor gets its own GPU."""
 
     def __init__(self, name):
         import torch
@@ -41,14 +41,14 @@ class Teacher:
 
 
 def reverse_kl(logprobs, batch):
-    """A token that the teacher likes more than the student does has an advantage."""
+    """A token's advantage is the teacher's logprob minus the student's."""
     kl = logprobs.detach() - batch.extras["teacher"]
     ratio = (logprobs - batch.sampler_logprobs).clamp(max=1).exp()  # the sample may be a few versions old
     return ratio * kl, {"kl": kl}
 
 
 graph = Pipeline()
-generator = graph.add(Generator(student, SingleTurn()))  # no reward is needed, and so no group
+generator = graph.add(Generator(student, SingleTurn()))  # no reward, so group_size can be 1
 teaching = graph.add(Map(partial(Teacher, teacher), concurrency=1))
 buffer = graph.add(Buffer(word_problems(1000), 16, group_size=1, sampling=Sampling(max_new_tokens=16)))
 learner = graph.add(Learner(student, lr=2e-5, loss=Loss(reverse_kl, needs=()), checkpoint_every=0))

@@ -1,4 +1,4 @@
-"""A judge as a stage of its own, and a route that sends it only what is worth judging.
+"""A judge as its own stage, with a route that discards groups of identical answers before it.
 
 python examples/judge.py [MODEL]
 """
@@ -15,7 +15,7 @@ model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instru
 
 
 async def ask_judge(question, answer):
-    """Here it likes short answers. Yours would await a model or a web service."""
+    """This stand-in prefers short answers. A real one would call a model or a web service."""
     return {"brevity": -len(answer.split()) / 10}
 
 
@@ -31,7 +31,7 @@ def all_alike(group):
 graph = Pipeline()
 generator = graph.add(Generator(model, SingleTurn()))  # no reward here: the judge gives it
 judging = graph.add(Map(judge, concurrency=16, retries=2, rate_limit=20))
-discard = graph.add(Map(lambda group: None, name="discard"))  # None settles a group as filtered
+discard = graph.add(Map(lambda group: None, name="discard"))  # returning None filters the group out
 buffer = graph.add(Buffer(word_problems(100), groups_per_step=4, sampling=Sampling(max_new_tokens=24)))
 learner = graph.add(Learner(model, lr=2e-5))
 broadcaster = graph.add(Broadcaster())

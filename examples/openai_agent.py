@@ -1,4 +1,4 @@
-"""An agent that knows nothing of training. It is only given another base URL.
+"""Trains an unmodified agent that uses the OpenAI client, by giving it another base URL.
 
 pip install openai
 python examples/openai_agent.py [MODEL] [STEPS]
@@ -19,7 +19,7 @@ steps = int(sys.argv[2]) if len(sys.argv) > 2 else 6
 
 
 def agent(client, question):
-    """Drafts an answer, and then starts a new conversation to boil it down."""
+    """Drafts an answer, and then starts a new conversation to shorten it."""
     messages = [{"role": "user", "content": question}]
     draft = client.chat.completions.create(model="any", messages=messages).choices[0].message.content
 

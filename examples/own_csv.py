@@ -1,4 +1,4 @@
-"""Your own table and your own rewards: name a country's capital, and say little else.
+"""Your own CSV file and rewards: name a country's capital, in as few words as possible.
 
 python examples/own_csv.py [MODEL] [STEPS]
 """
@@ -23,7 +23,7 @@ def brief(completion, row):
 
 
 env = SingleTurn(
-    [correct, Reward(brief, weight=0.05)],  # summed, and each is logged apart
+    [correct, Reward(brief, weight=0.05)],  # summed, and also logged separately
     prompt=Prompt(template="What is the capital of {country}?"),
 )
 rows = load_rows(Path(__file__).with_name("capitals.csv"))

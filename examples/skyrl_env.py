@@ -1,4 +1,4 @@
-"""An environment of skyrl-gym, on rows in SkyRL's own form. The model has two tries at each problem.
+"""A skyrl-gym environment, on rows in SkyRL's format. The model has two tries at each problem.
 
 pip install skyrl-gym
 python examples/skyrl_env.py [MODEL] [STEPS]
@@ -33,7 +33,7 @@ class Episode:
         self.env.close()
 
 
-# The environment wants answers after "####", so the model is shown one. load_rows reads SkyRL's files.
+# The environment wants answers after "####", so the prompt has an example. load_rows reads SkyRL's files.
 SHOWN = [{"role": "user", "content": "What is 1 + 2?"}, {"role": "assistant", "content": "#### 3"}]
 rows = [
     {

@@ -1,4 +1,4 @@
-"""Train on GSM8K through the Tinker SDK. Nothing here but the data and the marking comes from asyncrl.
+"""Train on GSM8K through the Tinker SDK. Only the data and the reward come from asyncrl.
 
 asyncrl serve --model Qwen/Qwen2.5-0.5B-Instruct     # prints two variables; export them
 python examples/tinker_gsm8k.py
