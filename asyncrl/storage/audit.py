@@ -54,7 +54,7 @@ def _check(steps: list[Line], groups: Iterable[Line], ended: bool) -> Counter[st
 
     for line in steps:
         step, size = line["step"], line["groups"]
-        _expect(batches[step] == size, f"step {step} trained {size} groups, but {batches[step]} are logged")
+        _expect(batches[step] == size, f"step {step} trained {size} groups, and {batches[step]} are logged")
         _expect(line["lag_max"] <= line["max_staleness"], f"step {step} reports a lag of {line['lag_max']}")
     for line in steps[-1:]:
         for outcome in ("filtered", "stale", "failed"):
