@@ -1,18 +1,32 @@
-"""A command line, read into a struct whose fields are annotated with a section of --help and a text."""
+"""Builds a command line from declared settings."""
 
 import argparse
 import sys
-from collections.abc import Collection
-from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, wraps
+from typing import Annotated, Any, NoReturn, get_args, get_origin
 
-from msgspec import Struct, structs
+import msgspec
 
 from asyncrl.errors import ConfigError, RunError
+from asyncrl.pipelines.config_file import NONE, read_config
+from asyncrl.utils.schema import Field, Settings, declared
+
+_SECTIONS = "server limits task data training sampling episodes LoRA algorithm staleness evaluation".split()
+
+
+def flags_of(*kinds: type[Settings], only: Collection[str] | None = None) -> Any:
+    """A base class with a field for each setting of these classes, under the name of its flag."""
+    fields = [
+        (field.setting.flag or name, Annotated[field.hint, field.setting], field.default)
+        for kind in kinds
+        for name, field in declared(kind).items()
+        if only is None or name in only
+    ]
+    return msgspec.defstruct("Declared", fields, bases=(Settings,), frozen=True, kw_only=True)
 
 
 class Parser(argparse.ArgumentParser):
-    """It gives only the flags that were passed."""
-
     def __init__(self, prog: str | None, usage: str, description: str) -> None:
         super().__init__(
             prog, f"%(prog)s {usage}", description, allow_abbrev=False, argument_default=argparse.SUPPRESS
@@ -21,19 +35,30 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
 
-    def add_fields(self, kind: type[Struct], only: Collection[str] | None = None) -> None:
-        sections: dict[str, Any] = {}
-        hints = get_type_hints(kind, include_extras=True)
-        for field in structs.fields(kind):
-            if only is None or field.name in only:
-                hint, section, text = get_args(hints[field.name])
-                if section not in sections:
-                    sections[section] = self.add_argument_group(section)
-                default = ", ".join(field.default) if isinstance(field.default, tuple) else field.default
-                text += f" (default: {default})" if default else ""
-                sections[section].add_argument(
-                    f"--{field.name.replace('_', '-')}", help=text, **_parsing(hint)
-                )
+    def parse(
+        self, argv: Sequence[str] | None, fields: Mapping[str, Field], only: Collection[str] | None = None
+    ) -> dict[str, Any]:
+        """Returns the settings that were given, by a flag or else by --config. `only` limits the flags."""
+        self.add_argument(
+            "--config", metavar="FILE", help="a TOML file with flags as keys; a flag overrides it"
+        )
+        section = cache(self.add_argument_group)
+        for title in _SECTIONS:
+            section(title)
+        for name in only or fields:
+            field, flag = fields[name], name.replace("_", "-")
+            add, text = section(field.setting.section).add_argument, field.setting.help
+            if bool in field.types:
+                add(f"--{flag}", action="store_true", help=text)
+                off = argparse.SUPPRESS if field.default is False else "the opposite"
+                add(f"--no-{flag}", action="store_false", dest=name, help=off)
+            else:
+                default = " ".join(map(str, field.default)) if type(field.default) is tuple else field.default
+                text += "" if default in (None, "", {}) else f" (default: {default})"
+                add(f"--{flag}", help=text, **_parsing(field))
+        given = vars(self.parse_args(argv))
+        from_file = read_config(given.pop("config"), fields) if "config" in given else {}
+        return from_file | {name: tuple(each) if type(each) is list else each for name, each in given.items()}
 
 
 def report_plainly() -> None:
@@ -51,11 +76,22 @@ def report_plainly() -> None:
     sys.excepthook = report
 
 
-def _parsing(hint: Any) -> dict[str, Any]:
-    if hint is bool:
-        return {"action": "store_true"}
-    first = (get_args(hint) or [hint])[0]
-    if isinstance(first, str) or get_origin(first) is Literal:
-        return {"choices": get_args(first) or get_args(hint)}
-    repeats = {"action": "append"} if get_origin(hint) is tuple else {}
-    return {"type": first, "metavar": {int: "N", float: "X", str: "TEXT"}[first], **repeats}
+def _parsing(field: Field) -> dict[str, Any]:
+    if field.choices:
+        return {"choices": field.choices}
+    kind, several = field.types[0], dict[str, Any]()
+    if get_origin(kind) is dict:
+        return {"type": json_object, "metavar": "JSON"}
+    if get_origin(kind) is tuple:
+        kind, *rest = get_args(kind)
+        several = {"action": "append"} if rest == [...] else {"nargs": 1 + len(rest)}
+    optional = kind is not str and type(None) in field.types
+    convert = wraps(kind, updated=())(lambda text: None if optional and text == NONE else kind(text))
+    return {"type": convert, "metavar": {int: "N", float: "X", str: "TEXT"}[kind], **several}
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except msgspec.DecodeError as error:  # the text may hold a secret, so it is not shown
+        raise argparse.ArgumentTypeError(f"needs a JSON object: {error}") from None

@@ -1,4 +1,4 @@
-"""The public face of a graph: compose it, check it, run it."""
+"""Pipeline: composes a graph, checks it and runs it."""
 
 import itertools
 import json
@@ -17,7 +17,6 @@ from asyncrl.config.job import Job
 from asyncrl.config.node import Node, Port
 from asyncrl.config.serialize import describe
 from asyncrl.data.sources import fingerprint
-from asyncrl.errors import require_count, require_positive
 from asyncrl.models.hub import fingerprint_model
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
@@ -27,6 +26,7 @@ from asyncrl.pipelines.runtime.supervisor import is_finished
 from asyncrl.storage.run_folder import RunFolder
 
 N = TypeVar("N", bound=Node)
+_DEFAULT = Job()
 
 
 class Result(Struct, frozen=True):
@@ -46,6 +46,7 @@ class Pipeline:
 
     def __init__(self) -> None:
         self._graph = Graph()
+        self._config: str | None = None  # the text of config.toml, if the run comes from flags
 
     def add(self, node: N) -> N:
         self._graph.add(node)
@@ -65,27 +66,24 @@ class Pipeline:
         *,
         steps: int | None = None,
         epochs: int | None = None,
-        seed: int = 0,
+        seed: int = _DEFAULT.seed,
         out: str | Path | None = None,
         address: str | None = None,
-        max_restarts: int = 5,
-        stall_timeout: float = 3600,
-        node_timeout: float = 900,
+        max_restarts: int = _DEFAULT.max_restarts,
+        stall_timeout: float = _DEFAULT.stall_timeout,
+        node_timeout: float = _DEFAULT.node_timeout,
         dry_run: bool = False,
         quiet: bool = False,
         loggers: Sequence[Logger] = (),
     ) -> Result:
         """Train until `steps` or `epochs`, whichever comes first; with neither, for one epoch.
 
-        If `out` holds this same run, it goes on from its last checkpoint.
+        If `out` holds this same run, it resumes from its last checkpoint.
         Raises ConfigError if a setting is wrong, and RunError if the run breaks.
         """
-        require_count(1, steps=steps, epochs=epochs)
-        require_count(0, seed=seed, max_restarts=max_restarts)
-        require_positive(stall_timeout=stall_timeout)
-        require_positive(or_zero=True, node_timeout=node_timeout)
-        job = Job(steps, epochs or (None if steps else 1), seed, max_restarts, stall_timeout, node_timeout)
-        folder = RunFolder(out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+        job = Job(steps, epochs, seed, max_restarts, stall_timeout, node_timeout)
+        out = out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        folder = RunFolder(out, self._config)
         progress = _progress(steps, quiet, loggers)
         progress.phase("checking the settings, rows and rewards")
         preflight.check_wiring(self._graph)

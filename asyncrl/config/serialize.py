@@ -9,7 +9,13 @@ import msgspec
 
 from asyncrl.data.sources import RowIterator, Source
 
-_SECRET = re.compile(r"(^|[_-])(token|key|secret|password|authorization)$", re.IGNORECASE)
+_SECRET = re.compile(r"(^|[_-])((?<![be]os_)(?<!pad_)token|(api)?key|secret|password|authorization)$", re.I)
+
+
+def without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_secrets(item) for key, item in value.items() if not _SECRET.search(key)}
+    return list(map(without_secrets, value)) if isinstance(value, list) else value
 
 
 def describe(value: Any, name: str = "") -> Any:

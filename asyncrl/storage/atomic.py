@@ -18,7 +18,7 @@ def sync(*paths: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    (draft := path.with_name(f"{path.name}.draft")).write_text(text, encoding="utf-8")
+    (draft := path.with_name(f"{path.name}.draft")).write_text(text, "utf-8", "backslashreplace")
     sync(draft)
     draft.replace(path)
 

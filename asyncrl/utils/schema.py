@@ -36,16 +36,16 @@ class Field(NamedTuple):
 
 @cache
 def declared(kind: type[Struct]) -> dict[str, Field]:
-    """The struct's settings, by name."""
+    """The struct's settings, by name, with its own before those that it inherits."""
     hints, found = get_type_hints(kind, include_extras=True), {}
-    for field in structs.fields(kind):
-        if metadata := getattr(hints[field.name], "__metadata__", None):
-            hint = get_args(hints[field.name])[0]
+    for field in sorted(structs.fields(kind), key=lambda field: field.name not in kind.__annotations__):
+        hint, setting, *_ = *get_args(hints[field.name]), None, None
+        if isinstance(setting, Setting):
             members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
             types = tuple(each for each in members if get_origin(each) is not Callable)
             choices = tuple(word for each in types if get_origin(each) is Literal for word in get_args(each))
             default = field.default_factory() if callable(field.default_factory) else field.default
-            found[field.name] = Field(metadata[0], hint, default, types, choices, types != members)
+            found[field.name] = Field(setting, hint, default, types, choices, types != members)
     return found
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from asyncrl.monitoring.progress import Progress, evaluation_line
 from asyncrl.pipelines import preflight
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.cluster.placement import choose_engine
-from asyncrl.pipelines.flags import Flags
+from asyncrl.pipelines.flag_parser import Parser
+from asyncrl.pipelines.flags import Flags, read_flags
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
 from asyncrl.scheduling.evaluation import EvalRun
@@ -28,22 +29,23 @@ from asyncrl.utils.tasks import gather_or_cancel
 
 FLAGS = """model reward reward_timeout data_config encoding prompt_column answer_column system_prompt
 prompt_template max_prompt_tokens max_new_tokens temperature seed eval_data eval_split eval_samples engine
-dtype tensor_parallel""".split()
+dtype tensor_parallel top_p top_k stop eval_pass_reward episode_timeout engine_options
+template_options""".split()
 
 EPISODES_AT_ONCE = 512
-RETRIES = 2
 
 
-def score(flags: Flags) -> None:
-    """Prints a line for each evaluation, and then all of them as JSON."""
+def main(argv: Sequence[str]) -> None:
+    about = "Score a model, an adapter's folder or a run's folder. The last line printed is JSON."
+    flags = read_flags(Parser("asyncrl eval", "--model MODEL --eval-data DATA [flags]", about), argv, FLAGS)
     require(flags.eval_data, "name what to score with --eval-data")
     base, adapter = _resolve(flags.model)
     import torch  # slow to import
 
     gpu = torch.cuda.device_count() > 0
-    generator = Generator(base, flags.env(), engine=flags.engine, **flags.more_for(Generator))
+    generator = Generator(base, flags.env(), **flags.settings(Generator))
     generator = structs.replace(generator, engine=choose_engine(generator, gpu=gpu))
-    sampling = Sampling(max_new_tokens=flags.max_new_tokens, temperature=flags.temperature)
+    sampling = Sampling(**flags.settings(Sampling))
     progress, evaluations, left_out = Progress(None, quiet=False), flags.evaluations(), {}
     limit = preflight.prompt_limit(generator, read_shape(base, {}), sampling, flags.max_prompt_tokens)
     for each in evaluations:
@@ -57,7 +59,7 @@ def score(flags: Flags) -> None:
         os.environ.setdefault(name, value)
     settings = EngineSettings(spec=generator, adapter=adapter, dtype=flags.dtype, gpu=gpu)
     evaluations = [structs.replace(each, sampling=resolve_sampling(each, sampling)) for each in evaluations]
-    print(json.dumps(run_to_end(_score(settings, evaluations, left_out, flags.seed, progress))))
+    print(json.dumps(run_to_end(_score(settings, evaluations, left_out, flags, progress))))
 
 
 def _resolve(model: str) -> tuple[str, str | None]:
@@ -72,11 +74,7 @@ def _resolve(model: str) -> tuple[str, str | None]:
 
 
 async def _score(
-    settings: EngineSettings,
-    evaluations: list[Evaluation],
-    left_out: dict[str, Any],
-    seed: int,
-    progress: Progress,
+    settings: EngineSettings, evaluations: list[Evaluation], left_out: Any, flags: Flags, progress: Progress
 ) -> list[dict[str, Any]]:
     spec = settings.spec
     engine = await asyncio.to_thread(build_engine, settings)
@@ -85,17 +83,18 @@ async def _score(
 
     async def work(eval_run: EvalRun) -> None:
         while (row := eval_run.next_row()) is not None:
-            result, group = await GroupRollout(eval_run.lease(row, row, seed), spec.env, context).result()
+            result, group = await GroupRollout(
+                eval_run.lease(row, row, flags.seed), spec.env, context
+            ).result()
             eval_run.add(row, result.holding(group).summaries())
             if result.reason and not reasons:
                 reasons.append(result.reason)
                 progress.warn(f"row {row} met an error (later ones are only counted): {result.reason}")
 
     async def evaluate(evaluation: Evaluation, skipped: Collection[int]) -> dict[str, Any]:
-        eval_run = EvalRun(evaluation, 0, RETRIES, skipped)
-        await gather_or_cancel(
-            *(work(eval_run) for _ in range(max(1, EPISODES_AT_ONCE // evaluation.group_size)))
-        )
+        eval_run = EvalRun(evaluation, 0, flags.retries, skipped)
+        workers = max(1, EPISODES_AT_ONCE // evaluation.group_size)
+        await gather_or_cancel(*(work(eval_run) for _ in range(workers)))
         line = {name: value for name, value in eval_run.result().items() if name != "version"}
         progress.say(evaluation_line(line))
         return line

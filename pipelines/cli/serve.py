@@ -3,60 +3,50 @@
 import asyncio
 import ipaddress
 import os
-import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
-
-from msgspec import Struct
+from typing import TYPE_CHECKING, Annotated, Any
 
 from asyncrl.actors import Generator, Learner
 from asyncrl.config.lora import Lora
-from asyncrl.errors import ConfigError, require, require_count, require_positive
+from asyncrl.errors import ConfigError, require, require_count
 from asyncrl.models.hub import ModelShape, fingerprint_model, read_shape
 from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.cluster.placement import TURNS, Hardware, Placement, place
+from asyncrl.pipelines.flag_parser import Parser, flags_of
+from asyncrl.pipelines.flags import Flags
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.event_loop import run_to_end
+from asyncrl.utils.schema import COUNT, POSITIVE, Setting, declared
+from asyncrl.utils.signals import on_stop_signal
 
 if TYPE_CHECKING:
     from asyncrl.tinker_api.service import Service
 
 KEY = "ASYNCRL_API_KEY"  # not a flag, which other users of the machine could read
+_SHARED = "engine generators learners tensor_parallel dtype take_turns address".split()
+_Declared: Any = flags_of(Flags, only=_SHARED)
 
 
-class ServeFlags(Struct, frozen=True, kw_only=True):
-    # fmt: off
-    model: Annotated[str, "server", "the base model: a hub name or a folder"] = ""
-    port: Annotated[int, "server", "0 takes any that is free"] = 8000
-    host: Annotated[str, "server", f"any but loopback needs a key in {KEY}"] = "127.0.0.1"
-    out: Annotated[str, "server", "the folder for what clients save"] = "runs/tinker"
-
-    max_lora_rank: Annotated[int, "limits", "the highest that a client may ask for"] = 32
-    max_models: Annotated[int, "limits", "in training at once"] = 4
-    max_length: Annotated[int, "limits", "tokens in a sequence, if the model has room"] = 8192
-    session_timeout: Annotated[float, "limits", "seconds of silence that end a session"] = 600
-
-    engine: Annotated[Literal["auto", "vllm", "transformers"], "running", "auto is vllm on a GPU"] = "auto"
-    generators: Annotated[int | None, "running", "engines (default: as many as suit the hardware)"] = None
-    learners: Annotated[int, "running", "FSDP ranks"] = 1
-    tensor_parallel: Annotated[int, "running", "GPUs for each vLLM engine"] = 1
-    dtype: Annotated[Literal["auto", "bfloat16", "float32"], "running", "to compute in"] = "auto"
-    take_turns: Annotated[Literal["auto", "always", "never"], "running",
-        "engine and learner, on one GPU; auto is if they do not fit together"] = "auto"
-    address: Annotated[str | None, "running", "of a Ray cluster (default: start a private one)"] = None
-    # fmt: on
+class ServeFlags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg]
+    model: Annotated[str, Setting("server", "the base model: a hub name or a folder")] = ""
+    port: Annotated[int, Setting("server", "0 takes any that is free")] = 8000
+    host: Annotated[str, Setting("server", f"any but loopback needs a key in {KEY}")] = "127.0.0.1"
+    out: Annotated[str, Setting("server", "the folder for what clients save")] = "runs/tinker"
+    max_lora_rank: Annotated[int, Setting("limits", "the highest that a client may ask for")] = 32
+    max_models: Annotated[int, Setting("limits", "in training at once", COUNT)] = 4
+    max_length: Annotated[int, Setting("limits", "tokens in a sequence, if the model has room")] = 8192
+    session_timeout: Annotated[float, Setting("limits", "idle seconds that end a session", POSITIVE)] = 600
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require(self.model, "--model is needed: the base model to serve")
         require(0 <= self.port < 1 << 16, f"--port must be from 0 to 65535, not {self.port}")
-        require_count(1, max_models=self.max_models, tensor_parallel=self.tensor_parallel)
         require_count(2, max_length=self.max_length)
-        require_positive(session_timeout=self.session_timeout)
         self.nodes()
 
     def nodes(self) -> tuple[Generator, Learner]:
@@ -72,7 +62,9 @@ class ServeFlags(Struct, frozen=True, kw_only=True):
         return place(*self.nodes(), 0, shape, hardware, longest, adapters=max(self.max_models, 4))
 
 
-def serve(flags: ServeFlags) -> None:
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("asyncrl serve", "--model MODEL [flags]", "Serve a model to Tinker SDK scripts.")
+    flags = ServeFlags(**parser.parse(argv, declared(ServeFlags)))
     require(find_spec("tinker"), "the server needs the Tinker SDK; install asyncrl[tinker]")
     from asyncrl.pipelines.cluster import ray_cluster  # Ray is slow to import
     from asyncrl.pipelines.cluster.actor_logs import actor_logs
@@ -133,9 +125,8 @@ async def running(
             max_rank=flags.max_lora_rank,
             layers=layers,
         )
-        service = Service(
-            base, backend, Store(Path(flags.out).resolve()), flags.max_models, flags.session_timeout
-        )
+        store = Store(Path(flags.out).resolve())
+        service = Service(base, backend, store, flags.max_models, flags.session_timeout)
         runner = web.AppRunner(application(service, key), access_log=None, shutdown_timeout=1)
         await runner.setup()
         held.push_async_callback(runner.cleanup)
@@ -150,16 +141,14 @@ async def _until_signalled(
 ) -> None:
     """The first Ctrl-C or SIGTERM lets the accepted training calls end. A second ends the process."""
     address, port = listener.getsockname()[:2]
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    async with running(flags, placement, host, listener, key, _warn):
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, lambda: os._exit(1) if stop.is_set() else stop.set())
-        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        print(f"ready; saving to {flags.out}. For a client:", flush=True)
-        print(
-            f"  export TINKER_BASE_URL={url} TINKER_API_KEY={f'${KEY}' if key else 'tml-local'}", flush=True
-        )
-        await stop.wait()
+    url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    stop = asyncio.Event()
+    with ExitStack() as handlers:  # they stay until the server has shut down
+        async with running(flags, placement, host, listener, key, _warn):
+            handlers.enter_context(on_stop_signal(lambda _: stop.set()))
+            export = f"export TINKER_BASE_URL={url} TINKER_API_KEY={f'${KEY}' if key else 'tml-local'}"
+            print(f"ready; saving to {flags.out}. For a client:\n  {export}", flush=True)
+            await stop.wait()
 
 
 def _warn(text: str) -> None:

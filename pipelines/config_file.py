@@ -1,0 +1,60 @@
+"""Flags in a TOML file: reading --config, and writing a run's config.toml."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import msgspec
+import tomli_w
+
+from asyncrl.config.serialize import without_secrets
+from asyncrl.errors import ConfigError, require
+from asyncrl.utils.schema import Field, check
+
+NONE = "none"  # for a number that is optional: TOML has no null
+
+
+def read_config(path: str, fields: Mapping[str, Field]) -> dict[str, Any]:
+    try:
+        table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not TOML in UTF-8: {error}") from None
+    values = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        [nearest] = get_close_matches(name.lower(), fields, 1, cutoff=0)
+        require(name in fields, f"{path}: unknown key {key!r}; the nearest is {nearest}")
+        require(name not in values, f"{path}: {name} is given twice")
+        try:
+            values[name] = msgspec.convert(_expand(value, fields[name]), fields[name].data_hint)
+        except msgspec.DecodeError as error:
+            advice = f"it takes {', '.join(fields[name].choices)}" if fields[name].choices else error
+            raise ConfigError(f"{path}: {name} cannot be {value!r:.60}: {advice}") from None
+        check(f"{path}: {name}", fields[name], values[name])
+    return values
+
+
+def _expand(value: Any, field: Field) -> Any:
+    """Text may stand for None, for a list of one, or for a table as JSON."""
+    kind = field.types[0]
+    if not isinstance(value, str):
+        return value
+    if get_origin(kind) is dict:
+        return msgspec.json.decode(value)
+    return [value] if str in get_args(kind) else None if value == NONE and kind in (int, float) else value
+
+
+def format_config(values: Mapping[str, Any], fields: Mapping[str, Field]) -> str:
+    table = {}
+    for name, value in sorted(values.items()):
+        if isinstance(value, dict):
+            text = json.dumps(value := without_secrets(value))
+            table[name] = text if "null" in text else value
+        elif value is not None or fields[name].default:
+            table[name] = NONE if value is None else value
+    return tomli_w.dumps(table)
