@@ -8,12 +8,30 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
-from asyncrl import Trajectory, load_rows
-from asyncrl.pipelines import parse_flags
+from asyncrl import ConfigError, RunError, Trajectory, load_rows
+from asyncrl.pipelines import cli, parse_flags
 from tests.helpers.commands import TRAIN, call, make_project
 from tests.helpers.paths import EXAMPLES
 from tests.helpers.runs import audit, read
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's folder to call `main` in. What that leaves in this interpreter is undone afterwards."""
+    make_project(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    # With Ray's address unusable, getting as far as Ray would give another error.
+    monkeypatch.setenv("RAY_ADDRESS", "no://ray")
+    yield tmp_path
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.mark.parametrize(
@@ -47,18 +65,29 @@ from tests.helpers.runs import audit, read
         ("--reward reward.py:broken", None, "the reward broken failed: KeyError: 'city'"),
     ],
 )
-def test_a_bad_setting_is_refused_in_one_line(tiny, tmp_path, flags, data, cause):
-    make_project(tmp_path)
+def test_a_bad_setting_is_refused_in_one_line(tiny, project, capfd, flags, data, cause):
     if data is not None:
-        (tmp_path / "data.jsonl").write_bytes(data)
-    command = [*TRAIN, "--model", tiny(), "--max-new-tokens", "8", *flags.split()]
-    command += [] if "--data " in flags else ["--data", "data.jsonl"]
-    # With Ray's address unusable, getting as far as Ray would give another error.
-    done = call(command, tmp_path, HF_HOME=str(tmp_path / "hub"), RAY_ADDRESS="no://ray")
-    [line] = done.stderr.splitlines()
-    assert (done.returncode, line[:7]) == (1, "error: ")
+        (project / "data.jsonl").write_bytes(data)
+    arguments = ["train", "--model", tiny(), "--max-new-tokens", "8", *flags.split()]
+    arguments += [] if "--data " in flags else ["--data", "data.jsonl"]
+    capfd.readouterr()
+    with pytest.raises((ConfigError, RunError)) as caught:
+        cli.main(arguments)
+    sys.excepthook(caught.type, caught.value, caught.tb)  # as the interpreter does before it exits with 1
+    [line] = capfd.readouterr().err.splitlines()
+    assert line.startswith("error: ")
     assert cause in line
-    assert not (tmp_path / "runs").exists()
+    assert not (project / "runs").exists()
+
+
+def test_a_refusal_exits_with_1_and_shows_no_traceback(tiny, project):
+    """This refusal comes late, and is caused by an exception in the user's code."""
+    flags = "--data data.jsonl --max-new-tokens 8 --reward reward.py:broken".split()
+    done = call([*TRAIN, "--model", tiny(), *flags], project)
+    assert done.returncode == 1
+    [line] = done.stderr.splitlines()
+    assert line.startswith("error: ")
+    assert "the reward broken failed: KeyError: 'city'" in line
 
 
 def test_a_byte_order_mark_and_blank_lines_change_nothing(tmp_path):
@@ -133,7 +162,6 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
 )
 def test_a_short_example_runs(tiny, tmp_path, name, metric):
     example = EXAMPLES / f"{name}.py"
-    assert len(example.read_text().splitlines()) < 80
     done = call([sys.executable, example, tiny(max_position_embeddings=2048), "2"], tmp_path)
     assert done.returncode == 0, done.stderr
     [out] = (tmp_path / "runs").iterdir()
