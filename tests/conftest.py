@@ -42,6 +42,14 @@ def tiny(tmp_path_factory):
     return get
 
 
+@pytest.fixture
+async def simulated_clock():
+    from tests.helpers.clock import simulated_time
+
+    with simulated_time():
+        yield
+
+
 @pytest.fixture(scope="module")
 def embedded_ray():
     from asyncrl.pipelines.cluster import ray_cluster

@@ -1,7 +1,6 @@
-"""Each part is made slow in turn, and must be the one that is named."""
+"""Each part is made slow in turn, and must be the one that is named. All durations are simulated."""
 
-import asyncio
-import time
+from functools import partial
 
 import pytest
 
@@ -15,19 +14,20 @@ from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.report import write_report
 from asyncrl.testing.fakes import ScriptedTrainer
 from asyncrl.utils import timers
+from tests.helpers.clock import spend, spend_in_thread
 from tests.helpers.runs import Run, engine, pipeline, read, rows, varied
 from tests.helpers.terminal import screen
 
-SLOW = 0.1  # seconds: many times what the runtime takes for a step
+SLOW, QUICK = 1, 0.02  # seconds
 
 
 async def slow_reward(completion, row):
-    await asyncio.sleep(SLOW)
+    await spend(SLOW)
     return await varied(completion, row)
 
 
 async def slow_group_reward(completions, row):
-    await asyncio.sleep(SLOW)
+    await spend(SLOW)
     return [await varied(completion, row) for completion in completions]
 
 
@@ -36,23 +36,24 @@ async def slow_env(row, policy):
 
 
 async def judge(group):
-    await asyncio.sleep(SLOW)
+    await spend(SLOW)
     return group
 
 
 async def quick(group):
+    await spend(QUICK)
     return group
 
 
 class SlowSaver(ScriptedTrainer):
     def save(self, folder):
-        time.sleep(SLOW)
+        spend_in_thread(SLOW)
         super().save(folder)
 
 
 def slow_rows():
     for row in rows(20):
-        time.sleep(SLOW / 2)
+        spend_in_thread(SLOW / 2)
         yield row
 
 
@@ -64,12 +65,14 @@ MAIN = {
 
 
 async def diagnose(out, *stages, data=40, steps=4, **settings):
+    """The parts that are not made slow take some time too."""
+    settings = {"step_seconds": QUICK, "generator": engine(seconds=lambda prompt: QUICK)} | settings
     return Bottleneck((await Run(pipeline(data, *stages, **settings), out, steps=steps)).metrics)
 
 
 @pytest.mark.parametrize("bound", [0, 2])
 @pytest.mark.parametrize("part", MAIN)
-async def test_the_slow_part_is_named_with_its_setting(tmp_path, part, bound):
+async def test_the_slow_part_is_named_with_its_setting(simulated_clock, tmp_path, part, bound):
     settings, remedy = MAIN[part]
     found = await diagnose(tmp_path, Map(quick), max_staleness=bound, **settings)
     sentence = found.diagnosis.sentence
@@ -88,21 +91,20 @@ async def test_the_slow_part_is_named_with_its_setting(tmp_path, part, bound):
     ],
     ids=["full", "with room", "limited"],
 )
-async def test_a_slow_stage_is_told_from_its_neighbour(tmp_path, stage, part, remedy):
+async def test_a_slow_stage_is_told_from_its_neighbour(simulated_clock, tmp_path, stage, part, remedy):
     small = {"steps": 2, "groups_per_step": 1} if stage.rate_limit else {}
     found = await diagnose(tmp_path, Map(quick, concurrency=1), stage, max_staleness=2, **small)
     assert found.diagnosis.part == part
     assert remedy in found.diagnosis.sentence
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "settings"),
     [
         ("reward", {"env": SingleTurn(slow_group_reward)}),
         ("environment", {"env": slow_env}),
         ("weights", {"generator": engine(load_seconds=SLOW)}),
-        ("saving", {"learner": {"trainer": SlowSaver, "checkpoint_every": 1}}),
+        ("saving", {"learner": {"trainer": partial(SlowSaver, seconds=QUICK), "checkpoint_every": 1}}),
         ("data", {"data": slow_rows}),
         ("straggler", {"generator": engine(seconds=lambda prompt: 3 * SLOW * (prompt == "row 4"))}),
         (
@@ -114,7 +116,7 @@ async def test_a_slow_stage_is_told_from_its_neighbour(tmp_path, stage, part, re
         ),
     ],
 )
-async def test_a_rarer_cause_is_named(tmp_path, part, settings):
+async def test_a_rarer_cause_is_named(simulated_clock, tmp_path, part, settings):
     data = {"data": settings["data"]()} if "data" in settings else {}
     assert (await diagnose(tmp_path, **settings | data)).diagnosis.part == part
 
@@ -142,7 +144,7 @@ def test_a_learner_that_waits_is_the_bottleneck_only_when_they_take_turns():
     assert "max-staleness" not in diagnosis.sentence
 
 
-async def test_no_overlap_is_suggested_where_they_take_turns_on_one_device(tmp_path, capsys):
+async def test_no_overlap_is_suggested_where_they_take_turns_on_one_device(simulated_clock, tmp_path, capsys):
     graph = pipeline(4, max_staleness=0, learner={"take_turns": True}, **MAIN["engine"][0])
     placement = place(graph._graph.the(Generator), graph._graph.the(Learner), 0, None, Hardware(cores=2))
     record = {"identity": {}, "settings": {"placement": describe(placement)}}

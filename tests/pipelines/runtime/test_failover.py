@@ -1,4 +1,4 @@
-"""Actors that die, and runs in which nothing moves."""
+"""Actors that die, and runs in which nothing moves. All durations are simulated."""
 
 import asyncio
 import random
@@ -12,11 +12,12 @@ from asyncrl.models.hub import ModelShape
 from asyncrl.pipelines import launch
 from asyncrl.pipelines.cluster.placement import Hardware
 from asyncrl.testing.fakes import ScriptedEngine
+from tests.helpers.clock import spend, spend_in_thread
 from tests.helpers.runs import Run, engine, pipeline, read, rows, varied
 
 
 async def relay(group):
-    await asyncio.sleep(0.003)
+    await spend(0.003)
     return group
 
 
@@ -33,7 +34,9 @@ def busy(size=40, replicas=2, **settings):
 
 @pytest.mark.parametrize("bound", [0, 2])
 @pytest.mark.parametrize("name", ["generator", "generator[0]", "relay", "relay[1]"])
-async def test_a_dead_generator_or_stage_is_replaced_and_training_goes_on(tmp_path, name, bound):
+async def test_a_dead_generator_or_stage_is_replaced_and_training_goes_on(
+    simulated_clock, tmp_path, name, bound
+):
     run = Run(busy(replicas=1 + ("[" in name), max_staleness=bound), tmp_path, max_restarts=1)
     task = await run.reach(4)
     actor_set = run.actor_set
@@ -45,7 +48,7 @@ async def test_a_dead_generator_or_stage_is_replaced_and_training_goes_on(tmp_pa
 
 
 @pytest.mark.parametrize("name", ["buffer", "broadcaster", "learner[0]", "learner[1]"])
-async def test_any_other_death_restarts_the_run_from_its_checkpoint(tmp_path, name):
+async def test_any_other_death_restarts_the_run_from_its_checkpoint(simulated_clock, tmp_path, name):
     run = Run(busy(), tmp_path, max_restarts=1)
     task = await run.reach(5)
     first = run.metrics[0]
@@ -56,13 +59,15 @@ async def test_any_other_death_restarts_the_run_from_its_checkpoint(tmp_path, na
 
 
 @pytest.mark.parametrize("seed", range(8))
-async def test_random_deaths_of_generators_and_stages_cost_no_row_and_no_evaluation(tmp_path, seed):
+async def test_random_deaths_of_generators_and_stages_cost_no_row_and_no_evaluation(
+    simulated_clock, tmp_path, seed
+):
     rng = random.Random(seed)
     graph = busy(60, max_staleness=rng.choice([0, 1, 3]), evaluations=[Evaluation(rows(30))])
     run = Run(graph, tmp_path, max_restarts=1000)
     task = await run.reach(0)
     while not task.done():
-        await asyncio.sleep(0.01 + rng.random() * 0.03)
+        await spend(0.01 + rng.random() * 0.03)
         if run.actor_set.buffer._open:
             run.actor_set.actors[rng.choice(["generator[0]", "generator[1]", "relay[0]", "relay[1]"])].die()
     await task
@@ -71,21 +76,27 @@ async def test_random_deaths_of_generators_and_stages_cost_no_row_and_no_evaluat
     assert [(line["version"], line["rows"]) for line in read(tmp_path, "evals")] == [(0, 30), (30, 30)]
 
 
-async def test_the_others_train_on_while_a_replacement_starts(tmp_path):
+async def test_the_others_train_on_while_a_replacement_starts(simulated_clock, tmp_path):
+    versions = []  # the learner's, before and after the replacement's start
+
     class SlowToReturn(ScriptedEngine):
         def __init__(self, settings):
             super().__init__(settings)
-            while run.warnings and run.actor_set.leader._version < 12:
-                pass
+            if run.warnings:
+                versions.append(run.actor_set.leader._version)
+                spend_in_thread(10)
+                versions.append(run.actor_set.leader._version)
 
     run = Run(
-        pipeline(40, generator={"engine": SlowToReturn, "replicas": 2}, step_seconds=0.01),
+        pipeline(40, generator={"engine": SlowToReturn, "replicas": 2}, step_seconds=1),
         tmp_path,
         max_restarts=1,
     )
     task = await run.reach(3)
     run.actor_set.actors["generator[1]"].die()
     await task
+    before, after = versions
+    assert before < 12 <= after
     assert Counter(line["generator"] for line in run.groups)[2] > 0
 
 
@@ -100,7 +111,7 @@ async def test_restarts_are_bounded_and_the_first_cause_is_reported(tmp_path):
         await Run(pipeline(40, generator={"engine": Fragile}), tmp_path, max_restarts=2)
 
 
-async def test_the_watchdog_says_who_waits_for_what(tmp_path):
+async def test_the_watchdog_says_who_waits_for_what(simulated_clock, tmp_path):
     async def stuck_judge(group):
         if group.row["n"] == 4:
             await asyncio.Future()
@@ -120,7 +131,7 @@ async def test_the_watchdog_says_who_waits_for_what(tmp_path):
         assert expected in str(caught.value)
 
 
-async def test_the_watchdog_leaves_a_slow_run_alone(tmp_path):
+async def test_the_watchdog_leaves_a_slow_run_alone(simulated_clock, tmp_path):
     run = await Run(pipeline(20, env=SingleTurn(varied), step_seconds=0.25), tmp_path, stall_timeout=2)
     assert len(run.metrics) == 10
 
