@@ -21,7 +21,8 @@ def test_the_readmes_pipeline_runs(tiny, tmp_path):
 def mean_reward(env, reply):
     graph = pipeline([{"question": "3 + 4?", "answer": "7"}] * 2, env=env, retries=0)
     [line] = run_scripted(graph, [reply]).metrics
-    assert (line["groups"], line["episodes_lost"]) == (2, 0)
+    assert line["groups"] == 2
+    assert line["episodes_lost"] == 0
     return line["reward_mean"]
 
 
@@ -30,7 +31,8 @@ def test_the_data_guide_runs(tmp_path, monkeypatch):
     Path("sums.csv").write_text("question,answer\n3 + 4?,7\n")
     sources = run_page("docs/data.md")["buffer"].sources
     [line] = run_scripted(pipeline(sources, groups_per_step=4), ["0"], steps=1).metrics
-    assert (line["source/sums/groups"], line["source/doubles/reward_mean"]) == (3, 1)
+    assert line["source/sums/groups"] == 3
+    assert line["source/doubles/reward_mean"] == 1
 
 
 def test_the_rewards_guide_runs():
@@ -47,6 +49,7 @@ async def test_the_algorithms_guide_runs(tiny, tmp_path):
 def test_the_environments_guide_runs():
     page = run_page("docs/environments.md")
     for name in ("rollout", "tools", "guessing", "agent"):
-        assert (mean_reward(page[name], "7"), mean_reward(page[name], "6")) == (1, 0)
+        assert mean_reward(page[name], "7") == 1
+        assert mean_reward(page[name], "6") == 0
     page["test_halving_keeps_the_best"]()
     page["test_a_right_guess_earns_half"]()

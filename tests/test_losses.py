@@ -44,7 +44,10 @@ def apply(loss, tokens, boundaries=None):
     ],
 )
 def test_a_tokens_loss(loss, token, value, gradient, clipped):
-    assert apply(loss, [token]) == ([pytest.approx(value)], [pytest.approx(gradient)], [clipped])
+    values, gradients, was_clipped = apply(loss, [token])
+    assert values == [pytest.approx(value)]
+    assert gradients == [pytest.approx(gradient)]
+    assert was_clipped == [clipped]
 
 
 def test_gspo_clips_whole_sequences():
@@ -53,7 +56,8 @@ def test_gspo_clips_whole_sequences():
     values, gradient, clipped = apply(losses.gspo(0.8, 1.2), tokens, [0, 2, 5])
     assert values == pytest.approx([-2.2] * 2 + [-1.2] * 3)
     assert gradient == pytest.approx([-2.2] * 2 + [0] * 3)
-    assert (clipped, losses.gspo().reduction) == ([False] * 2 + [True] * 3, "sequence_mean")
+    assert clipped == [False] * 2 + [True] * 3
+    assert losses.gspo().reduction == "sequence_mean"
 
 
 def test_bounds_that_are_the_wrong_way_round_are_refused():

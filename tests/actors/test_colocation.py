@@ -78,7 +78,9 @@ async def test_only_one_holds_the_card_and_sleep_counts_toward_no_timeout(tmp_pa
     run = await Run(
         card.pipeline(max_staleness=4, evaluations=[Evaluation(rows(3), every=2)]), tmp_path, steps=4
     )
-    assert (card.faults, card.turns, run.outcomes) == ([], 4, {"trained": 8})
+    assert card.faults == []
+    assert card.turns == 4
+    assert run.outcomes == {"trained": 8}
     assert {(line["lag_max"], line["episodes_lost"]) for line in run.metrics} == {(0, 0)}
     assert [(line["version"], line["rows"]) for line in read(tmp_path, "evals")] == [(0, 3), (2, 3), (4, 3)]
 
@@ -91,7 +93,9 @@ async def test_an_engine_that_dies_asleep_is_replaced_after_the_step(tmp_path):
         await asyncio.sleep(0.001)
     run.actor_set.actors["generator"].die()
     await task
-    assert (card.faults, run.outcomes, len(run.warnings)) == ([], {"trained": 8}, 1)
+    assert card.faults == []
+    assert run.outcomes == {"trained": 8}
+    assert len(run.warnings) == 1
 
 
 async def test_a_run_that_ran_ahead_resumes_in_turns(tmp_path):
@@ -100,7 +104,8 @@ async def test_a_run_that_ran_ahead_resumes_in_turns(tmp_path):
     )
     card = Card()
     run = await Run(card.pipeline(max_staleness=4), tmp_path, steps=6)
-    assert (card.faults, run.outcomes) == ([], {"trained": 12})
+    assert card.faults == []
+    assert run.outcomes == {"trained": 12}
 
 
 @pytest.mark.parametrize(
@@ -132,7 +137,8 @@ def test_turns_are_chosen_from_the_sums_and_can_be_forced():
         generator = Generator("m", SingleTurn(), replicas, "transformers")
         return place(generator, Learner("m", **learner), 0, QWEN, Hardware(16, 1, gib * GIB), 1024)
 
-    assert not placed(79).takes_turns and not placed(23, lora=Lora()).takes_turns
+    assert not placed(79).takes_turns
+    assert not placed(23, lora=Lora()).takes_turns
     assert "taking turns (as asked)" in placed(79, take_turns=True).summary(1)
     chosen = placed(23, offload_optimizer=True)
     assert "taking turns (side by side, the learner needs about" in chosen.summary(1)

@@ -64,7 +64,8 @@ async def test_a_class_is_built_once_in_each_replica_and_concurrency_is_kept(tmp
     stage = Map(partial(Judge, 0.5), concurrency=3, replicas=2)
     run = await Run(pipeline(40, stage, groups_per_step=20), tmp_path)
     assert [judge.peak for judge in judges] == [3, 3]
-    assert (run.metrics[0]["reward_mean"], run.metrics[0]["reward/style"]) == (1.5, 0.5)
+    assert run.metrics[0]["reward_mean"] == 1.5
+    assert run.metrics[0]["reward/style"] == 0.5
 
 
 async def test_retries_are_made_and_then_the_row_is_settled(tmp_path):

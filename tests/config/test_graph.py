@@ -106,7 +106,9 @@ def test_a_dry_run_shows_the_settings_without_secrets_and_makes_nothing(tmp_path
     graph.run(out=tmp_path / "run", dry_run=True)
     printed = capsys.readouterr().out
     buffer = json.loads(printed)["nodes"]["buffer"]
-    assert (buffer["rows"][0]["rows"], buffer["run_ahead"], buffer["sampling"]["max_new_tokens"]) == (7, 2, 8)
+    assert buffer["rows"][0]["rows"] == 7
+    assert buffer["run_ahead"] == 2
+    assert buffer["sampling"]["max_new_tokens"] == 8
     assert "generator -> same: groups" in printed
     assert "hf_123" not in printed
     assert not list(tmp_path.iterdir())

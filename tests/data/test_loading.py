@@ -197,7 +197,9 @@ def test_what_is_over_a_limit_is_refused(tmp_path, monkeypatch):
 def test_rows_are_a_list_that_travels_without_its_contents_if_large(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl").write_text(JSONL * 100)
     rows = load_rows(tmp_path / "a.jsonl")
-    assert (len(rows), rows[-1], rows[2:4]) == (800, ROWS[-1], ROWS[2:4])
+    assert len(rows) == 800
+    assert rows[-1] == ROWS[-1]
+    assert rows[2:4] == ROWS[2:4]
     assert pickle.loads(pickle.dumps(rows)) == ROWS * 100
     monkeypatch.setattr("asyncrl.data.rows.SMALL", 1000)
     assert len(sent := pickle.dumps(rows)) < 500
@@ -222,7 +224,9 @@ ASKED = [{"role": "user", "content": "3 + 4?"}]
 def test_other_trainers_files_load_as_they_are(tmp_path, row):
     parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
     [loaded] = load_rows(tmp_path / "a.parquet")
-    assert (loaded, Prompt()(loaded), gsm8k.reward("7", loaded)) == (row, ASKED, 1)
+    assert loaded == row
+    assert Prompt()(loaded) == ASKED
+    assert gsm8k.reward("7", loaded) == 1
 
 
 def test_a_prompt_takes_a_column_a_template_and_a_system_prompt():

@@ -199,7 +199,8 @@ async def test_a_stop_string_ends_a_sample_with_its_token(bench):
     texts = [bench.engine.chat.decode([token]) for token in free.tokens]
     place, letter = next((n, text) for n, text in enumerate(texts) if text.isascii() and text.isalnum())
     stopped = await bench.sample(max_new_tokens=60, temperature=2, stop=(letter[0],))
-    assert (stopped.tokens, stopped.finish) == (free.tokens[: place + 1], "stop")
+    assert stopped.tokens == free.tokens[: place + 1]
+    assert stopped.finish == "stop"
 
 
 async def test_every_tensor_reaches_the_engine(bench):

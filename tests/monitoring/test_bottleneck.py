@@ -154,7 +154,8 @@ async def test_no_overlap_is_suggested_where_they_take_turns_on_one_device(simul
     view.add(read(tmp_path, "metrics")[-1], 0)
     for shown in capsys.readouterr().out, write_report([tmp_path]).read_text(), screen(view, width=200):
         assert "take turns" in shown
-        assert ("--max-staleness" in shown, "--generators" in shown) == (False, False)
+        assert "--max-staleness" not in shown
+        assert "--generators" not in shown
 
 
 def test_an_idle_engine_needs_more_work_before_more_engines():
@@ -180,7 +181,8 @@ def test_lora_is_not_suggested_to_a_run_that_has_it(lora, advice):
 
 def test_the_verdict_forgets_the_first_step_and_follows_a_change():
     found = Bottleneck([{"step": 1}])
-    assert (found.diagnosis, found.busy) == (None, {})
+    assert found.diagnosis is None
+    assert found.busy == {}
     found = Bottleneck([line(1, 0, seconds=100), line(2, 1)])
     assert found.diagnosis.part == "learner"
     for step in range(3, 10):
@@ -198,6 +200,9 @@ def test_a_timer_counts_overlapping_work_once(monkeypatch):
 
     at(1, first.__enter__), at(2, first.__enter__), at(3, second.__enter__)
     at(4, first.__exit__), at(5, first.__exit__)
-    assert (at(6, first.take), at(6, whole.take)) == (4, 5)
+    assert at(6, first.take) == 4
+    assert at(6, whole.take) == 5
     at(8, second.__exit__)
-    assert (at(20, first.take), at(20, second.take), at(20, whole.take)) == (0, 5, 2)
+    assert at(20, first.take) == 0
+    assert at(20, second.take) == 5
+    assert at(20, whole.take) == 2

@@ -71,7 +71,9 @@ def test_a_run_of_unknown_length_and_of_an_older_release_is_shown_in_ascii():
     view = View()
     view.begin(read(STORED / "run", "metrics"), None, 0)
     shown = screen(view, ascii_only=True)
-    assert (shown.isascii(), "step    2  0:02 gone\n" in shown, "reward  0.529" in shown) == (True,) * 3
+    assert shown.isascii()
+    assert "step    2  0:02 gone\n" in shown
+    assert "reward  0.529" in shown
 
 
 async def test_the_live_view_shows_the_queues_around_a_slow_stage(tmp_path, monkeypatch):
@@ -93,7 +95,9 @@ async def test_the_live_view_shows_the_queues_around_a_slow_stage(tmp_path, monk
     assert "8/8 groups leased" in shown
     assert "0/8 groups ready" in shown
     last = progress._console.file.getvalue()
-    assert ("2/2" in last, "bottleneck is" in last, "row 7" in last) == (True,) * 3
+    assert "2/2" in last
+    assert "bottleneck is" in last
+    assert "row 7" in last
 
 
 async def test_without_a_terminal_it_is_a_line_a_step_and_errors_stay_text(tmp_path, capsys):
@@ -105,9 +109,11 @@ async def test_without_a_terminal_it_is_a_line_a_step_and_errors_stay_text(tmp_p
     await Run(pipeline(5, env=SingleTurn(reward)), tmp_path, progress=Progress(2, quiet=False))
     out, err = capsys.readouterr()
     _ready, first, second, diagnosis = out.splitlines()
-    assert (first[:17], second[:17]) == ("step 1/2 | reward", "step 2/2 | reward")
+    assert first[:17] == "step 1/2 | reward"
+    assert second[:17] == "step 2/2 | reward"
     assert diagnosis.startswith("The bottleneck is")
-    assert (SHOWN in err, "\x1b" in err) == (True, False)
+    assert SHOWN in err
+    assert "\x1b" not in err
 
     with pytest.raises(RunError, match=re.escape(SHOWN)):
         await Run(pipeline(1, env=SingleTurn(reward)), tmp_path / "hopeless")

@@ -49,8 +49,10 @@ async def test_a_logger_gets_every_line_whatever_another_does(tmp_path):
     graph = pipeline(6, evaluations=[Evaluation(rows(2))])
     run = await Run(graph, tmp_path, loggers=[Vandal(), stillborn, recorder])
 
-    assert (recorder.calls[0], recorder.calls[-1]) == (("start", tmp_path), ("close", None))
-    assert (recorder.lines("metrics"), recorder.lines("evals")) == (run.metrics, run.folder.read("evals"))
+    assert recorder.calls[0] == ("start", tmp_path)
+    assert recorder.calls[-1] == ("close", None)
+    assert recorder.lines("metrics") == run.metrics
+    assert recorder.lines("evals") == run.folder.read("evals")
     assert [sample["step"] for sample in recorder.lines("samples")] == [1, 2, 3]
     for sample in recorder.lines("samples"):
         [group] = (line for line in run.groups if line["row"] == sample["row"])
@@ -85,7 +87,8 @@ async def test_a_logger_that_hangs_holds_up_neither_the_run_nor_its_end(tmp_path
     released.set()
     assert len(run.metrics) == 10
     slow, left = run.warnings
-    assert ("misses lines" in slow, "is left behind" in left) == (True, True)
+    assert "misses lines" in slow
+    assert "is left behind" in left
 
 
 @pytest.mark.parametrize(
@@ -167,12 +170,16 @@ async def test_wandb_gets_everything_and_a_resumed_run_is_the_same_run(tmp_path,
     folders = sorted((out / "wandb").glob("offline-run-*"))
     (first, before), (second, after) = map(read_wandb, folders)
     assert first.run_id == second.run_id
-    assert (second.project, second.display_name, list(second.tags)) == ("trial", "run", ["mine"])
+    assert second.project == "trial"
+    assert second.display_name == "run"
+    assert list(second.tags) == ["mine"]
     assert {item.key: item.value_json for item in second.config.update}["steps"] == "4"
     steps = [line for line in before + after if "reward_mean" in line]
     for logged, line in zip(steps, run.metrics, strict=True):
-        assert (logged["step"], logged["reward_mean"]) == (line["step"], line["reward_mean"])
-        assert (logged["lag._type"], logged["lag.values"]) == ("histogram", line["lag_counts"])
+        assert logged["step"] == line["step"]
+        assert logged["reward_mean"] == line["reward_mean"]
+        assert logged["lag._type"] == "histogram"
+        assert logged["lag.values"] == line["lag_counts"]
     evals = [(line["version"], line["eval/eval/reward_mean"]) for line in before + after if "version" in line]
     assert evals == [(line["version"], line["reward_mean"]) for line in run.folder.read("evals")]
     tables = [json.loads(path.read_text()) for path in (out / "wandb").glob("offline-*/files/media/table/*")]
@@ -188,7 +195,8 @@ def test_wandb_without_a_key_or_a_valid_name_is_refused_in_one_line(tiny, tmp_pa
     command = [*TRAIN, *make_project(tmp_path), "--model", tiny(), "--wandb", project]
     done = call(command, tmp_path, **isolated(tmp_path))
     [line] = done.stderr.splitlines()
-    assert (done.returncode, cause in line) == (1, True)
+    assert done.returncode == 1
+    assert cause in line
 
 
 @pytest.mark.slow

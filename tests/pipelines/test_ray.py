@@ -45,7 +45,8 @@ def several_turns():
 
 def assert_turns_were_joined(out):
     for line in read(out, "metrics"):
-        assert (line["info/sequences"], line["episodes_lost"]) == (2, 0)
+        assert line["info/sequences"] == 2
+        assert line["episodes_lost"] == 0
         assert line["scored_tokens"] == line["completion_tokens"]
 
 
@@ -162,7 +163,8 @@ def test_what_actors_print_goes_to_the_folder_and_an_error_shows_the_last_of_it(
         graph.run(out=tmp_path, quiet=True)
     assert (tmp_path / "logs/generator.log").read_text().count("scoring row 1\n") == 4
     printed = "".join(capfd.readouterr())
-    assert ("scoring" in printed, "root cause" in printed) == (False, False)
+    assert "scoring" not in printed
+    assert "root cause" not in printed
 
 
 async def test_parked_puts_do_not_shut_out_other_calls():
@@ -200,7 +202,9 @@ def test_a_reward_that_blocks_does_not_stop_the_others(tmp_path):
     )
     graph.run(out=tmp_path, quiet=True)
     first = next(line for line in read(tmp_path, "groups") if line["row"] == 0)
-    assert (first["outcome"], first["attempts"], first["step"] > 1) == ("trained", 1, True)
+    assert first["outcome"] == "trained"
+    assert first["attempts"] == 1
+    assert first["step"] > 1
 
 
 def test_everything_listens_on_loopback_and_nothing_reports_home(tiny, tmp_path):

@@ -43,7 +43,8 @@ async def test_the_command_compares_runs_and_reads_an_unfinished_one(tmp_path):
         assert shown in page
     assert "The bottleneck is" in page
     assert "Sampling and training take turns" in page
-    assert (page.count("<script>"), page.count("&lt;script&gt;")) == (1, 2)
+    assert page.count("<script>") == 1
+    assert page.count("&lt;script&gt;") == 2
 
 
 async def test_colours_change_at_the_logged_character_or_else_say_that_they_do_not(tmp_path):
@@ -142,4 +143,6 @@ async def test_a_browser_finds_no_error_no_request_and_markup_as_text(tmp_path):
         [group] = await page.locator(".group:visible").all()
         await group.locator("summary").click()
         assert MARKUP in await group.inner_text()
-        assert (await page.title(), requests, complaints) == ("asyncrl report", [address], [])
+        assert await page.title() == "asyncrl report"
+        assert requests == [address]
+        assert complaints == []

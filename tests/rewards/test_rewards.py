@@ -37,12 +37,14 @@ async def test_a_reward_that_loops_exits_or_gives_nan_costs_only_its_rows(tmp_pa
 
     env = SingleTurn(Reward(reward, timeout=1, workers=2))  # fewer workers than hangs
     run = await Run(pipeline(40, env=env, retries=0), tmp_path)
-    assert (run.rows("failed"), run.outcomes["trained"]) == (list(range(1, 9)), 32)
+    assert run.rows("failed") == list(range(1, 9))
+    assert run.outcomes["trained"] == 32
     reasons = {line["row"]: line["reason"] for line in run.groups}
     assert "timed out after 1 s" in reasons[1]
     assert "exit code 3" in reasons[2]
     assert "gave nan" in reasons[4]
-    assert (run.metrics[-1]["reward_errors"], run.metrics[-1]["rewards_invalid"]) == (3 * 4, 5 * 4)
+    assert run.metrics[-1]["reward_errors"] == 3 * 4
+    assert run.metrics[-1]["rewards_invalid"] == 5 * 4
     assert workers() == []
 
 
@@ -54,7 +56,8 @@ async def test_an_invalid_value_leaves_the_baseline(tmp_path):
 
     advantage = {"advantage": lambda group: seen.append(group.rewards) or group.rewards}
     run = await Run(pipeline(1, env=SingleTurn(reward), learner=advantage), tmp_path)
-    assert (seen, run.metrics[0]["rewards_invalid"]) == ([[1, 0, 3]], 1)
+    assert seen == [[1, 0, 3]]
+    assert run.metrics[0]["rewards_invalid"] == 1
 
 
 async def test_a_high_error_rate_ends_the_run_with_the_first_traceback(tmp_path):
@@ -92,7 +95,8 @@ async def test_a_finished_run_calls_no_reward(tmp_path):
     graph = pipeline(4, env=SingleTurn(reward))
     await Run(graph, tmp_path, record=record_of(graph))
     calls.clear()
-    assert (len(graph.run(out=tmp_path, quiet=True).metrics), calls) == (2, [])
+    assert len(graph.run(out=tmp_path, quiet=True).metrics) == 2
+    assert calls == []
     graph.run(out=tmp_path, quiet=True, dry_run=True)
     assert len(calls) == 1
 

@@ -55,7 +55,9 @@ def test_a_tool_is_called_and_only_the_models_tokens_carry_loss():
     for trajectory in play(ToolUse([add], "gsm8k"), replies):
         [sequence] = trajectory.sequences
         assert trained(sequence) == f"Hm. {call('add', a='2', b=3)}5"
-        assert (trajectory.reward, trajectory.info["tool_calls"], trajectory.truncated) == (1, 1, False)
+        assert trajectory.reward == 1
+        assert trajectory.info["tool_calls"] == 1
+        assert trajectory.truncated is False
 
 
 def test_a_tool_that_fails_is_the_models_to_read():
@@ -98,7 +100,9 @@ def test_tool_calls_are_read(text, words, calls):
 @pytest.mark.parametrize("said", [call("add", a=5), '<tool_call>{"name": "add", "a": 5</tool_call>'])
 def test_a_call_is_never_taken_for_the_answer(said):
     trajectory, _ = play(ToolUse([add], "gsm8k"), [said], limits=Limits(turns=2))
-    assert (trajectory.reward, trajectory.info["tool_calls"], trajectory.truncated) == (0, 2, True)
+    assert trajectory.reward == 0
+    assert trajectory.info["tool_calls"] == 2
+    assert trajectory.truncated is True
 
 
 def test_a_tool_may_take_a_dataclass_and_one_that_cannot_travel_is_refused():
@@ -185,7 +189,9 @@ def test_a_limit_ends_an_episode_with_the_reward_so_far(limits, said):
     Endless.closed = 0
     trajectory, _ = play(Stepwise(Endless), ["abcd"], limits=limits)
     assert trained(trajectory.sequences[0]) == said
-    assert (trajectory.reward, trajectory.truncated, Endless.closed) == (said.count("a"), True, 2)
+    assert trajectory.reward == said.count("a")
+    assert trajectory.truncated is True
+    assert Endless.closed == 2
 
 
 def test_an_agent_that_runs_into_a_limit_gets_the_limits_reward():
@@ -195,7 +201,9 @@ def test_an_agent_that_runs_into_a_limit_gets_the_limits_reward():
             client.chat.completions.create(model="m", messages=[{"role": "user", "content": "hi"}])
 
     trajectory, _ = play(rollout, ["a"], limits=Limits(turns=2, reward=-1))
-    assert (trajectory.reward, len(trajectory.sequences), trajectory.truncated) == (-1, 2, True)
+    assert trajectory.reward == -1
+    assert len(trajectory.sequences) == 2
+    assert trajectory.truncated is True
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -214,11 +222,13 @@ def test_an_openai_agent_with_tools_makes_one_sequence(stream):
             messages = [{"role": "user", "content": [{"type": "text", "text": row["prompt"]}]}]
             [first] = (await ask(client, messages)).choices
             [asked] = first.message.tool_calls
-            assert (first.finish_reason, first.message.content) == ("tool_calls", None)
+            assert first.finish_reason == "tool_calls"
+            assert first.message.content is None
             result = str(add(**json.loads(asked.function.arguments)))
             messages += [first.message, {"role": "tool", "tool_call_id": asked.id, "content": result}]
             second = await ask(client, messages)
-            assert (second.choices[0].message.content, second.usage.completion_tokens) == ("5", 2)
+            assert second.choices[0].message.content == "5"
+            assert second.usage.completion_tokens == 2
             await ask(
                 client, [*messages, second.choices[0].message, {"role": "user", "content": "x" * 15 + "y"}]
             )

@@ -81,7 +81,8 @@ async def test_a_prompt_has_one_bos_and_its_question(template, prompt):
     engine = Canned([EOS], template=template)
     await engine.policy.chat(prompt)
     tokens = engine.requests[0].prompt
-    assert (tokens[0], tokens.count(BOS)) == (BOS, 1)
+    assert tokens[0] == BOS
+    assert tokens.count(BOS) == 1
     assert "why?" in engine.chat.decode(tokens)
 
 
@@ -99,7 +100,8 @@ async def test_a_stop_string_may_end_inside_a_token():
     said = ID(["4", "<", "a", ">."])
     engine = Canned(said)
     reply = await engine.policy.chat("hi", stop=["<a>"])
-    assert (reply.text, reply.tokens) == ("4<a>", said)
+    assert reply.text == "4<a>"
+    assert reply.tokens == said
 
 
 async def test_the_context_bounds_the_prompt_and_the_reply():

@@ -79,11 +79,12 @@ async def test_the_command_audits_a_folder(tmp_path):
         return done.returncode, done.stdout + done.stderr
 
     run = await Run(pipeline(6), tmp_path)
-    assert audit() == (0, "the bound holds, and each row is settled once: 6 trained\n")
+    status, output = audit()
+    assert status == 0
+    assert output == "the bound holds, and each row is settled once: 6 trained\n"
     with (tmp_path / "groups.jsonl").open("a") as log:
         print(json.dumps(run.groups[0]), file=log)
-    assert audit() == (
-        1,
-        "violation: line 7 of the groups: train row 0 of epoch 0 is settled a second time\n",
-    )
+    status, output = audit()
+    assert status == 1
+    assert output == "violation: line 7 of the groups: train row 0 of epoch 0 is settled a second time\n"
     assert "has no run.json" in audit("nowhere")[1]

@@ -191,7 +191,8 @@ def test_a_loss_has_the_value_and_gradient_of_its_formula(server, name, config):
         learning_rate=1e-1, eps=10
     )  # so that the update is in proportion to the gradient
     norms = [each.optim_step(adam).result().metrics["grad_norm"] for each in (built_in, custom)]
-    assert norms[0] == pytest.approx(norms[1], rel=1e-4) and norms[0] > 0
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+    assert norms[0] > 0
     close(logprobs(built_in, TEXT), logprobs(custom, TEXT))
 
 
@@ -221,7 +222,8 @@ def test_calls_run_in_order_and_once_however_they_arrive(server):
     assert norm == pytest.approx(
         plain.optim_step(tinker.AdamParams()).result().metrics["grad_norm"], rel=1e-5
     )
-    assert ids[:4] == ids[4:] and len(set(ids)) == 3
+    assert ids[:4] == ids[4:]
+    assert len(set(ids)) == 3
     again = post(server, "optim_step", update | {"seq_id": 4})[1]
     assert post(server, "retrieve_future", again)[1]["metrics"]["grad_norm"] == 0
 
@@ -253,16 +255,16 @@ def test_sampling_obeys_its_parameters(server):
         plain_logprobs(load(server.model), PROMPT + free.tokens, 0.7)[-len(free.tokens) :].detach(),
     )
     [stopped] = sample(sampler, seed=3, max_tokens=12, temperature=0.7, stop=[free.tokens[3]])
-    assert (stopped.tokens, stopped.stop_reason) == (
-        free.tokens[: free.tokens.index(free.tokens[3]) + 1],
-        "stop",
-    )
+    assert stopped.tokens == free.tokens[: free.tokens.index(free.tokens[3]) + 1]
+    assert stopped.stop_reason == "stop"
     first, second = ({tuple(each.tokens) for each in sample(sampler, count=16)} for _ in range(2))
-    assert len(first) > 1 and first != second  # with no seed
+    assert len(first) > 1
+    assert first != second  # with no seed
     assert sample(sampler, top_k=1)[0].tokens == sample(sampler, temperature=0)[0].tokens
     assert len(sample(sampler, [7] * 398, max_tokens=None)[0].tokens) <= 2
     last = sampler.compute_logprobs(tinker.ModelInput.from_ints(TEXT), prompt_logprobs_last_n=2).result()
-    assert last[:-2] == [None] * 18 and last[-2:] == list(scores(sampler, TEXT)[-2:])
+    assert last[:-2] == [None] * 18
+    assert last[-2:] == list(scores(sampler, TEXT)[-2:])
     assert len(scores(sampler, [5])) == 0
 
 
@@ -333,7 +335,8 @@ def test_snapshots_results_and_silent_sessions_expire(server, monkeypatch):
     snapshot(trainer)
     with pytest.raises(tinker.NotFoundError, match=r"has expired.*save_weights_for_sampler"):
         sample(unused)
-    assert sample(in_use) and len(list(scratch.iterdir())) == 2
+    assert sample(in_use)
+    assert len(list(scratch.iterdir())) == 2
 
     brief, lasting = (trainer.save_state(name, ttl).result().path for name, ttl in [("a", 3600), ("b", None)])
     rest = tinker.RestClient(base_url=server.url, api_key="tml-test")
@@ -346,7 +349,8 @@ def test_snapshots_results_and_silent_sessions_expire(server, monkeypatch):
     server.do(server.service.store.expire, time.time() + 4000)
     with pytest.raises(tinker.NotFoundError, match="the session has ended"):
         logprobs(trainer, TEXT)
-    assert list(scratch.iterdir()) == [] and not server.service.futures._futures
+    assert list(scratch.iterdir()) == []
+    assert not server.service.futures._futures
     assert [each.path for each in server.service.store.list(trainer.model_id)] == [lasting]
     rest.delete_checkpoint_from_tinker_path(lasting).result()
     assert server.service.store.list(trainer.model_id) == []
@@ -383,7 +387,8 @@ def test_an_engine_that_dies_without_answering_is_replaced(server, monkeypatch):
         await asyncio.Future()
 
     monkeypatch.setattr(engine, "load_adapter", die)
-    assert sample(sampler) and server.actor(TinkerEngineActor)._engine is not engine
+    assert sample(sampler)
+    assert server.actor(TinkerEngineActor)._engine is not engine
     assert "the engine failed" in server.warnings.pop()
 
 

@@ -117,12 +117,11 @@ def test_taking_turns_keeps_a_gradient_that_waits_and_never_has_both_awake(tiny,
                 trainer.forward_backward([datum(TEXT)], "cross_entropy").result()
                 assert len(asked.result().sequences) == 4
                 before = scores(sampler, TEXT)
-                assert (
-                    bool(learner._cpu_offload._storages) == (take_turns == "always")
-                    and not engine._drain.closed
-                )
+                assert bool(learner._cpu_offload._storages) == (take_turns == "always")
+                assert not engine._drain.closed
                 np.testing.assert_allclose(logprobs(trainer, TEXT), before, atol=1e-4)
-                assert engine._drain.closed == (take_turns == "always") and not learner._cpu_offload._storages
+                assert engine._drain.closed == (take_turns == "always")
+                assert not learner._cpu_offload._storages
                 trainer.optim_step(tinker.AdamParams(learning_rate=1e-2)).result()
             results.append(logprobs(trainer, TEXT))
     np.testing.assert_allclose(*results, atol=1e-4)
@@ -136,7 +135,8 @@ def test_turns_never_overlap_and_all_work_gets_one_though_one_job_is_cancelled(j
     busy, holder, ended = [], ["sampling"], []
 
     async def hand_to(side):
-        assert not busy and holder[0] not in (side, None)
+        assert not busy
+        assert holder[0] not in (side, None)
         holder[0] = None
         for _ in range(3):
             await asyncio.sleep(0)
@@ -147,7 +147,8 @@ def test_turns_never_overlap_and_all_work_gets_one_though_one_job_is_cancelled(j
             busy.append(side)
             for _ in range(length):
                 await asyncio.sleep(0)
-            assert holder == [side] and set(busy) == {side}
+            assert holder == [side]
+            assert set(busy) == {side}
             ended.append(busy.pop())
 
     async def hold(turns):
@@ -254,5 +255,6 @@ def test_the_cookbooks_math_recipe_runs_as_it_is(tmp_path):
                 json.loads(line) for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()
             ]
             gaps = [line["optim/kl_sample_train_v2"] for line in lines if "optim/kl_sample_train_v2" in line]
-            assert len(gaps) == 3 and max(gaps) < (0.01 if name == "sync" else 0.5)
+            assert len(gaps) == 3
+            assert max(gaps) < (0.01 if name == "sync" else 0.5)
             assert '"final"' in (tmp_path / name / "checkpoints.jsonl").read_text()

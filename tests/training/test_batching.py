@@ -53,7 +53,8 @@ def test_the_default_loss(ratio, advantage, loss, gradient):
     )
     losses, _ = ppo().function(logprobs, batch)
     losses.sum().backward()
-    assert (losses.item(), logprobs.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
+    assert losses.item() == pytest.approx(loss, abs=1e-5)
+    assert logprobs.grad.item() == pytest.approx(gradient, abs=1e-5)
 
 
 def test_a_token_without_a_finite_logprob_carries_no_loss():

@@ -341,7 +341,8 @@ def test_a_loss_is_given_what_it_needs(tiny):
     assert_close(batch.reference_logprobs, first)
     assert_close(batch.start_logprobs, second)
     assert (second - first).min() > 0
-    assert (batch.boundaries.tolist(), totals.metrics["one"]) == ([0, 3, 7], 7)
+    assert batch.boundaries.tolist() == [0, 3, 7]
+    assert totals.metrics["one"] == 7
     prompt = torch.tensor(BATCHES["one pack"][0].trajectories[0].sequences[0].tokens[None, :5]).long()
     entropy = torch.distributions.Categorical(logits=load(tiny())(prompt).logits[0, -1]).entropy()
     assert_close(start.entropy[0], entropy)

@@ -56,7 +56,8 @@ def test_a_bf16_base_stays_bit_identical_through_updates_syncs_and_merges(tiny, 
         assert {each.dtype for each in trainer._masters.values()} == {torch.float32}
         for name, stored in load_file(f"{folder}/model.safetensors").items():
             name = name if name in held else name.replace(".weight", ".base_layer.weight")
-            assert (held[name].dtype, held[name].requires_grad) == (torch.bfloat16, False)
+            assert held[name].dtype == torch.bfloat16
+            assert held[name].requires_grad is False
             assert torch.equal(held[name].to_local(), stored)
 
 
@@ -144,4 +145,6 @@ async def test_the_eval_command_scores_an_adapter_as_the_run_did(tiny, tmp_path,
     done = call([sys.executable, "-m", "asyncrl", *flags.split(), "--dtype", "float32"], tmp_path)
     assert done.returncode == 0, done.stderr
     [result] = json.loads(done.stdout.splitlines()[-1])
-    assert (result["rows"], result["reward_mean"]) == (5, after["reward_mean"]) != (5, before["reward_mean"])
+    assert result["rows"] == 5
+    assert result["reward_mean"] == after["reward_mean"]
+    assert after["reward_mean"] != before["reward_mean"]

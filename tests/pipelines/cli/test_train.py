@@ -109,7 +109,10 @@ def test_a_reward_file_travels_with_its_siblings_to_a_node_that_lacks_them(tmp_p
 def test_giving_one_limit_lifts_the_presets_other(monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     flags = parse_flags(["--preset", "laptop", "--epochs", "2", "--lr", "1e-4"])
-    assert (flags.steps, flags.epochs, flags.lr, flags.max_new_tokens) == (None, 2, 1e-4, 16)
+    assert flags.steps is None
+    assert flags.epochs == 2
+    assert flags.lr == 1e-4
+    assert flags.max_new_tokens == 16
 
 
 def test_the_example_and_the_command_build_the_same_pipeline(tiny, tmp_path):
@@ -136,7 +139,8 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
 
     before = {path: path.read_bytes() for path in out.rglob("*.*")}
     again = call(command, tmp_path)
-    assert (again.returncode, "finished already" in again.stdout) == (0, True)
+    assert again.returncode == 0
+    assert "finished already" in again.stdout
     (tmp_path / "fewer.jsonl").write_text('{"prompt": "?"}')
     changes = {
         "data was train: 6 rows": "--data=fewer.jsonl",
@@ -146,7 +150,8 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
     for difference, flag in changes.items():
         kept = [word for word in command if word != "--data=data.jsonl" or "data" not in flag]
         other = call([*kept, flag], tmp_path)
-        assert (other.returncode, f"already holds a run: its {difference}" in other.stderr) == (1, True)
+        assert other.returncode == 1
+        assert f"already holds a run: its {difference}" in other.stderr
     assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
     assert out / "model/model.safetensors" in before
 
@@ -167,7 +172,8 @@ def test_a_short_example_runs(tiny, tmp_path, name, metric):
     [out] = (tmp_path / "runs").iterdir()
     audit(out)
     [_, last] = read(out, "metrics")
-    assert (metric in last, last["episodes_lost"]) == (True, 0)
+    assert metric in last
+    assert last["episodes_lost"] == 0
 
 
 @pytest.mark.slow

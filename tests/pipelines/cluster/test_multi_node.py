@@ -118,7 +118,8 @@ def test_a_submitted_job_is_stopped_and_resumes_and_keeps_nothing_in_rays_copy(c
         return cluster.job("submit", "--working-dir", ".", *words, cwd=project)
 
     code, said = submit(*train)
-    assert (code, "which Ray may delete" in said) == (1, True), said
+    assert code == 1, said
+    assert "which Ray may delete" in said, said
 
     code, said = submit("--no-wait", "--submission-id", "first", *train, "--out", out, "--epochs", "1000")
     assert code == 0, said
@@ -130,6 +131,7 @@ def test_a_submitted_job_is_stopped_and_resumes_and_keeps_nothing_in_rays_copy(c
     code, said = submit(*train, "--out", out, "--steps", str(len(before) + 2))
     assert code == 0, said
     after = read(out, "metrics")
-    assert (after[:2], len(after)) == (before[:2], len(before) + 2)
+    assert after[:2] == before[:2]
+    assert len(after) == len(before) + 2
     assert after[-1]["reward/length"] > 0
     audit(out)

@@ -29,7 +29,9 @@ def test_one_gpu_is_shared_without_being_overdrawn(gib):
 
 def test_with_more_gpus_each_part_has_its_own():
     placement = placed(LARGE, 8, ranks=4, stage_gpus=1)
-    assert (placement.generators, placement.generator_gpus, placement.learner_gpus) == (3, 1, 1)
+    assert placement.generators == 3
+    assert placement.generator_gpus == 1
+    assert placement.learner_gpus == 1
 
 
 def test_a_large_model_fits_one_gpu_with_lora_and_recomputes_only_if_it_must():
@@ -39,11 +41,9 @@ def test_a_large_model_fits_one_gpu_with_lora_and_recomputes_only_if_it_must():
             generator, Learner("m", lora=Lora()), 0, shape, Hardware(16, 1, 79 * GIB), longest
         ).recompute
 
-    assert [recomputes(SMALL, 1024), recomputes(LARGE, 1024), recomputes(LARGE, 16384)] == [
-        False,
-        False,
-        True,
-    ]
+    assert recomputes(SMALL, 1024) is False
+    assert recomputes(LARGE, 1024) is False
+    assert recomputes(LARGE, 16384) is True
 
 
 def test_what_cannot_fit_is_refused_with_the_sums():

@@ -54,7 +54,8 @@ async def test_any_other_death_restarts_the_run_from_its_checkpoint(simulated_cl
     first = run.metrics[0]
     run.actor_set.actors[name].die()
     await task
-    assert (run.outcomes, run.metrics[0]) == ({"trained": 40}, first)
+    assert run.outcomes == {"trained": 40}
+    assert run.metrics[0] == first
     assert [warning.startswith(f"{name} died") for warning in run.warnings] == [True]
 
 

@@ -120,7 +120,8 @@ async def test_a_damaged_checkpoint_falls_back_aloud(tmp_path, damage):
     damage(tmp_path / "checkpoints/step-000004")
     run = await Run(uneven(2), tmp_path, steps=6)
     assert "step-000004 is damaged" in run.warnings[0]
-    assert (len(run.metrics), saved(tmp_path)) == (6, [4, 6])
+    assert len(run.metrics) == 6
+    assert saved(tmp_path) == [4, 6]
 
     for path in tmp_path.glob("checkpoints/step-*"):
         damage(path)
@@ -166,7 +167,9 @@ async def test_a_full_disk_at_any_stage_of_a_save_leaves_a_usable_checkpoint(tmp
             await Run(graph(), out, steps=4)
         assert checkpoints.Checkpoints(out / "checkpoints").latest(pytest.fail).version in (2, 4)
         run = await Run(graph(), out, steps=6)
-        assert (run.rows("trained"), saved(out), run.warnings) == (list(range(12)), [6], [])
+        assert run.rows("trained") == list(range(12))
+        assert saved(out) == [6]
+        assert run.warnings == []
 
 
 async def test_generation_goes_on_during_a_save(tmp_path):
