@@ -20,44 +20,44 @@ QWEN = ModelShape(
 )
 
 
-class Card:
+class FakeGpu:
     """A GPU with room for one. It notes every time that both were on it, or one worked without it."""
 
     def __init__(self):
-        card = self
+        gpu = self
         self.holder, self.faults, self.turns = None, [], 0
 
         class Engine(ScriptedEngine):
             def __init__(self, settings):
                 super().__init__(settings, seconds=lambda prompt: 0.002, load_seconds=0.005)
-                card.move(card.holder if isinstance(card.holder, Engine) else None, self)
+                gpu.move(gpu.holder if isinstance(gpu.holder, Engine) else None, self)
 
             async def sample(self, request):
                 sample = await super().sample(request)
-                card.move(self, self)
+                gpu.move(self, self)
                 return sample
 
             async def sleep(self):
-                card.move(self, None)
+                gpu.move(self, None)
 
             async def wake(self):
-                card.move(self if card.holder is self else None, self)
+                gpu.move(self if gpu.holder is self else None, self)
 
         class Trainer(ScriptedTrainer):
             def __init__(self, settings):
                 super().__init__(settings, seconds=0.15)
-                card.holder = self
+                gpu.holder = self
 
             def optim_step(self, *_):
-                card.move(self, self)
-                card.turns += 1
+                gpu.move(self, self)
+                gpu.turns += 1
                 return 0.0
 
             def offload(self):
-                card.move(self, None)
+                gpu.move(self, None)
 
             def restore(self):
-                card.move(None, self)
+                gpu.move(None, self)
 
         self.pipeline = partial(
             pipeline,
@@ -72,28 +72,28 @@ class Card:
         self.holder = new
 
 
-async def test_only_one_holds_the_card_and_sleep_counts_toward_no_timeout(tmp_path):
+async def test_only_one_holds_the_gpu_and_sleep_counts_toward_no_timeout(tmp_path):
     """A step takes longer than an episode may."""
-    card = Card()
+    gpu = FakeGpu()
     run = await Run(
-        card.pipeline(max_staleness=4, evaluations=[Evaluation(rows(3), every=2)]), tmp_path, steps=4
+        gpu.pipeline(max_staleness=4, evaluations=[Evaluation(rows(3), every=2)]), tmp_path, steps=4
     )
-    assert card.faults == []
-    assert card.turns == 4
+    assert gpu.faults == []
+    assert gpu.turns == 4
     assert run.outcomes == {"trained": 8}
     assert {(line["lag_max"], line["episodes_lost"]) for line in run.metrics} == {(0, 0)}
     assert [(line["version"], line["rows"]) for line in read(tmp_path, "evals")] == [(0, 3), (2, 3), (4, 3)]
 
 
 async def test_an_engine_that_dies_asleep_is_replaced_after_the_step(tmp_path):
-    card = Card()
-    run = Run(card.pipeline(), tmp_path, steps=4, max_restarts=1)
+    gpu = FakeGpu()
+    run = Run(gpu.pipeline(), tmp_path, steps=4, max_restarts=1)
     task = await run.reach(1)
-    while not isinstance(card.holder, ScriptedTrainer) or card.turns < 1 or run.actor_set.leader._version < 2:  # noqa: ASYNC110
+    while not isinstance(gpu.holder, ScriptedTrainer) or gpu.turns < 1 or run.actor_set.leader._version < 2:  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     run.actor_set.actors["generator"].die()
     await task
-    assert card.faults == []
+    assert gpu.faults == []
     assert run.outcomes == {"trained": 8}
     assert len(run.warnings) == 1
 
@@ -102,9 +102,9 @@ async def test_a_run_that_ran_ahead_resumes_in_turns(tmp_path):
     await Run(
         pipeline(40, max_staleness=4, step_seconds=0.02, learner={"checkpoint_every": 1}), tmp_path, steps=2
     )
-    card = Card()
-    run = await Run(card.pipeline(max_staleness=4), tmp_path, steps=6)
-    assert card.faults == []
+    gpu = FakeGpu()
+    run = await Run(gpu.pipeline(max_staleness=4), tmp_path, steps=6)
+    assert gpu.faults == []
     assert run.outcomes == {"trained": 12}
 
 
@@ -132,7 +132,7 @@ async def test_turns_change_no_weight_even_through_a_crash(tiny, tmp_path, learn
     torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
 
 
-def test_turns_are_chosen_from_the_sums_and_can_be_forced():
+def test_turns_are_chosen_from_the_memory_estimates_and_can_be_forced():
     def placed(gib, replicas=None, **learner):
         generator = Generator("m", SingleTurn(), replicas, "transformers")
         return place(generator, Learner("m", **learner), 0, QWEN, Hardware(16, 1, gib * GIB), 1024)

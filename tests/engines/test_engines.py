@@ -25,7 +25,7 @@ PROMPT = tuple(range(10, 20))
 VLLM, SLOW = pytest.mark.vllm, pytest.mark.slow
 
 
-class Bench:
+class EngineHarness:
     """An engine, and the plain model whose weights it holds."""
 
     def __init__(self, kind, folder, spools, variant=""):
@@ -94,13 +94,13 @@ class Bench:
 
 @asynccontextmanager
 async def running(kind, folder, spools, variant=""):
-    bench = Bench(kind, folder, spools, variant)
-    bench.loop = asyncio.create_task(bench.engine.run())
+    harness = EngineHarness(kind, folder, spools, variant)
+    harness.loop = asyncio.create_task(harness.engine.run())
     try:
-        yield bench
+        yield harness
     finally:
-        bench.loop.cancel()
-        bench.engine.close()
+        harness.loop.cancel()
+        harness.engine.close()
 
 
 @pytest_asyncio.fixture(
@@ -121,188 +121,192 @@ async def running(kind, folder, spools, variant=""):
     ],
     ids="-".join,
 )
-async def bench(request, tiny, tmp_path_factory):
+async def harness(request, tiny, tmp_path_factory):
     kind, architecture, *variant = request.param
     torch.manual_seed(0)
-    async with running(kind, tiny(architecture), tmp_path_factory.mktemp("spools"), *variant) as bench:
-        yield bench
+    async with running(kind, tiny(architecture), tmp_path_factory.mktemp("spools"), *variant) as harness:
+        yield harness
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.5])
-async def test_logprobs_are_those_of_the_tempered_model_after_large_updates(bench, temperature):
+async def test_logprobs_are_those_of_the_tempered_model_after_large_updates(harness, temperature):
     """The model's generation config asks for a penalty and top_k, which would break this."""
-    await bench.update()
+    await harness.update()
     prompts = [PROMPT, PROMPT, (7,), tuple(range(30, 90))]
     samples = await asyncio.gather(
-        *(bench.sample(p, n, temperature=temperature) for n, p in enumerate(prompts))
+        *(harness.sample(p, n, temperature=temperature) for n, p in enumerate(prompts))
     )
     for prompt, sample in zip(prompts, samples, strict=True):
-        assert bench.gaps(sample, prompt, temperature).max() < bench.tolerance / min(temperature, 1)
-        assert sample.versions == ((bench.engine.version, len(sample.tokens)),)
+        assert harness.gaps(sample, prompt, temperature).max() < harness.tolerance / min(temperature, 1)
+        assert sample.versions == ((harness.engine.version, len(sample.tokens)),)
 
 
-async def test_it_drains_before_it_sleeps_and_wakes_with_its_weights(bench):
-    await bench.update()
-    early = asyncio.create_task(bench.sample())
+async def test_it_drains_before_it_sleeps_and_wakes_with_its_weights(harness):
+    await harness.update()
+    early = asyncio.create_task(harness.sample())
     await asyncio.sleep(0)
-    await bench.engine.sleep()
+    await harness.engine.sleep()
     assert early.done()
-    late = asyncio.create_task(bench.sample())
+    late = asyncio.create_task(harness.sample())
     assert not (await asyncio.wait([late], timeout=0.1))[0]
-    await bench.engine.wake()
-    assert max(bench.gaps(sample).max() for sample in (await early, await late)) < bench.tolerance
+    await harness.engine.wake()
+    assert max(harness.gaps(sample).max() for sample in (await early, await late)) < harness.tolerance
 
 
 @pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=[VLLM, SLOW])])
 async def test_an_adapter_starts_as_the_base_and_old_ones_are_freed(tiny, tmp_path, kind):
-    async with running(kind, tiny(), tmp_path, "lora") as bench:
-        assert bench.gaps(await bench.sample(), model=load(tiny())).max() < bench.tolerance
+    async with running(kind, tiny(), tmp_path, "lora") as harness:
+        assert harness.gaps(await harness.sample(), model=load(tiny())).max() < harness.tolerance
         for _ in range(5):
-            await bench.update()
-        assert bench.gaps(await bench.sample(), model=load(tiny())).max() > 2 * bench.tolerance
+            await harness.update()
+        assert harness.gaps(await harness.sample(), model=load(tiny())).max() > 2 * harness.tolerance
         if kind == "vllm":
-            assert list(await bench.engine._llm.list_loras()) == [1]
+            assert list(await harness.engine._llm.list_loras()) == [1]
 
 
-async def test_tokens_are_drawn_from_the_distribution_that_is_reported(bench):
+async def test_tokens_are_drawn_from_the_distribution_that_is_reported(harness):
     samples = await asyncio.gather(
-        *(bench.sample(seed=n, max_new_tokens=1, temperature=0.5) for n in range(400))
+        *(harness.sample(seed=n, max_new_tokens=1, temperature=0.5) for n in range(400))
     )
-    logits = bench.model(torch.tensor([PROMPT])).logits[0, -1] / 0.5
+    logits = harness.model(torch.tensor([PROMPT])).logits[0, -1] / 0.5
     entropy = torch.distributions.Categorical(logits=logits).entropy().item()
     assert -np.mean([sample.logprobs[0] for sample in samples]) == pytest.approx(entropy, abs=0.35)
 
 
-async def test_a_seed_repeats_and_narrow_sampling_is_greedy(bench):
-    first, again, other = [(await bench.sample(seed=seed)).tokens for seed in (5, 5, 6)]
+async def test_a_seed_repeats_and_narrow_sampling_is_greedy(harness):
+    first, again, other = [(await harness.sample(seed=seed)).tokens for seed in (5, 5, 6)]
     assert first == again != other
-    greedy = await bench.sample(temperature=0)
-    assert greedy.tokens == (await bench.sample(top_k=1)).tokens == (await bench.sample(top_p=1e-6)).tokens
+    greedy = await harness.sample(temperature=0)
+    assert (
+        greedy.tokens == (await harness.sample(top_k=1)).tokens == (await harness.sample(top_p=1e-6)).tokens
+    )
 
 
-async def test_every_end_token_ends_a_sample_and_keeps_its_logprob(bench):
+async def test_every_end_token_ends_a_sample_and_keeps_its_logprob(harness):
     ended = await asyncio.gather(
-        *(bench.sample(seed=n, max_new_tokens=100, temperature=2) for n in range(48))
+        *(harness.sample(seed=n, max_new_tokens=100, temperature=2) for n in range(48))
     )
     assert {sample.tokens[-1] for sample in ended if sample.finish == "stop"} == {EOS, OTHER_EOS}
     for sample in ended:
         assert not {EOS, OTHER_EOS} & set(sample.tokens[:-1])
         assert sample.finish == "stop" or len(sample.tokens) == 100
-        assert bench.gaps(sample, temperature=2).max() < bench.tolerance
+        assert harness.gaps(sample, temperature=2).max() < harness.tolerance
 
     length, seed = min((len(s.tokens), n) for n, s in enumerate(ended) if s.finish == "stop")
-    assert (await bench.sample(seed=seed, max_new_tokens=length, temperature=2)).finish == "stop"
+    assert (await harness.sample(seed=seed, max_new_tokens=length, temperature=2)).finish == "stop"
 
 
-async def test_a_stop_string_ends_a_sample_with_its_token(bench):
-    free = await bench.sample(max_new_tokens=60, temperature=2)
-    texts = [bench.engine.chat.decode([token]) for token in free.tokens]
+async def test_a_stop_string_ends_a_sample_with_its_token(harness):
+    free = await harness.sample(max_new_tokens=60, temperature=2)
+    texts = [harness.engine.chat.decode([token]) for token in free.tokens]
     place, letter = next((n, text) for n, text in enumerate(texts) if text.isascii() and text.isalnum())
-    stopped = await bench.sample(max_new_tokens=60, temperature=2, stop=(letter[0],))
+    stopped = await harness.sample(max_new_tokens=60, temperature=2, stop=(letter[0],))
     assert stopped.tokens == free.tokens[: place + 1]
     assert stopped.finish == "stop"
 
 
-async def test_every_tensor_reaches_the_engine(bench):
+async def test_every_tensor_reaches_the_engine(harness):
     tokens = list(range(10, 40))
-    await bench.update()
-    for name in bench.changing():
-        before = await bench.engine.score(tokens)
-        await bench.update(only=name)
-        after = await bench.engine.score(tokens)
+    await harness.update()
+    for name in harness.changing():
+        before = await harness.engine.score(tokens)
+        await harness.update(only=name)
+        after = await harness.engine.score(tokens)
         assert np.abs(after - before).max() > 1e-3, name
         np.testing.assert_allclose(
-            after, plain_logprobs(bench.model, tokens), atol=bench.tolerance, err_msg=name
+            after, plain_logprobs(harness.model, tokens), atol=harness.tolerance, err_msg=name
         )
 
 
-async def test_weights_that_do_not_fit_change_nothing(bench):
-    version, weights = bench.engine.version, bench.weights()
-    name = next(name for name in bench.changing() if "k_proj" in name)
+async def test_weights_that_do_not_fit_change_nothing(harness):
+    version, weights = harness.engine.version, harness.weights()
+    name = next(name for name in harness.changing() if "k_proj" in name)
     omitted = [
         {key: shape for key, shape in bucket.items() if key != name} for bucket in weights.layout.buckets
     ]
     for buckets, fault in [(omitted, f"missing: {name}"), ([*omitted, {"k_porj": (1,)}], "unknown: k_porj")]:
         with pytest.raises(ValueError, match=fault):
-            await bench.engine.load_weights(replace(weights, layout=Layout("float32", tuple(buckets))))
+            await harness.engine.load_weights(replace(weights, layout=Layout("float32", tuple(buckets))))
     with pytest.raises(ValueError, match="not newer"):
-        await bench.engine.load_weights(replace(weights, version=version))
-    assert bench.engine.version == version
-    assert bench.gaps(await bench.sample()).max() < bench.tolerance
+        await harness.engine.load_weights(replace(weights, version=version))
+    assert harness.engine.version == version
+    assert harness.gaps(await harness.sample()).max() < harness.tolerance
 
 
-async def test_an_update_in_flight_keeps_requests_and_never_overstates_a_version(bench):
+async def test_an_update_in_flight_keeps_requests_and_never_overstates_a_version(harness):
     """The KV cache stays right, as only the model's end changes, so a logprob shows its true version."""
-    old_model, old = copy.deepcopy(bench.model), bench.engine.version
-    bench.shake(list(bench.changing())[-1] if bench.lora else "model.norm.weight")
-    weights = bench.weights()
-    _, tasks = await bench.under_way()
-    await bench.engine.load_weights(weights)
+    old_model, old = copy.deepcopy(harness.model), harness.engine.version
+    harness.shake(list(harness.changing())[-1] if harness.lora else "model.norm.weight")
+    weights = harness.weights()
+    _, tasks = await harness.under_way()
+    await harness.engine.load_weights(weights)
     samples = await asyncio.gather(*tasks)
 
     assert any(len(sample.versions) == 2 for sample in samples)
     for sample in samples:
         labels = np.repeat(*zip(*sample.versions, strict=True))
-        is_new, is_old = (bench.gaps(sample, model=m) < bench.tolerance for m in (bench.model, old_model))
+        is_new, is_old = (
+            harness.gaps(sample, model=m) < harness.tolerance for m in (harness.model, old_model)
+        )
         assert len(labels) == len(sample.tokens) <= 300
         assert (is_new | is_old).all()
         assert is_new[labels == weights.version].all()
         assert labels[0] == old
-        if bench.kind == "transformers":
+        if harness.kind == "transformers":
             assert is_old[labels == old].all()
 
 
-async def test_a_new_request_never_uses_a_prefix_of_older_weights(bench):
+async def test_a_new_request_never_uses_a_prefix_of_older_weights(harness):
     prompt = tuple(range(20, 200))  # longer than a cache block
-    _, tasks = await bench.under_way(prompt)
-    await bench.update()
-    assert bench.gaps(await bench.sample(prompt), prompt).max() < bench.tolerance
+    _, tasks = await harness.under_way(prompt)
+    await harness.update()
+    assert harness.gaps(await harness.sample(prompt), prompt).max() < harness.tolerance
     for task in tasks:
         task.cancel()
     await asyncio.wait(tasks)
 
 
-async def test_cancelling_aborts_a_request_and_leaves_the_others_whole(bench):
-    requests, tasks = await bench.under_way()
+async def test_cancelling_aborts_a_request_and_leaves_the_others_whole(harness):
+    requests, tasks = await harness.under_way()
     for task in tasks[::2]:
         task.cancel()
     for sample in await asyncio.gather(*tasks[1::2]):
-        assert bench.gaps(sample).max() < bench.tolerance
+        assert harness.gaps(sample).max() < harness.tolerance
     assert all(request.progress < 300 for request in requests[::2])
 
 
-async def test_requests_race_with_updates_and_each_sees_whole_versions(bench):
-    history, tasks = {bench.engine.version: copy.deepcopy(bench.model)}, []
+async def test_requests_race_with_updates_and_each_sees_whole_versions(harness):
+    history, tasks = {harness.engine.version: copy.deepcopy(harness.model)}, []
 
     async def submit():
         for seed in range(400):
-            tasks.append(asyncio.create_task(bench.sample(seed=seed, max_new_tokens=1)))
+            tasks.append(asyncio.create_task(harness.sample(seed=seed, max_new_tokens=1)))
             await asyncio.sleep(0.001)
 
     submitting = asyncio.create_task(submit())
     for _ in range(15):
         pair = []
         for _ in range(2):
-            bench.shake()
-            pair.append(weights := bench.weights())
-            history[weights.version] = copy.deepcopy(bench.model)
-        await asyncio.gather(*map(bench.engine.load_weights, pair))
+            harness.shake()
+            pair.append(weights := harness.weights())
+            history[weights.version] = copy.deepcopy(harness.model)
+        await asyncio.gather(*map(harness.engine.load_weights, pair))
     await submitting
 
-    assert bench.engine.version == max(history)
+    assert harness.engine.version == max(history)
     logprobs = {v: model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(0) for v, model in history.items()}
     for sample in await asyncio.gather(*tasks):
         [(named, _)], [token], [logprob] = sample.versions, sample.tokens, sample.logprobs
-        assert any(abs(logprobs[v][token] - logprob) < bench.tolerance for v in history if v >= named)
+        assert any(abs(logprobs[v][token] - logprob) < harness.tolerance for v in history if v >= named)
 
 
 @pytest.mark.parametrize("kind", ["transformers", pytest.param("vllm", marks=[VLLM, SLOW])])
 async def test_an_update_that_fails_half_way_breaks_the_engine(tiny, tmp_path, kind):
-    async with running(kind, tiny(), tmp_path) as bench:
-        weights = bench.weights()
+    async with running(kind, tiny(), tmp_path) as harness:
+        weights = harness.weights()
         (tmp_path / "1").write_bytes((tmp_path / "1").read_bytes()[:-4])
         with pytest.raises(Exception, match="incomplete"):
-            await bench.engine.load_weights(weights)
-        assert bench.engine.version == 0
+            await harness.engine.load_weights(weights)
+        assert harness.engine.version == 0
         with pytest.raises(RuntimeError, match="half way"):
-            await bench.loop
+            await harness.loop

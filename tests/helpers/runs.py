@@ -42,7 +42,7 @@ def nodes(
 ):
     """A pipeline that holds the four nodes, with every edge but those that groups take."""
     graph = Pipeline()
-    sampler = {"engine": "transformers" if model else ScriptedEngine} | (generator or {})
+    sampling = {"engine": "transformers" if model else ScriptedEngine} | (generator or {})
     trainer = ({} if model else {"trainer": partial(ScriptedTrainer, seconds=step_seconds)}) | (learner or {})
     small = {
         "groups_per_step": 2,
@@ -50,7 +50,7 @@ def nodes(
         "max_staleness": 1,
         "sampling": Sampling(max_new_tokens=8),
     }
-    source = graph.add(Generator(model or "scripted", env or SingleTurn(varied), **sampler))
+    source = graph.add(Generator(model or "scripted", env or SingleTurn(varied), **sampling))
     sink = graph.add(
         Buffer(rows(data) if isinstance(data, int) else data, **small | {"shuffle": False} | buffer)
     )

@@ -179,7 +179,7 @@ def test_lora_is_not_suggested_to_a_run_that_has_it(lora, advice):
     assert advice in Bottleneck([line(2, 1)], settings=settings).diagnosis.sentence
 
 
-def test_the_verdict_forgets_the_first_step_and_follows_a_change():
+def test_the_diagnosis_forgets_the_first_step_and_follows_a_change():
     found = Bottleneck([{"step": 1}])
     assert found.diagnosis is None
     assert found.busy == {}

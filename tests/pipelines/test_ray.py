@@ -167,7 +167,7 @@ def test_what_actors_print_goes_to_the_folder_and_an_error_shows_the_last_of_it(
     assert "root cause" not in printed
 
 
-async def test_parked_puts_do_not_shut_out_other_calls():
+async def test_blocked_puts_do_not_shut_out_other_calls():
     class Inspected(StageActor):
         async def take(self):
             return await self._inbox.take(2)

@@ -8,7 +8,7 @@ from tests.helpers.tiny_models import BOS, EOS, TEMPLATE, make_tokenizer
 ID = make_tokenizer().convert_tokens_to_ids
 
 
-class Canned:
+class CannedEngine:
     """An engine that says what it is told to, each turn at the next version."""
 
     context_length, vocab_size = 64, 320
@@ -25,7 +25,7 @@ class Canned:
 
 
 async def test_version_boundaries_are_placed_in_the_text_across_turns_and_inside_a_character():
-    class Updated(Canned):
+    class Updated(CannedEngine):
         async def sample(self, request):
             tokens, spans = self.turns.pop(0)
             return Sample(tokens, [-0.5] * len(tokens), spans, "stop")
@@ -53,7 +53,7 @@ def conversation(*contents):
 )
 async def test_sampled_tokens_are_never_encoded_again(pieces):
     said = [*ID(pieces), EOS]
-    engine = Canned(said, [EOS])
+    engine = CannedEngine(said, [EOS])
     reply = await engine.policy.chat("hi")
     assert list(engine.chat.encode(reply.text)) != said[:-1]
     await engine.policy.chat(conversation("hi", reply.text, "more"))
@@ -66,7 +66,7 @@ async def test_sampled_tokens_are_never_encoded_again(pieces):
 
 
 async def test_only_a_sampled_end_token_carries_loss():
-    engine = Canned(ID(["a"]), [EOS])
+    engine = CannedEngine(ID(["a"]), [EOS])
     await engine.policy.chat("hi")
     await engine.policy.chat(conversation("hi", "a", "more"))
     [sequence] = engine.policy.trajectory().sequences
@@ -78,7 +78,7 @@ async def test_only_a_sampled_end_token_carries_loss():
 @pytest.mark.parametrize("template", [TEMPLATE, None])
 @pytest.mark.parametrize("prompt", ["why?", conversation("why?")])
 async def test_a_prompt_has_one_bos_and_its_question(template, prompt):
-    engine = Canned([EOS], template=template)
+    engine = CannedEngine([EOS], template=template)
     await engine.policy.chat(prompt)
     tokens = engine.requests[0].prompt
     assert tokens[0] == BOS
@@ -88,7 +88,7 @@ async def test_a_prompt_has_one_bos_and_its_question(template, prompt):
 
 async def test_a_template_that_rewrites_history_starts_a_new_sequence():
     forgetful = TEMPLATE.replace("m.content", "m.content.split('#')[-1]") + "{{ mood }}"
-    engine = Canned([*ID(list("x#y")), EOS], [EOS], template=forgetful, mood="!")
+    engine = CannedEngine([*ID(list("x#y")), EOS], [EOS], template=forgetful, mood="!")
     reply = await engine.policy.chat("hi")
     await engine.policy.chat(conversation("hi", reply.text, "more"))
     sequences = engine.policy.trajectory().sequences
@@ -98,14 +98,14 @@ async def test_a_template_that_rewrites_history_starts_a_new_sequence():
 
 async def test_a_stop_string_may_end_inside_a_token():
     said = ID(["4", "<", "a", ">."])
-    engine = Canned(said)
+    engine = CannedEngine(said)
     reply = await engine.policy.chat("hi", stop=["<a>"])
     assert reply.text == "4<a>"
     assert reply.tokens == said
 
 
 async def test_the_context_bounds_the_prompt_and_the_reply():
-    engine = Canned([EOS])
+    engine = CannedEngine([EOS])
     await engine.policy.sample([310] * 60)
     assert engine.requests[0].sampling.max_new_tokens == 4
     for tokens, cause in [([5] * 64, "has 64 tokens"), ([], "has 0 tokens"), ([320], "outside the model's")]:
@@ -115,7 +115,7 @@ async def test_the_context_bounds_the_prompt_and_the_reply():
 
 async def test_a_conversation_goes_on_from_the_tokens_after_a_stop_string():
     said = ID(["4", "<", "a", ">."])
-    engine = Canned(said, [EOS])
+    engine = CannedEngine(said, [EOS])
     reply = await engine.policy.chat("hi", stop=["<a>"])
     await engine.policy.chat(conversation("hi", reply.text, "more"))
     [sequence] = engine.policy.trajectory().sequences
@@ -131,7 +131,7 @@ async def test_a_conversation_goes_on_from_the_tokens_after_a_stop_string():
     ids=["trimmed by the template", "outside the tokenizer", "another end token", "empty"],
 )
 async def test_a_later_turn_keeps_what_was_sampled_and_adds_no_bos(said):
-    engine = Canned(said, [EOS], template=TEMPLATE.replace("m.content", "m.content | trim"))
+    engine = CannedEngine(said, [EOS], template=TEMPLATE.replace("m.content", "m.content | trim"))
     reply = await engine.policy.chat("hi")
     await engine.policy.chat(conversation("hi", reply.text, "more"))
     [sequence] = engine.policy.trajectory().sequences
@@ -147,7 +147,10 @@ async def test_a_template_that_knows_tools_is_given_them():
         "{% for c in m.tool_calls %}({{ c.function.name }}){% endfor %}{{ eos_token }}{% endfor %}[a]"
     )
     said = [*make_tokenizer().encode('{"name":"f"}', add_special_tokens=False), EOS]
-    engine, tools = Canned(said, [EOS], template=template), [{"type": "function", "function": {"name": "f"}}]
+    engine, tools = (
+        CannedEngine(said, [EOS], template=template),
+        [{"type": "function", "function": {"name": "f"}}],
+    )
     reply = await engine.policy.chat("hi", tools=tools)
     await engine.policy.chat(
         [*conversation("hi"), reply.message, {"role": "tool", "content": "7"}], tools=tools

@@ -131,7 +131,7 @@ def test_taking_turns_keeps_a_gradient_that_waits_and_never_has_both_awake(tiny,
     st.lists(st.tuples(st.sampled_from(["sampling", "training"]), st.integers(0, 5)), max_size=20),
     st.integers(0, 8),
 )
-def test_turns_never_overlap_and_all_work_gets_one_though_one_job_is_cancelled(jobs, moment):
+def test_the_gpu_lock_has_one_holder_and_all_work_gets_it_though_one_job_is_cancelled(jobs, moment):
     busy, holder, ended = [], ["sampling"], []
 
     async def hand_to(side):
@@ -142,8 +142,8 @@ def test_turns_never_overlap_and_all_work_gets_one_though_one_job_is_cancelled(j
             await asyncio.sleep(0)
         holder[0] = side
 
-    async def work(turns, side, length):
-        async with turns.of(side):
+    async def work(lock, side, length):
+        async with lock.of(side):
             busy.append(side)
             for _ in range(length):
                 await asyncio.sleep(0)
@@ -151,14 +151,14 @@ def test_turns_never_overlap_and_all_work_gets_one_though_one_job_is_cancelled(j
             assert set(busy) == {side}
             ended.append(busy.pop())
 
-    async def hold(turns):
-        async with turns.of("training"):
+    async def hold(lock):
+        async with lock.of("training"):
             await asyncio.Future()
 
     async def main():
-        turns = GpuLock(hand_to)
-        cancelled = asyncio.create_task(hold(turns))
-        working = asyncio.gather(*(work(turns, *job) for job in jobs))
+        lock = GpuLock(hand_to)
+        cancelled = asyncio.create_task(hold(lock))
+        working = asyncio.gather(*(work(lock, *job) for job in jobs))
         for _ in range(moment):
             await asyncio.sleep(0)
         cancelled.cancel()

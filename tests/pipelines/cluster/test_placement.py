@@ -15,8 +15,8 @@ LARGE = ModelShape(
 
 
 def placed(shape, gpus, gib=79, ranks=1, stage_gpus=0, **generator):
-    sampler = Generator("m", SingleTurn(), engine="transformers", **generator)
-    return place(sampler, Learner("m", ranks=ranks), stage_gpus, shape, Hardware(16, gpus, gib * GIB))
+    spec = Generator("m", SingleTurn(), engine="transformers", **generator)
+    return place(spec, Learner("m", ranks=ranks), stage_gpus, shape, Hardware(16, gpus, gib * GIB))
 
 
 @pytest.mark.parametrize("gib", [23, 40, 79])
@@ -46,7 +46,7 @@ def test_a_large_model_fits_one_gpu_with_lora_and_recomputes_only_if_it_must():
     assert recomputes(LARGE, 16384) is True
 
 
-def test_what_cannot_fit_is_refused_with_the_sums():
+def test_what_cannot_fit_is_refused_with_the_memory_estimates():
     with pytest.raises(ConfigError, match=r"learner needs about \d+\.\d GiB and 1 engine .* has 79.0 GiB"):
         placed(LARGE, 1)
     with pytest.raises(ConfigError, match=r"ranks +2\n +3 engines x 1 +3\n +needed +5\n +available +4"):

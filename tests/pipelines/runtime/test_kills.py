@@ -52,7 +52,7 @@ def test_a_dead_actor_ends_the_run_with_its_name(tmp_path, title, name):
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_signal_saves_settles_every_row_and_leaves_no_process(tmp_path, number):
     with start_run(tmp_path) as run:
-        family = psutil.Process(run.pid).children(recursive=True)
+        descendants = psutil.Process(run.pid).children(recursive=True)
         with pytest.raises(ConfigError, match="another run is writing"):
             pipeline(9999).run(out=tmp_path)
         os.killpg(run.pid, number) if number == signal.SIGINT else run.send_signal(
@@ -60,7 +60,7 @@ def test_a_signal_saves_settles_every_row_and_leaves_no_process(tmp_path, number
         )  # as a terminal does
         run.communicate()
     assert run.returncode in (-number, 128 + number)
-    assert survivors(family) == []
+    assert survivors(descendants) == []
     audit(tmp_path)
     assert any(line["outcome"] == "unused" for line in read(tmp_path, "groups"))
     steps = len(read(tmp_path, "metrics"))
@@ -74,12 +74,12 @@ def test_a_signal_saves_settles_every_row_and_leaves_no_process(tmp_path, number
 @pytest.mark.slow
 def test_a_second_ctrl_c_ends_the_run_at_once(tmp_path):
     with start_run(tmp_path, step_seconds=5, until="step 1") as run:
-        family = psutil.Process(run.pid).children(recursive=True)
+        descendants = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(signal.SIGINT)
         next(line for line in run.stdout if "saving and stopping" in line)
         run.send_signal(signal.SIGINT)
         assert run.wait() == 130
-    assert survivors(family) == []
+    assert survivors(descendants) == []
     assert not list(tmp_path.glob("checkpoints/step-*"))
 
 
@@ -92,8 +92,8 @@ def start_run(out, step_seconds=0.2, until="step 3"):
     return run
 
 
-def survivors(family):
-    return [p for p in psutil.wait_procs(family, timeout=15)[1] if p.status() != psutil.STATUS_ZOMBIE]
+def survivors(descendants):
+    return [p for p in psutil.wait_procs(descendants, timeout=15)[1] if p.status() != psutil.STATUS_ZOMBIE]
 
 
 @pytest.mark.slow
@@ -119,10 +119,10 @@ pipeline(99, env=env, learner=learner).run(out={str(tmp_path / "run")!r})
         while not (tmp_path / "now").exists():
             assert run.poll() is None
             time.sleep(0.05)
-        family = psutil.Process(run.pid).children(recursive=True)
+        descendants = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(number)
     assert run.returncode in (-number, 128 + number)
-    assert survivors(family) == []
+    assert survivors(descendants) == []
     pipeline(99).run(out=tmp_path / "run", quiet=True)  # on the Ray that this process had all along
     assert sorted(line["row"] for line in read(tmp_path / "run", "groups")) == list(range(99))
 
