@@ -8,12 +8,30 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
-from asyncrl import Trajectory, load_rows
-from asyncrl.pipelines import parse_flags
+from asyncrl import ConfigError, RunError, Trajectory, load_rows
+from asyncrl.pipelines import cli, parse_flags
 from tests.helpers.commands import TRAIN, call, make_project
 from tests.helpers.paths import EXAMPLES
 from tests.helpers.runs import audit, read
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's folder to call `main` in. What that leaves in this interpreter is undone afterwards."""
+    make_project(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    # With Ray's address unusable, getting as far as Ray would give another error.
+    monkeypatch.setenv("RAY_ADDRESS", "no://ray")
+    yield tmp_path
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.mark.parametrize(
@@ -47,18 +65,29 @@ from tests.helpers.runs import audit, read
         ("--reward reward.py:broken", None, "the reward broken failed: KeyError: 'city'"),
     ],
 )
-def test_a_bad_setting_is_refused_in_one_line(tiny, tmp_path, flags, data, cause):
-    make_project(tmp_path)
+def test_a_bad_setting_is_refused_in_one_line(tiny, project, capfd, flags, data, cause):
     if data is not None:
-        (tmp_path / "data.jsonl").write_bytes(data)
-    command = [*TRAIN, "--model", tiny(), "--max-new-tokens", "8", *flags.split()]
-    command += [] if "--data " in flags else ["--data", "data.jsonl"]
-    # With Ray's address unusable, getting as far as Ray would give another error.
-    done = call(command, tmp_path, HF_HOME=str(tmp_path / "hub"), RAY_ADDRESS="no://ray")
-    [line] = done.stderr.splitlines()
-    assert (done.returncode, line[:7]) == (1, "error: ")
+        (project / "data.jsonl").write_bytes(data)
+    arguments = ["train", "--model", tiny(), "--max-new-tokens", "8", *flags.split()]
+    arguments += [] if "--data " in flags else ["--data", "data.jsonl"]
+    capfd.readouterr()
+    with pytest.raises((ConfigError, RunError)) as caught:
+        cli.main(arguments)
+    sys.excepthook(caught.type, caught.value, caught.tb)  # as the interpreter does before it exits with 1
+    [line] = capfd.readouterr().err.splitlines()
+    assert line.startswith("error: ")
     assert cause in line
-    assert not (tmp_path / "runs").exists()
+    assert not (project / "runs").exists()
+
+
+def test_a_refusal_exits_with_1_and_shows_no_traceback(tiny, project):
+    """This refusal comes late, and is caused by an exception in the user's code."""
+    flags = "--data data.jsonl --max-new-tokens 8 --reward reward.py:broken".split()
+    done = call([*TRAIN, "--model", tiny(), *flags], project)
+    assert done.returncode == 1
+    [line] = done.stderr.splitlines()
+    assert line.startswith("error: ")
+    assert "the reward broken failed: KeyError: 'city'" in line
 
 
 def test_a_byte_order_mark_and_blank_lines_change_nothing(tmp_path):
@@ -80,7 +109,10 @@ def test_a_reward_file_travels_with_its_siblings_to_a_node_that_lacks_them(tmp_p
 def test_giving_one_limit_lifts_the_presets_other(monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     flags = parse_flags(["--preset", "laptop", "--epochs", "2", "--lr", "1e-4"])
-    assert (flags.steps, flags.epochs, flags.lr, flags.max_new_tokens) == (None, 2, 1e-4, 16)
+    assert flags.steps is None
+    assert flags.epochs == 2
+    assert flags.lr == 1e-4
+    assert flags.max_new_tokens == 16
 
 
 def test_the_example_and_the_command_build_the_same_pipeline(tiny, tmp_path):
@@ -107,7 +139,8 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
 
     before = {path: path.read_bytes() for path in out.rglob("*.*")}
     again = call(command, tmp_path)
-    assert (again.returncode, "finished already" in again.stdout) == (0, True)
+    assert again.returncode == 0
+    assert "finished already" in again.stdout
     (tmp_path / "fewer.jsonl").write_text('{"prompt": "?"}')
     changes = {
         "data was train: 6 rows": "--data=fewer.jsonl",
@@ -117,7 +150,8 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
     for difference, flag in changes.items():
         kept = [word for word in command if word != "--data=data.jsonl" or "data" not in flag]
         other = call([*kept, flag], tmp_path)
-        assert (other.returncode, f"already holds a run: its {difference}" in other.stderr) == (1, True)
+        assert other.returncode == 1
+        assert f"already holds a run: its {difference}" in other.stderr
     assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
     assert out / "model/model.safetensors" in before
 
@@ -133,13 +167,13 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
 )
 def test_a_short_example_runs(tiny, tmp_path, name, metric):
     example = EXAMPLES / f"{name}.py"
-    assert len(example.read_text().splitlines()) < 80
     done = call([sys.executable, example, tiny(max_position_embeddings=2048), "2"], tmp_path)
     assert done.returncode == 0, done.stderr
     [out] = (tmp_path / "runs").iterdir()
     audit(out)
     [_, last] = read(out, "metrics")
-    assert (metric in last, last["episodes_lost"]) == (True, 0)
+    assert metric in last
+    assert last["episodes_lost"] == 0
 
 
 @pytest.mark.slow

@@ -16,8 +16,8 @@ LARGE = ModelShape(
 
 
 def placed(shape, gpus, gib=79, ranks=1, stage_gpus=0, **generator):
-    sampler = Generator("m", SingleTurn(), engine="transformers", **generator)
-    return place(sampler, Learner("m", ranks=ranks), stage_gpus, shape, Hardware(16, gpus, gib * GIB))
+    spec = Generator("m", SingleTurn(), engine="transformers", **generator)
+    return place(spec, Learner("m", ranks=ranks), stage_gpus, shape, Hardware(16, gpus, gib * GIB))
 
 
 @pytest.mark.parametrize("gib", [23, 40, 79])
@@ -30,7 +30,9 @@ def test_one_gpu_is_shared_without_being_overdrawn(gib):
 
 def test_with_more_gpus_each_part_has_its_own():
     placement = placed(LARGE, 8, ranks=4, stage_gpus=1)
-    assert (placement.generators, placement.generator_gpus, placement.learner_gpus) == (3, 1, 1)
+    assert placement.generators == 3
+    assert placement.generator_gpus == 1
+    assert placement.learner_gpus == 1
 
 
 def test_a_large_model_fits_one_gpu_with_lora_and_recomputes_only_if_it_must():
@@ -40,14 +42,12 @@ def test_a_large_model_fits_one_gpu_with_lora_and_recomputes_only_if_it_must():
             generator, Learner("m", lora=Lora()), 0, shape, Hardware(16, 1, 79 * GIB), longest
         ).recompute
 
-    assert [recomputes(SMALL, 1024), recomputes(LARGE, 1024), recomputes(LARGE, 16384)] == [
-        False,
-        False,
-        True,
-    ]
+    assert recomputes(SMALL, 1024) is False
+    assert recomputes(LARGE, 1024) is False
+    assert recomputes(LARGE, 16384) is True
 
 
-def test_what_cannot_fit_is_refused_with_the_sums():
+def test_what_cannot_fit_is_refused_with_the_memory_estimates():
     with pytest.raises(ConfigError, match=r"learner needs about \d+\.\d GiB and 1 engine .* has 79.0 GiB"):
         placed(LARGE, 1)
     with pytest.raises(ConfigError, match=r"ranks +2\n +3 engines x 1 +3\n +needed +5\n +available +4"):
