@@ -19,6 +19,7 @@ from asyncrl.pipelines import Pipeline
 from asyncrl.pipelines.cluster import ray_cluster
 from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.placement import place
+from asyncrl.pipelines.runtime.actor_pool import ActorPool
 from asyncrl.pipelines.runtime.actor_set import ActorSet, Plan
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.storage.run_folder import RunFolder
@@ -106,7 +107,9 @@ def ceiling(work: Workload, seconds: float) -> dict[str, Any]:
         shape = read_shape(work.model, {})
         placement = place(graph.the(Generator), graph.the(Learner), 0, shape, ray_cluster.survey())
 
-        actor_set = ActorSet(Plan(graph, Job(None, 1, 0), placement, RunFolder(out)), _Host())
+        actor_set = ActorSet(
+            Plan(graph, Job(None, 1, 0), placement, RunFolder(out)), ActorPool(_Host(), 0, print)
+        )
         return asyncio.run(_each_alone(actor_set, work, rows, seconds))
 
 
@@ -114,7 +117,7 @@ async def _each_alone(
     actor_set: ActorSet, work: Workload, rows: list[dict[str, Any]], seconds: float
 ) -> dict[str, Any]:
     await asyncio.gather(*(actor.start(actor_set.peers(name)) for name, actor in actor_set.actors.items()))
-    generators: Any = list(actor_set.peers("buffer").generators.values())
+    generators: Any = list(actor_set.generators.values())
     common: Any = {"source": "", "epoch": 0, "group_size": work.group_size, "sampling": work.sampling}
     leases = [Lease(id=n, index=n, row=row, seed=n, **common) for n, row in enumerate(rows)]
     count = len(generators)

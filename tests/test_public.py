@@ -1,4 +1,4 @@
-"""The public surface. After a deliberate change: python -m tests.test_public > tests/public.txt"""
+"""The public surface. After a deliberate change: python -m tests.test_public"""
 
 import importlib
 import inspect
@@ -18,6 +18,7 @@ from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.testing.runner import History
 
 ROOT = Path(__file__).parents[1]
+RECORDED = ROOT / "tests/public.txt"
 MODULES = """asyncrl asyncrl.actors asyncrl.pipelines asyncrl.envs asyncrl.envs.arithmetic asyncrl.envs.gsm8k
 asyncrl.envs.maths asyncrl.losses asyncrl.advantages asyncrl.report asyncrl.testing""".split()
 RETURNED = (History, ToolCall)  # users read these, and never import them
@@ -44,7 +45,12 @@ def parameters(function):
     if isinstance(function, type) and issubclass(function, Struct):
         defaults = zip(function.__struct_fields__[::-1], function.__struct_defaults__[::-1], strict=False)
         made = {name: default.factory() for name, default in defaults if hasattr(default, "factory")}
-    for each in inspect.signature(function).parameters.values():
+    found = list(inspect.signature(function).parameters.values())
+    if function is Flags:  # generated, and keyword-only, so their order is no part of the surface
+        recorded = RECORDED.read_text().partition("class Flags\n")[2].partition("\ndef ")[0].splitlines()
+        places = {line.split()[0]: place for place, line in enumerate(recorded)}
+        found.sort(key=lambda each: places.get(each.name, len(places)))
+    for each in found:
         if each.name != "self":
             default = "" if each.default is each.empty else f" = {show(made.get(each.name, each.default))}"
             kind = "" if each.kind is each.POSITIONAL_OR_KEYWORD else f"  ({each.kind.description})"
@@ -116,7 +122,7 @@ def surface():
 
 
 def test_the_public_surface_is_as_recorded():
-    assert "\n".join(surface()).splitlines() == (ROOT / "tests/public.txt").read_text().splitlines()
+    assert "\n".join(surface()).splitlines() == RECORDED.read_text().splitlines()
 
 
 def test_the_docs_and_examples_import_only_what_is_public():
@@ -157,4 +163,4 @@ print(*sys.modules)
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    RECORDED.write_text("\n".join(surface()) + "\n")

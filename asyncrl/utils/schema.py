@@ -37,7 +37,7 @@ class Field(NamedTuple):
 @cache
 def declared(kind: type[Struct]) -> dict[str, Field]:
     """The struct's settings, by name, with its own before those that it inherits."""
-    hints, found = get_type_hints(kind, include_extras=True), {}
+    hints, found = get_type_hints(kind, include_extras=True), dict[str, Field]()
     for field in sorted(structs.fields(kind), key=lambda field: field.name not in kind.__annotations__):
         hint, setting, *_ = *get_args(hints[field.name]), None, None
         if isinstance(setting, Setting):

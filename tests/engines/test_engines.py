@@ -12,6 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from asyncrl import Lora, Sampling
+from asyncrl.actors import Generator
 from asyncrl.engines import EngineSettings, Request, build_engine
 from asyncrl.models import loading
 from asyncrl.models.lora import attach_lora, lora_tensors
@@ -36,15 +37,14 @@ class EngineHarness:
         self.lora = Lora(4, alpha=2) if variant == "lora" else None
         dtype = str(self.dtype).removeprefix("torch.")
         settings = EngineSettings(
-            model=folder,
+            spec=Generator(folder, engine=kind, options=options),
             dtype=dtype,
             gpu=gpu,
             cache_bytes=1 << 28,
-            options=options,
             lora=self.lora,
             sleeps=True,
         )
-        self.engine = build_engine(kind, settings)
+        self.engine = build_engine(settings)
         self.start = load(folder).requires_grad_(False)
         if self.lora:
             attach_lora(self.start, self.lora, torch.float32)

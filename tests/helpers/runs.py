@@ -129,7 +129,7 @@ class Run(Progress):
     async def reach(self, version):
         """Start the run, and give its task once the learner has come this far."""
         task = asyncio.create_task(self.finish())
-        while not task.done() and not (self.actor_set and self.actor_set.leader._version >= version):  # noqa: ASYNC110
+        while not task.done() and not (self.actor_set and self.actor_set.leader._state.version >= version):  # noqa: ASYNC110
             await asyncio.sleep(0.001)
         return task
 

@@ -4,14 +4,16 @@ import socket
 from contextlib import closing
 
 from asyncrl import Advantage
+from asyncrl.actors import Learner
 from asyncrl.advantages import group_relative
-from asyncrl.losses import ppo
+from asyncrl.losses import ppo, with_kl
 from asyncrl.training import Rendezvous, TrainerSettings
 from asyncrl.training.batching import prepare
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.packing import pack_for_ranks
 from tests.helpers.batches import make_group
 
+WITH_KL = with_kl(ppo(), 0.1)  # so that the trainer keeps a reference model
 BATCHES = {
     "uneven": [
         make_group([1, 2, 30, 60], [0, 1, 0.5, 0], temperature=0.7),
@@ -28,8 +30,10 @@ def new_rendezvous():
 
 
 def trainer_for(model, **settings):
-    settings = {"rendezvous": new_rendezvous(), "dtype": "float32"} | settings
-    return closing(FsdpTrainer(TrainerSettings(model=model, **settings)))
+    """`settings` are the Learner's, and those that placement would resolve."""
+    resolved = {name: settings.pop(name) for name in TrainerSettings.__struct_fields__ if name in settings}
+    spec = Learner(model, **{"dtype": "float32"} | settings)
+    return closing(FsdpTrainer(TrainerSettings(spec=spec, **{"rendezvous": new_rendezvous()} | resolved)))
 
 
 def packs_for(batch, budget=1000, rank=0, ranks=1):

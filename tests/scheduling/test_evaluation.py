@@ -44,10 +44,10 @@ async def test_training_goes_on_only_if_a_generator_is_free(tmp_path, generators
     async def hold(group):
         """Evaluation of version 3 lasts until training has gone as far as it can."""
         if group.lease.version == 3 and group.lease.index == 0:
-            while run.actor_set.leader._version < reached:  # noqa: ASYNC110
+            while run.actor_set.leader._state.version < reached:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             await asyncio.sleep(0.2)
-            seen.append(run.actor_set.leader._version)
+            seen.append(run.actor_set.leader._state.version)
         return by_version(group)
 
     seen, evaluations = [], [Evaluation(rows(3), every=3)]

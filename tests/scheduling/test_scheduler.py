@@ -150,7 +150,7 @@ async def test_a_slow_generator_skips_versions_and_its_snapshot_outlives_the_rea
 
         async def load_weights(self, weights):
             snapshots = run.actor_set.leader._snapshots
-            while self.slot and run.actor_set.leader._version < min(weights.version + 3, 20):  # noqa: ASYNC110
+            while self.slot and run.actor_set.leader._state.version < min(weights.version + 3, 20):  # noqa: ASYNC110
                 await asyncio.sleep(0.001)
             assert weights.version in snapshots
             kept.append(len(snapshots))
@@ -307,7 +307,7 @@ async def test_steps_that_are_asked_for_together_run_one_at_a_time(tmp_path):
             return 0.0
 
     run = Run(pipeline(4, learner={"trainer": partial(Recording, seconds=0.02)}), tmp_path)
-    actor_set, group = ActorSet(run.supervisor._plan, run), make_group([2, 3], [0, 1])
+    actor_set, group = ActorSet(run.supervisor._plan, run.supervisor._pool), make_group([2, 3], [0, 1])
     results = [GroupResult(group.lease, "finished").holding(group)]
     with run.folder.locked():
         await actor_set.leader.start(actor_set.peers("learner"))

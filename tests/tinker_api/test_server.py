@@ -1,6 +1,5 @@
 """Servers from their start to their end: restarts, keys, turns, and the command."""
 
-import asyncio
 import json
 import os
 import shutil
@@ -15,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl import ConfigError, Lora
-from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.pipelines.cli.serve import listen
 from asyncrl.tinker_api.call_order import CallOrder
@@ -125,47 +123,6 @@ def test_taking_turns_keeps_a_gradient_that_waits_and_never_has_both_awake(tiny,
                 trainer.optim_step(tinker.AdamParams(learning_rate=1e-2)).result()
             results.append(logprobs(trainer, TEXT))
     np.testing.assert_allclose(*results, atol=1e-4)
-
-
-@given(
-    st.lists(st.tuples(st.sampled_from(["sampling", "training"]), st.integers(0, 5)), max_size=20),
-    st.integers(0, 8),
-)
-def test_the_gpu_lock_has_one_holder_and_all_work_gets_it_though_one_job_is_cancelled(jobs, moment):
-    busy, holder, ended = [], ["sampling"], []
-
-    async def hand_to(side):
-        assert not busy
-        assert holder[0] not in (side, None)
-        holder[0] = None
-        for _ in range(3):
-            await asyncio.sleep(0)
-        holder[0] = side
-
-    async def work(lock, side, length):
-        async with lock.of(side):
-            busy.append(side)
-            for _ in range(length):
-                await asyncio.sleep(0)
-            assert holder == [side]
-            assert set(busy) == {side}
-            ended.append(busy.pop())
-
-    async def hold(lock):
-        async with lock.of("training"):
-            await asyncio.Future()
-
-    async def main():
-        lock = GpuLock(hand_to)
-        cancelled = asyncio.create_task(hold(lock))
-        working = asyncio.gather(*(work(lock, *job) for job in jobs))
-        for _ in range(moment):
-            await asyncio.sleep(0)
-        cancelled.cancel()
-        await working
-
-    asyncio.run(main())
-    assert len(ended) == len(jobs)
 
 
 @given(st.permutations(range(1, 9)), st.lists(st.integers(0, 7), min_size=8, max_size=8), st.integers(1, 9))

@@ -19,7 +19,7 @@ from asyncrl.training.packing import pack_for_ranks
 from asyncrl.weights.snapshot import unpack
 from tests.helpers.batches import make_group
 from tests.helpers.tiny_models import load, plain_logprobs
-from tests.helpers.trainers import BATCHES, new_rendezvous, packs_for, trainer_for
+from tests.helpers.trainers import BATCHES, WITH_KL, new_rendezvous, packs_for, trainer_for
 
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"]
 
@@ -92,7 +92,7 @@ def test_flash_attention_gives_the_plain_gradient(tiny, config):
 def test_compiling_changes_nothing_under_lora_with_recomputing(tiny):
     results = []
     for compiled in (False, True):
-        with trainer_for(tiny(), compile=compiled, lora=Lora(4), recompute=True) as trainer:
+        with trainer_for(tiny(), compile=compiled, lora=Lora(4), activation_checkpointing=True) as trainer:
             results.append(three_steps(trainer, 70))
     assert results[0] == pytest.approx(results[1], rel=1e-3)
 
@@ -179,10 +179,10 @@ def one_of_two_ranks(rank, ports, folders, out):
                 results["snapshot"] = {name: t.numpy() for name, t in snapshot_tensors(snapshot).items()}
             trainer.export(out)
     with trainer_for(
-        folders[0], rendezvous=next(places), rank=rank, ranks=2, threads=1, reference=True
+        folders[0], rendezvous=next(places), rank=rank, ranks=2, threads=1, loss=WITH_KL
     ) as trainer:
         results["losses"] = gradients_of_every_loss(trainer, 40, rank, 2)
-    settings = {"lora": Lora(4, merge=True), "recompute": True, "offload": True}
+    settings = {"lora": Lora(4, merge=True), "activation_checkpointing": True, "offload_optimizer": True}
     with trainer_for(
         folders[0], rendezvous=next(places), rank=rank, ranks=2, threads=1, **settings
     ) as trainer:
@@ -215,7 +215,7 @@ def test_the_gradient_does_not_depend_on_the_ranks(tiny, two_ranks, architecture
 
 
 def test_no_loss_depends_on_the_packing_or_the_ranks(tiny, two_ranks):
-    with trainer_for(tiny(), reference=True) as trainer:
+    with trainer_for(tiny(), loss=WITH_KL) as trainer:
         expected = gradients_of_every_loss(trainer, 1000)
     for name, gradient in two_ranks[0][0]["losses"].items():
         assert np.abs(gradient).max() > 1e-3
@@ -241,7 +241,9 @@ def test_lora_does_not_depend_on_ranks_recomputing_or_offloading(tiny, two_ranks
 def test_recomputing_and_offloading_change_nothing(tiny, architecture):
     results = []
     for frugal in (False, True):
-        with trainer_for(tiny(architecture), reference=True, recompute=frugal, offload=frugal) as trainer:
+        with trainer_for(
+            tiny(architecture), loss=WITH_KL, activation_checkpointing=frugal, offload_optimizer=frugal
+        ) as trainer:
             results.append(three_steps(trainer, 40))
     assert results[0] == pytest.approx(results[1], rel=1e-4)
 
@@ -331,7 +333,7 @@ def test_a_loss_is_given_what_it_needs(tiny):
         return -logprobs - batch.entropy, {"one": torch.ones_like(logprobs)}
 
     loss = Loss(spy, ("rewards", "start_logprobs", "reference_logprobs", "entropy"))
-    with trainer_for(tiny(), reference=True) as trainer:
+    with trainer_for(tiny(), loss=WITH_KL) as trainer:
         for _ in range(2):
             totals = trainer.forward_backward(packs_for("one pack"), loss)
             trainer.optim_step(1e-2, None)

@@ -8,7 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file
 
 from asyncrl import ConfigError, RunError, Trajectory, load_rows
 from asyncrl.pipelines import cli, parse_flags
@@ -154,6 +156,20 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
         assert f"already holds a run: its {difference}" in other.stderr
     assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
     assert out / "model/model.safetensors" in before
+
+
+def test_a_runs_config_repeats_it_from_another_directory(tiny, tmp_path):
+    flags = [*make_project(tmp_path), "--model", tiny(), "--max-staleness=0", "--steps=2", "--seed=3"]
+    flags += ["--lr=0.01", "--warmup-steps=0", "--weight-decay=0.1", "--checkpoint-every=0"]
+    assert call([*TRAIN, *flags], tmp_path).returncode == 0
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    done = call([*TRAIN, "--config", "../run/config.toml", "--out", "run"], elsewhere)
+    assert done.returncode == 0, done.stderr
+    first, second = tmp_path / "run", elsewhere / "run"
+    assert (second / "config.toml").read_text() == (first / "config.toml").read_text()
+    assert [line["lr"] for line in read(second, "metrics")] == [0.01, 0.01]
+    weights = (load_file(each / "model/model.safetensors") for each in (first, second))
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

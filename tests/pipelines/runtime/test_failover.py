@@ -84,9 +84,9 @@ async def test_the_others_train_on_while_a_replacement_starts(simulated_clock, t
         def __init__(self, settings):
             super().__init__(settings)
             if run.warnings:
-                versions.append(run.actor_set.leader._version)
+                versions.append(run.actor_set.leader._state.version)
                 spend_in_thread(10)
-                versions.append(run.actor_set.leader._version)
+                versions.append(run.actor_set.leader._state.version)
 
     run = Run(
         pipeline(40, generator={"engine": SlowToReturn, "replicas": 2}, step_seconds=1),

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -144,23 +145,28 @@ async def test_a_full_disk_at_any_stage_of_a_save_leaves_a_usable_checkpoint(tmp
         return pipeline(24, learner={"checkpoint_every": 2, "keep_checkpoints": 1})
 
     def fill_the_disk_at(stage, patch):
-        calls = iter(range(99))
-        for owner, name in [
-            (Path, "write_bytes"),
-            (Path, "rename"),
-            (checkpoints, "sync"),
-            (shutil, "rmtree"),
-        ]:
+        """Returns a list of the file operations, counted from the start of the save."""
+        calls = []
+        operations = [(Path, "write_bytes"), (Path, "rename"), (os, "fsync"), (shutil, "rmtree")]
+        for owner, name in [(checkpoints.Checkpoints, "begin"), *operations]:
 
-            def failing(*arguments, real=getattr(owner, name), **options):  # noqa: B008
-                if next(calls) == stage:
-                    raise OSError(errno.ENOSPC, "No space left on device")
+            def failing(*arguments, name=name, real=getattr(owner, name), **options):  # noqa: B008
+                if name == "begin" or calls:
+                    calls.append(name)
+                    if len(calls) == stage + 1:
+                        raise OSError(errno.ENOSPC, "No space left on device")
                 return real(*arguments, **options)
 
             patch.setattr(owner, name, failing)
+        return calls
 
     await Run(graph(), tmp_path / "start", steps=2)
-    for stage in range(14):
+    with monkeypatch.context() as patch:
+        calls = fill_the_disk_at(-1, patch)
+        await Run(graph(), shutil.copytree(tmp_path / "start", tmp_path / "whole"), steps=4)
+    stages = len(calls) - 1  # the last is for run.json, after the save
+    assert stages >= 14
+    for stage in range(stages):
         out = shutil.copytree(tmp_path / "start", tmp_path / str(stage))
         with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
             fill_the_disk_at(stage, patch)
@@ -176,7 +182,7 @@ async def test_generation_goes_on_during_a_save(tmp_path):
     class Waiting(ScriptedTrainer):
         def save(self, folder):
             while (
-                run.actor_set.leader._version == 1
+                run.actor_set.leader._state.version == 1
                 and len(run.actor_set.buffer._scheduler._ledger.finished) < 4
             ):
                 pass

@@ -1,0 +1,169 @@
+"""From a setting's declaration to its flag, its key in a file, and the node."""
+
+import sys
+import tomllib
+from pathlib import Path
+from typing import Annotated
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from msgspec import structs
+
+from asyncrl import ConfigError, Limits, Sampling
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.config.job import Job
+from asyncrl.pipelines import Flags, parse_flags
+from asyncrl.pipelines.flag_parser import Parser, flags_of
+from asyncrl.storage.run_folder import RunFolder
+from asyncrl.utils.schema import POSITIVE, Setting, declared
+
+EVERYTHING = """--steps 3 --epochs 2 --seed 4 --max-restarts 1 --stall-timeout 9 --node-timeout 0
+--generators 2 --engine transformers --episode-timeout 5 --max-turns 2 --max-episode-tokens 50
+--max-episode-seconds 3 --limit-reward -1 --engine-options {"max_num_seqs":8,"a":null}
+--template-options {"enable_thinking":false} --groups-per-step 3 --group-size 2 --max-new-tokens 9
+--temperature 0.5 --stop . --stop ! --max-staleness 2 --on-stale drop --run-ahead 2 --retries 0 --patience 7
+--no-shuffle --filter-flat --max-error-rate 0.1 --max-prompt-tokens 99 --on-too-long error --learners 2
+--lora-rank 4 --lr 0.1 --lr-schedule cosine --updates-per-batch 2 --warmup-steps 0 --max-grad-norm none
+--betas 0.8 0.95 --weight-decay 0.1 --loss cispo --advantage dr_grpo --mask-truncated --truncation-penalty 1
+--token-budget 64 --dtype float32 --no-compile --no-activation-checkpointing --offload-optimizer
+--take-turns never --export-every 2 --checkpoint-every 0 --keep-checkpoints 1 --transport object_store
+--model-options {"revision":"v1"}""".split()
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    monkeypatch.chdir(tmp_path)
+
+
+def from_file(content, *flags):
+    Path("my.toml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return parse_flags(["--config", "my.toml", *flags])
+
+
+@pytest.mark.parametrize("kind", [Generator, Buffer, Learner, Broadcaster, Job, Limits])
+def test_every_setting_that_is_plain_data_is_changed_by_a_flag(kind):
+    changed, usual = parse_flags(EVERYTHING).settings(kind), Flags().settings(kind)
+    assert set(changed) == set(kind.__struct_fields__) - {"model", "env", "rows", "evaluations", "trainer"}
+    assert [name for name in changed if changed[name] == usual[name]] == []
+
+
+def test_the_values_reach_the_nodes():
+    flags = parse_flags(EVERYTHING)
+    learner = Learner("m", **flags.settings(Learner))
+    assert learner.betas == (0.8, 0.95)
+    assert learner.max_grad_norm is None
+    assert learner.compile is False
+    assert learner.activation_checkpointing is False
+    assert learner.options == {"revision": "v1"}
+    assert flags.settings(Generator)["limits"] == Limits(turns=2, tokens=50, seconds=3, reward=-1)
+    assert flags.settings(Buffer)["sampling"] == Sampling(max_new_tokens=9, temperature=0.5, stop=(".", "!"))
+
+
+def test_one_declaration_gives_a_check_a_flag_and_a_key():
+    class Tuned(Learner, frozen=True):
+        adam_eps: Annotated[float, Setting("training", "AdamW's", POSITIVE)] = 1e-8
+
+    def parse(*argv):
+        return Parser("train", "", "").parse(argv, declared(flags_of(Tuned)))
+
+    Path("my.toml").write_text("adam_eps = 1e-5")
+    assert parse("--adam-eps", "1e-6") == {"adam_eps": 1e-6}
+    assert parse("--config", "my.toml") == {"adam_eps": 1e-5}
+    with pytest.raises(ConfigError, match="adam_eps must be a positive number"):
+        Tuned("m", adam_eps=0)
+
+
+def test_more_for_leaves_a_script_the_settings_that_it_passes_itself():
+    assert set(Flags().more_for(Generator)) == {"options"}
+    assert set(Flags().more_for(Buffer)) == {"filter_flat", "max_prompt_tokens"}
+    assert Learner("m", weight_decay=0.5, options={}, **Flags().more_for(Learner)).weight_decay == 0.5
+    more = parse_flags(EVERYTHING).more_for(Learner)
+    assert Learner("m", ranks=1, lr=1.0, checkpoint_every=5, **more).weight_decay == 0.1
+
+
+def test_a_flag_overrides_the_file_and_the_file_the_preset():
+    content = 'preset = "laptop"\nlr = 1\nweight_decay = 0.1\nfilter-flat = true\ndata = ["a", "b"]'
+    flags = from_file(content, "--weight-decay", "0", "--no-filter-flat", "--data", "c")
+    assert flags == structs.replace(parse_flags(["--preset", "laptop"]), lr=1.0, data=("c",))
+
+
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+def test_a_file_from_any_editor_gives_the_same_flags(start, newline):
+    content = 'data = "a.csv"\nsystem_prompt = """é\nnone"""\nwandb = "none"\n'.encode()
+    flags = from_file(start + content.replace(b"\n", newline))
+    assert flags == Flags(data=("a.csv",), system_prompt="é\nnone", wandb="none")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("weight_decy = 0.1", "unknown key 'weight_decy'; the nearest is weight_decay"),
+        ("[learner]\nlr = 0.1", "unknown key 'learner'; the nearest is learners"),
+        ('lr = "1e-5"', "lr cannot be '1e-5': Expected `float"),
+        ("steps = 1.5", "steps cannot be 1.5"),
+        ("steps = true", "steps cannot be True"),
+        ("filter_flat = 1", "filter_flat cannot be 1"),
+        ('seed = "none"', "seed cannot be 'none'"),
+        ("betas = [0.9]", "betas cannot be"),
+        ('engine_options = "{"', "engine_options cannot be"),
+        ('loss = "pop"', "loss cannot be 'pop': it takes ppo, decoupled_ppo"),
+        ("weight_decay = -1", "weight_decay must be 0 or a positive number"),
+        ("max_turns = 1\nmax-turns = 2", "max_turns is given twice"),
+        ("lr: 0.1", "is not TOML"),
+        ("lr = 0.1".encode("utf-16"), "is not TOML in UTF-8"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_name_and_the_key(content, cause):
+    with pytest.raises(ConfigError, match=r"^my\.toml") as caught:
+        from_file(content)
+    assert cause in str(caught.value)
+
+
+def test_a_missing_file_is_named():
+    with pytest.raises(ConfigError, match=r"cannot read nowhere\.toml"):
+        parse_flags(["--config", "nowhere.toml"])
+
+
+@pytest.mark.parametrize("argv", [[], ["--preset=laptop", "--lora-rank=2", "--epochs=2"], EVERYTHING])
+def test_the_written_file_gives_the_same_flags_but_for_the_folder(argv):
+    assert from_file(parse_flags([*argv, "--out", "first", "--dry-run"])._config()) == parse_flags(argv)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.text())
+def test_any_text_is_written_and_read_back(text):
+    flags = Flags(system_prompt=text, stop=(text,), template_options={"text": text})
+    assert from_file(flags._config()) == flags
+
+
+def test_secrets_are_not_written():
+    options = {"token": "s3cret", "more": [{"Authorization": "s3cret", "a": None}], "eos_token": "</s>"}
+    text = Flags(model_options=options, engine_options={"hf_token": "s3cret"})._config()
+    assert "s3cret" not in text
+    assert from_file(text).model_options == {"more": [{"a": None}], "eos_token": "</s>"}
+
+
+def test_paths_are_written_in_full_and_names_are_not(tmp_path):
+    for name in ("a.csv", "gsm8k", "x/test.csv", "y/test.csv"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).touch()
+    held_out = ("x/test.csv", "y/test.csv")  # named after their paths, which must therefore stay
+    flags = Flags(model="x", data=("a.csv@2", "gsm8k"), reward=("r.py:f@0.5", "math"), eval_data=held_out)
+    written = tomllib.loads(flags._config())
+    assert written["model"] == f"{tmp_path}/x"
+    assert written["data"] == [f"{tmp_path}/a.csv@2", "gsm8k"]
+    assert written["reward"] == [f"{tmp_path}/r.py:f@0.5", "math"]
+    assert written["eval_data"] == list(held_out)
+
+
+def test_a_users_own_config_toml_is_never_overwritten(tmp_path):
+    for steps in (1, 2):
+        RunFolder(tmp_path, f"steps = {steps}").begin({}, None)
+    assert parse_flags(["--config", "config.toml"]).steps == 2
+    Path("config.toml").write_text("steps = 5  # mine")
+    RunFolder(tmp_path, "steps = 3").begin({}, None)
+    assert Path("config.toml").read_text() == "steps = 5  # mine"
+    assert parse_flags(["--config", "config.resolved.toml"]).steps == 3
