@@ -9,7 +9,7 @@ from asyncrl.utils.stacks import stacks
 
 
 class Actor:
-    """Built, started, run and closed, in that order. No actor runs until all have started."""
+    """An actor is built, started, run and closed, in that order. No actor runs until all have started."""
 
     _peers: Peers
 
@@ -17,11 +17,11 @@ class Actor:
         self._changed = Signal()
 
     async def start(self, peers: Peers) -> None:
-        """Load whatever is slow to load."""
+        """Loads whatever is slow to load."""
         self._peers = peers
 
     async def run(self) -> None:
-        """All of the actor's loops. The driver waits on this call, so no failure goes unseen."""
+        """Runs all of the actor's loops. The driver waits on this call, so no failure goes unseen."""
         raise NotImplementedError
 
     async def close(self) -> None:
@@ -35,7 +35,7 @@ class Actor:
         await asyncio.Future()
 
     async def rewire(self, peers: Peers) -> None:
-        """A generator or a stage has been replaced."""
+        """Called when a generator or a stage has been replaced."""
         self._peers = peers
         self._changed.fire()
 
@@ -48,6 +48,6 @@ class Actor:
 
 
 def freeze_gc() -> None:
-    """Call once started, or garbage collection walks all of torch and every episode again and again."""
+    """Call after start-up, or each garbage collection walks all of torch's objects and every episode."""
     gc.freeze()
     gc.set_threshold(50_000)

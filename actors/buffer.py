@@ -1,8 +1,9 @@
-"""The buffer: it owns the ledger and the run's logs. It accepts every result, and so never holds one up."""
+"""The buffer: it owns the ledger and the run's logs. It accepts every result, so no sender waits on it."""
 
 import asyncio
 import time
 from collections import deque
+from functools import partial
 from typing import Any, Literal
 
 from asyncrl.actors.base import Actor, freeze_gc
@@ -23,11 +24,9 @@ class BufferActor(Actor):
         super().__init__()
         saved = SchedulerState.decode(checkpoint.scheduler_state.read_bytes()) if checkpoint else None
         evaluated = folder.evaluated(checkpoint.version) if checkpoint else []
-        # Counting leases from the time keeps their ids apart from those of every earlier attempt.
+        # Lease ids start from the time, so that they differ from those of every earlier attempt.
         last_id = max(saved.groups, default=0) if saved else 0
-        self._scheduler = Scheduler(
-            config, saved, evaluated, first_id=max(time.time_ns() // 1000, last_id + 1)
-        )
+        self._scheduler = Scheduler(config, saved, evaluated, max(time.time_ns() // 1000, last_id + 1))
         self._elapsed = saved.elapsed if saved else 0.0
         self._folder = folder
         self._rows_ahead = config.rules.groups_per_step
@@ -38,14 +37,14 @@ class BufferActor(Actor):
         self._closed = self._flushed = self._stopping = False
 
     async def run(self) -> None:
-        """Waits for something to write down, until the run is over."""
+        """Waits for lines to log, until the run is over."""
         scheduler, health = self._scheduler, self._scheduler.health
         freeze_gc()
         self._began = time.monotonic() - self._elapsed
         self._changed.fire()
         while scheduler.lines or health.stuck or not self._over:
             await self._changed.until(
-                lambda: bool(scheduler.lines or health.warnings or health.stuck or self._over)
+                lambda: scheduler.lines or health.warnings or health.stuck or self._over
             )
             if stuck := health.stuck:
                 raise RunError(stuck)
@@ -62,10 +61,9 @@ class BufferActor(Actor):
             self._changed.fire()
 
     async def lease(self, generator: int) -> Grant:
-        """Granted at the moment it is possible, on the version that the generator last announced."""
-        return await self._changed.until(
-            lambda: self._scheduler.grant(generator, self._now) if self._open else None
-        )
+        """Waits until a lease can be granted, on the version that the generator last announced."""
+        grant = partial(self._scheduler.grant, generator)
+        return await self._changed.until(lambda: grant(self._now) if self._open else None)
 
     async def join(self, generator: int) -> None:
         self._scheduler.join(generator)
@@ -78,11 +76,9 @@ class BufferActor(Actor):
 
     async def rows_wanted(self, source: str) -> int:
         """Waits until an iterator's rows run low, and says how many there should be."""
-        row_sampler = self._scheduler.row_sampler
-        await self._changed.until(
-            lambda: len(row_sampler.rows[source]) <= row_sampler.drawn[source] + self._rows_ahead // 2
-        )
-        return row_sampler.drawn[source] + self._rows_ahead
+        rows, drawn = self._scheduler.row_sampler.rows, self._scheduler.row_sampler.drawn
+        await self._changed.until(lambda: len(rows[source]) <= drawn[source] + self._rows_ahead // 2)
+        return drawn[source] + self._rows_ahead
 
     async def rows_added(self, source: str, ended: bool) -> None:
         if ended:
@@ -138,7 +134,7 @@ class BufferActor(Actor):
             return await asyncio.to_thread(lambda: (saved.encode(), self._folder.mark()))
 
     async def request_stop(self) -> None:
-        """Release no more batches, so that the learner saves and ends."""
+        """Releases no more batches, so that the learner saves and ends."""
         self._stopping = True
         self._changed.fire()
 
@@ -152,7 +148,7 @@ class BufferActor(Actor):
         return self._scheduler.describe()
 
     async def news(self) -> list[News]:
-        """Empty only when there will be no more."""
+        """Waits for lines to show. Returns none only when there will be no more."""
         await self._changed.until(lambda: bool(self._news) or self._flushed)
         news = list(self._news)
         self._news.clear()

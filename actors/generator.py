@@ -89,7 +89,7 @@ class GeneratorActor(EngineActor):
             await self.move(onto_gpu=False)
 
     async def fetch_and_load(self, version: int, layout: Layout) -> None:
-        """Take a bucket at a time from the object store. Sampling goes on until all are here."""
+        """Takes a bucket at a time from the object store. Sampling goes on until all are here."""
         with closing(SharedFile()) as spool:
             for number in range(len(layout.buckets)):
                 bucket = await self._peers.learners[0].bucket(version, number)
@@ -98,7 +98,7 @@ class GeneratorActor(EngineActor):
 
     @asynccontextmanager
     async def _own_failure(self, what: str) -> AsyncIterator[None]:
-        """An error inside is this actor's failure, not its caller's."""
+        """Makes an error inside fail this actor, and not its caller."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""The learner: it owns the model, the optimizer and the version counter. Rank 0 leads the others."""
+"""The learner: it owns the model, the optimizer and the version counter. Rank 0 calls the others."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -156,7 +156,7 @@ class LearnerActor(TrainerActor[Trainer]):
         await gather_or_cancel(*(rank.export(str(folder)) for rank in self._ranks))
 
     async def _commit(self, scheduler_state: bytes, logs: dict[str, int]) -> None:
-        """The generators go on meanwhile, as far as the staleness bound lets them."""
+        """Writes a checkpoint. The generators go on meanwhile, as far as the staleness bound lets them."""
         checkpoints = self._folder.checkpoints
         async with self._stepping:
             draft = await self._compute(checkpoints.begin, self._state.version, logs)

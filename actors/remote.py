@@ -1,4 +1,4 @@
-"""Actors on Ray. A proxy has its actor's methods, so no other actor code knows about Ray."""
+"""Puts actors on Ray. A proxy has its actor's methods, so no other actor code knows about Ray."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,7 +8,7 @@ import ray
 from asyncrl.actors.base import Actor
 from asyncrl.actors.peers import PeerLost
 
-# Calls over this limit would wait inside Ray, where a parked `put` could shut out the call that frees it.
+# Calls over this limit would wait inside Ray, where a waiting `put` could block the call that frees it.
 # Our queues are what bounds the work.
 MAX_CALLS = 100_000
 

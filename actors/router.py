@@ -1,4 +1,4 @@
-"""Where groups leave a generator or a stage. Each takes exactly one path."""
+"""Sends the groups of a generator or a stage downstream. Each takes exactly one route."""
 
 import math
 from collections.abc import Callable
@@ -18,11 +18,11 @@ class Router:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._queues = [Queue[GroupResult](CAPACITY) for _ in peers.routes]
-        self._lost = Queue[GroupResult](CAPACITY)  # straight to the buffer, which frees their places
+        self._lost = Queue[GroupResult](CAPACITY)  # straight to the buffer, which can then lease other rows
         self._rewired = Signal()
 
     async def run(self) -> None:
-        """Each replica downstream has one call in flight, so one that is busy or dead is passed over."""
+        """Each replica downstream has one call in flight, so one that is busy or dead is skipped."""
         await gather_or_cancel(
             self._forward(self._lost, lambda: self._peers.buffer, 1),
             *(
@@ -61,9 +61,8 @@ class Router:
 
     async def _forward(self, queue: Queue[GroupResult], inbox: Callable[[], Inbox], replicas: int) -> None:
         while True:
-            results = await queue.take(
-                CAPACITY if replicas == 1 else max(1, math.ceil(len(queue) / replicas))
-            )
+            share = CAPACITY if replicas == 1 else max(1, math.ceil(len(queue) / replicas))
+            results = await queue.take(share)
             while not await self._hand_over(results, inbox):
                 pass
 

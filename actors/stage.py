@@ -85,9 +85,8 @@ class StageActor(Actor):
     async def _apply(self, result: GroupResult, throttled: Timer) -> Group | None:
         group = result.open()
         if isinstance(self._spec, Filter):
-            return (
-                group if result.lease.evaluation or await self._call_with_retries(group, throttled) else None
-            )
+            keep = result.lease.evaluation or await self._call_with_retries(group, throttled)
+            return group if keep else None
         mapped = await self._call_with_retries(group, throttled)
         if mapped is not None and not isinstance(mapped, Group):
             raise TypeError(f"a Map returns a Group or None, not a {type(mapped).__name__}")

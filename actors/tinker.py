@@ -14,6 +14,7 @@ from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
 from asyncrl.losses import Loss
 from asyncrl.tinker_api import forward_backward
+from asyncrl.tinker_api.forward_backward import RankResult
 from asyncrl.tinker_api.schemas import AdamParams
 from asyncrl.tinker_api.slots import Adapter, Slots
 from asyncrl.training import TrainerSettings
@@ -44,9 +45,8 @@ class TinkerEngineActor(EngineActor):
         self._tasks[ticket] = asyncio.current_task()
         try:
             async with self._slots.hold(adapter) as slot:
-                samples = await gather_or_cancel(
-                    *(self._engine.sample(structs.replace(r, slot=slot)) for r in requests)
-                )
+                calls = (self._engine.sample(structs.replace(each, slot=slot)) for each in requests)
+                samples = await gather_or_cancel(*calls)
                 return samples, await self._score(requests[0].prompt, slot) if score else None
         finally:
             del self._tasks[ticket]
@@ -83,9 +83,7 @@ class TinkerTrainerActor(TrainerActor["MultiLoraTrainer"]):
     async def remove(self, model: str) -> None:
         await self._compute(self._trainer.remove, model)
 
-    async def compute(
-        self, model: str, packs: Sequence[Pack], loss: Loss, backward: bool
-    ) -> forward_backward.RankResult:
+    async def compute(self, model: str, packs: Sequence[Pack], loss: Loss, backward: bool) -> RankResult:
         return await self._on(model, forward_backward.compute, self._trainer, packs, loss, backward)
 
     async def optim_step(self, model: str, adam: AdamParams) -> float:

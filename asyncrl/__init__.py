@@ -1,6 +1,6 @@
 """Fully asynchronous reinforcement learning for language models.
 
-This is the vocabulary. A graph's nodes are in `asyncrl.actors`, and the graph in `asyncrl.pipelines`.
+These are the core types. A graph's nodes are in `asyncrl.actors`, and the graph in `asyncrl.pipelines`.
 """
 
 from asyncrl.advantages import Advantage

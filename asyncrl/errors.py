@@ -13,7 +13,6 @@ class RunError(RuntimeError):
 
 
 def one_line(error: BaseException) -> str:
-    """On one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
 
 

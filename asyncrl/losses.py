@@ -151,9 +151,8 @@ def _cispo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> R
 
 def _gspo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float) -> Result:
     assert batch.start_logprobs is not None
-    ratio = sequence_ratios(
-        logprobs, batch.start_logprobs, batch.boundaries, logprobs.new_ones(len(logprobs))
-    )
+    everywhere = logprobs.new_ones(len(logprobs))
+    ratio = sequence_ratios(logprobs, batch.start_logprobs, batch.boundaries, everywhere)
     return clipped_loss(ratio, batch.advantages, low, high)
 
 

@@ -1,4 +1,4 @@
-"""The vocabulary: what is asked of a generator, and what comes back."""
+"""The core types: the leases that generators get, and the trajectories that they return."""
 
 import math
 from collections.abc import Mapping, Sequence

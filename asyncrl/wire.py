@@ -51,9 +51,7 @@ class TrajectorySummary(Struct, frozen=True):
 
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=_encode_other)
-_whole = msgspec.msgpack.Decoder(
-    tuple[Trajectory, ...], ext_hook=_decode_array, dec_hook=lambda _type, array: array
-)
+_whole = msgspec.msgpack.Decoder(tuple[Trajectory, ...], ext_hook=_decode_array, dec_hook=lambda _, a: a)
 _summaries = msgspec.msgpack.Decoder(tuple[TrajectorySummary, ...])
 _NO_TRAJECTORIES = _encoder.encode(())
 

@@ -28,9 +28,8 @@ def flags_of(*kinds: type[Settings], only: Collection[str] | None = None) -> Any
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str | None, usage: str, description: str) -> None:
-        super().__init__(
-            prog, f"%(prog)s {usage}", description, allow_abbrev=False, argument_default=argparse.SUPPRESS
-        )
+        usage = f"%(prog)s {usage}"
+        super().__init__(prog, usage, description, allow_abbrev=False, argument_default=argparse.SUPPRESS)
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(message)
@@ -39,9 +38,7 @@ class Parser(argparse.ArgumentParser):
         self, argv: Sequence[str] | None, fields: Mapping[str, Field], only: Collection[str] | None = None
     ) -> dict[str, Any]:
         """Returns the settings that were given, by a flag or else by --config. `only` limits the flags."""
-        self.add_argument(
-            "--config", metavar="FILE", help="a TOML file with flags as keys; a flag overrides it"
-        )
+        self.add_argument("--config", metavar="FILE", help="TOML with flags as keys; a flag overrides it")
         section = cache(self.add_argument_group)
         for title in _SECTIONS:
             section(title)

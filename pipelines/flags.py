@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -110,10 +111,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         """Loads --eval-data."""
         require(self.eval_data or not self.eval_every, "--eval-every needs --eval-data")
         names = _names(self.eval_data, "eval", prefix="eval-")
-        return [
-            Evaluation(self._load(place, self.eval_split, "test"), name, **self.settings(Evaluation))
-            for place, name in zip(self.eval_data, names, strict=True)
-        ]
+        rows = (self._load(place, self.eval_split, "test") for place in self.eval_data)
+        return list(map(partial(Evaluation, **self.settings(Evaluation)), rows, names))
 
     def loggers(self) -> list[Logger]:
         """From --wandb."""
@@ -160,9 +159,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         return format_config(values, declared(Flags))
 
     def _checkpointing(self) -> bool | None:
-        return (
-            False if self.activation_checkpointing == "never" else bool(self.activation_checkpointing) or None
-        )
+        asked = self.activation_checkpointing
+        return False if asked == "never" else bool(asked) or None
 
     def _lora(self) -> Lora | None:
         if not self.lora_rank:
@@ -211,9 +209,7 @@ class _Preset(Settings, frozen=True):
 def parse_flags(argv: Sequence[str] | None = None, *, prog: str | None = None) -> Flags:
     """Reads the command line. From here on, a ConfigError or RunError is printed without a traceback."""
     report_plainly()
-    about = (
-        "Train a model on prompts and a reward, sampling and learning at once. --no-X undoes a switch --X."
-    )
+    about = "Train a model on prompts and a reward, sampling and learning at once. --no-X undoes --X."
     return read_flags(Parser(prog, "[flags]", about), argv)
 
 
@@ -251,7 +247,4 @@ def _names(places: Sequence[str], alone: str, prefix: str = "") -> list[str]:
     if len(places) == 1:
         return [alone]
     stems = [Path(place).name.partition(".")[0] for place in places]
-    return [
-        prefix + (stem if stems.count(stem) == 1 else place)
-        for stem, place in zip(stems, places, strict=True)
-    ]
+    return [prefix + (stem if stems.count(stem) == 1 else places[n]) for n, stem in enumerate(stems)]

@@ -1,9 +1,8 @@
-"""A checked graph, put on Ray and driven to its end."""
+"""Places a checked graph on Ray, and runs it to its end."""
 
 import math
 import signal
 import time
-from contextlib import ExitStack
 from typing import Any
 
 import msgspec
@@ -36,38 +35,32 @@ def launch(
     progress: Progress,
 ) -> None:
     progress.phase("starting Ray")
-    with (
-        progress.watching(),
-        ray_cluster.connect(address) as can_grow,
-        actor_logs(folder),
-        ExitStack() as held,
-    ):
+    with progress.watching(), ray_cluster.connect(address) as can_grow, actor_logs(folder):
         progress.phase("finding room for the models")
-        placement = _await_room(graph, shape, job.node_timeout if can_grow else 0, progress)
+        placement = _wait_for_placement(graph, shape, job.node_timeout if can_grow else 0, progress)
         learner = graph.the(Learner)
         progress.say(f"starting {learner.model}: {placement.summary(learner.ranks)}")
         record["settings"]["placement"] = msgspec.to_builtins(placement)
         if placement.takes_turns:
             record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0
-        host = held.enter_context(
-            ray_cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout)
-        )
-        supervisor = Supervisor(Plan(graph, job, placement, folder, left_out), host, record, progress)
-        stopped_by = run_to_end(_until_signalled(supervisor, progress))
+        with ray_cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout) as host:
+            supervisor = Supervisor(Plan(graph, job, placement, folder, left_out), host, record, progress)
+            stopped_by = run_to_end(_until_signalled(supervisor, progress))
     if stopped_by:
         progress.say(f"stopped; to go on, run the same command with --out {folder.path}")
         raise KeyboardInterrupt if stopped_by == signal.SIGINT else SystemExit(128 + stopped_by)
     progress.say(f"done; the model is in {folder.model}")
 
 
-def _await_room(graph: Graph, shape: ModelShape | None, seconds: float, progress: Progress) -> Placement:
-    """Ray has no event for a node that joins, so it is asked."""
+def _wait_for_placement(
+    graph: Graph, shape: ModelShape | None, seconds: float, progress: Progress
+) -> Placement:
+    """Polls, since Ray has no event for a node that joins."""
     stage_gpus = sum(stage.gpus * stage.replicas for stage in graph.all(Map))
     generator, learner = graph.the(Generator), graph.the(Learner)
     buffer = graph.the(Buffer)
-    longest = (buffer.max_prompt_tokens or USUAL_PROMPT) + (
-        generator.limits.tokens or buffer.sampling.max_new_tokens
-    )
+    completion = generator.limits.tokens or buffer.sampling.max_new_tokens
+    longest = (buffer.max_prompt_tokens or USUAL_PROMPT) + completion
     deadline, said = time.monotonic() + seconds, ""
     while True:
         try:
@@ -77,15 +70,14 @@ def _await_room(graph: Graph, shape: ModelShape | None, seconds: float, progress
             placement = place(generator, learner, stage_gpus, shape, hardware, longest)
             used = placement.generators * placement.generator_gpus + learner.ranks * placement.learner_gpus
             if idle := hardware.gpus - stage_gpus - math.ceil(used):
-                progress.warn(
-                    f"{idle} of Ray's {hardware.gpus} GPUs will be idle; see --generators and --learners"
-                )
+                advice = "see --generators and --learners"
+                progress.warn(f"{idle} of Ray's {hardware.gpus} GPUs will be idle; {advice}")
             return placement
-        except TooFewGpus as lack:
+        except TooFewGpus as error:
             if time.monotonic() >= deadline:
                 raise
-            if said != (said := str(lack)):
-                progress.warn(f"waiting up to {seconds:g} s for more nodes: {lack}")
+            if said != (said := str(error)):
+                progress.warn(f"waiting up to {seconds:g} s for more nodes: {error}")
         time.sleep(1)
 
 

@@ -93,7 +93,7 @@ class Pipeline:
         record = _record(self._graph, job, left_out)
         finished = is_finished(folder.stored(record["identity"]), job)
         if dry_run or not finished:
-            preflight.try_envs(self._graph)
+            preflight.try_envs(self._graph.tasks())
         check_loggers(loggers)
         if dry_run:
             progress.say(json.dumps(record["settings"], indent=2))

@@ -24,25 +24,20 @@ class Buffer(Node, frozen=True, eq=False):
     groups_per_step: Annotated[int, Setting("training", "prompts in a batch", COUNT)] = 64
     group_size: Annotated[int, Setting("training", "samples of each prompt", COUNT)] = 8
     sampling: Sampling = Sampling()
-    max_staleness: Annotated[
-        int, Setting("staleness", "how many versions a sample may lag; 0 is synchronous", COUNT_OR_ZERO)
-    ] = 4
+    max_staleness: Annotated[int, Setting("staleness", "the most lag; 0 is synchronous", COUNT_OR_ZERO)] = 4
     on_stale: Annotated[OnStale, Setting("staleness", "wait for a slow group, or drop it")] = "wait"
     run_ahead: Annotated[
         int | None, Setting("staleness", "batches sampled ahead (default: half the bound)", COUNT_OR_ZERO)
     ] = None
     retries: Annotated[int, Setting("faults", "further attempts at a row that fails", COUNT_OR_ZERO)] = 2
     patience: Annotated[
-        int | None,
-        Setting("faults", "untrained groups in a row that end the run (default: 10 batches)", COUNT),
+        int | None, Setting("faults", "untrained groups in a row allowed (default: 10 batches)", COUNT)
     ] = None
     evaluations: Sequence[Evaluation] = ()
     shuffle: Annotated[bool, Setting("data", "take the rows in a new order each epoch")] = True
     filter_flat: Annotated[bool, Setting("algorithm", "replace groups whose rewards are all equal")] = False
     max_error_rate: Annotated[float, Setting("faults", "the share of rewards that may fail")] = 0.5
-    max_prompt_tokens: Annotated[
-        int | None, Setting("data", "the longest prompt (default: what fits the context)", COUNT)
-    ] = None
+    max_prompt_tokens: Annotated[int | None, Setting("data", "default: what fits the context", COUNT)] = None
     on_too_long: Annotated[Literal["skip", "error"], Setting("data", "what a longer prompt causes")] = "skip"
 
     def __post_init__(self) -> None:
@@ -54,10 +49,8 @@ class Buffer(Node, frozen=True, eq=False):
         require(0 <= rate <= 1, f"max_error_rate must be from 0 to 1, not {rate}")
         require((self.run_ahead or 0) <= self.max_staleness, "run_ahead cannot be more than max_staleness")
         require(self.sampling.temperature > 0, "temperature 0 cannot train: a group's samples would be equal")
-        require(
-            self.sampling.top_p == 1 and self.sampling.top_k is None,
-            "top_p and top_k are for evaluation only: in training they would bias every importance ratio",
-        )
+        whole = self.sampling.top_p == 1 and self.sampling.top_k is None
+        require(whole, "top_p and top_k are for evaluation only: they would bias every importance ratio")
         names = [each.name for each in self.sources] + [each.name for each in self.evaluations]
         distinct = len(set(names)) == len(names)
         require(distinct, f"sources and evaluations need names of their own, not {names}")

@@ -52,23 +52,18 @@ class Graph:
     def connect(self, source: Node | Port, target: Node | Port, when: Condition | None) -> None:
         start, end = self._port(source, inward=False), self._port(target, inward=True)
         arrow = f"{self.names[start.node]} -> {self.names[end.node]}"
-        require(
-            start.edge_type == end.edge_type,
-            f"{arrow}: one gives {start.edge_type}, the other takes {end.edge_type}",
-        )
+        matching = start.edge_type == end.edge_type
+        require(matching, f"{arrow}: one gives {start.edge_type}, the other takes {end.edge_type}")
         if start.edge_type == "weights":
             through = isinstance(start.node, Broadcaster) != isinstance(end.node, Broadcaster)
-            require(
-                through, f"{arrow}: weights go from the learner to the broadcaster, then to the generator"
-            )
+            require(through, f"{arrow}: weights go from the learner to the broadcaster to the generator")
         if when is None:
             twice = any(edge.source == start and edge.when is None for edge in self.edges)
             require(not twice, f"{arrow}: {start.edge_type} already leave by another edge; route with when=")
         else:
             require(start.edge_type == "groups", f"{arrow}: only groups can be routed with when=")
-            require(
-                callable(when) and not is_async(when), f"{arrow}: when= takes a plain function of a group"
-            )
+            plain = callable(when) and not is_async(when)
+            require(plain, f"{arrow}: when= takes a plain function of a group")
         self.edges.append(Edge(start, end, when))
 
     def check(self) -> None:
@@ -78,18 +73,13 @@ class Graph:
         defaults = {edge.source for edge in self.edges if edge.when is None}
         targets = {edge.target for edge in self.edges}
         for node, name in self.names.items():
-            require(
-                Port(node, node.takes, True) in targets, f"loose end: nothing gives {name} its {node.takes}"
-            )
+            inward, outward = Port(node, node.takes, True), Port(node, node.gives, False)
+            require(inward in targets, f"loose end: nothing gives {name} its {node.takes}")
             unless = " when no condition holds" if self.routes(node) else ""
-            require(
-                Port(node, node.gives, False) in defaults,
-                f"loose end: {name}'s {node.gives} go nowhere{unless}",
-            )
+            require(outward in defaults, f"loose end: {name}'s {node.gives} go nowhere{unless}")
         try:
-            TopologicalSorter(
-                {node: [edge.target.node for edge in self.routes(node)] for node in self.names}
-            ).prepare()
+            successors = {node: [edge.target.node for edge in self.routes(node)] for node in self.names}
+            TopologicalSorter(successors).prepare()
         except CycleError as error:
             cycle = " -> ".join(self.names[node] for node in reversed(error.args[1]))
             raise ConfigError(f"groups could go round for ever: {cycle}") from None
@@ -125,9 +115,6 @@ class Graph:
         require(isinstance(node, Node), f"{node!r} is not a node; wrap a function in Map or Filter")
         require(node in self.names, f"{node.label} is not in this pipeline; add it first")
         port = end if isinstance(end, Port) else Port(node, node.takes if inward else node.gives, inward)
-        role = "an input" if port.inward else "an output"
-        require(
-            port.inward == inward,
-            f"{self.names[node]}.{port.edge_type} is {role}; the edge is the wrong way round",
-        )
+        what = f"{self.names[node]}.{port.edge_type} is {'an input' if port.inward else 'an output'}"
+        require(port.inward == inward, f"{what}; the edge is the wrong way round")
         return port

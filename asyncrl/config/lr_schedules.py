@@ -1,4 +1,4 @@
-"""Learning-rate schedules: from the share of the run that is done to a share of the full rate."""
+"""Learning-rate schedules: functions from the fraction of the run that is done to a factor for the rate."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ SCHEDULES: dict[str, Schedule] = {
 
 
 def rate_at(step: int, steps: int | None, warmup_steps: int, schedule: str | Schedule) -> float:
-    """The share of the full rate for this step, from 1. The first after the warm-up has all of it."""
+    """Returns the factor for this step, counted from 1. It is 1 for the first step after the warm-up."""
     if step <= warmup_steps:
         return step / (warmup_steps + 1)
     done = min(1, (step - warmup_steps - 1) / max(1, steps - warmup_steps)) if steps else 0

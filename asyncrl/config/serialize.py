@@ -1,4 +1,4 @@
-"""Settings as they are shown and stored."""
+"""Converts settings to the form in which they are shown and stored."""
 
 import re
 from collections.abc import Mapping

@@ -9,15 +9,8 @@ from asyncrl.types import Row
 
 PROMPTS = ("prompt", "question", "problem", "query", "messages", "instruction", "input")
 # The dotted names are nested fields, as verl and SkyRL store them.
-ANSWERS = (
-    "answer",
-    "ground_truth",
-    "reward_model.ground_truth",
-    "reward_spec.ground_truth",
-    "solution",
-    "target",
-    "label",
-)
+_NESTED_ANSWERS = ("reward_model.ground_truth", "reward_spec.ground_truth")  # verl's and SkyRL's
+ANSWERS = ("answer", "ground_truth", *_NESTED_ANSWERS, "solution", "target", "label")
 
 
 class AnyCase(dict[str, Any]):

@@ -36,9 +36,7 @@ class Rows(Sequence[dict[str, Any]]):
     def __getitem__(self, which: slice) -> list[dict[str, Any]]: ...
     def __getitem__(self, which: int | slice) -> Any:
         chosen = range(len(self))[which]
-        return (
-            [self[number] for number in chosen] if isinstance(chosen, range) else next(self._read(chosen, 1))
-        )
+        return [self[n] for n in chosen] if isinstance(chosen, range) else next(self._read(chosen, 1))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for first in range(0, len(self), _BLOCK):
@@ -61,9 +59,8 @@ class Rows(Sequence[dict[str, Any]]):
         rows = iter(numbered)
         while block := [(line, pickle.dumps(row)) for line, row in itertools.islice(rows, _BLOCK)]:
             starts = itertools.accumulate((len(data) for _, data in block), initial=self._data.size)
-            entries = [
-                _ENTRY.pack(at, len(data), line) for at, (line, data) in zip(starts, block, strict=False)
-            ]
+            placed = zip(starts, block, strict=False)
+            entries = [_ENTRY.pack(at, len(data), line) for at, (line, data) in placed]
             self._data.append(b"".join(data for _, data in block))
             self._index.append(b"".join(entries))  # second, so that a reader never sees half a row
 

@@ -33,10 +33,8 @@ def table(source: Iterator[str], name: str) -> Numbered:
         if len(cells) < named:
             raise ConfigError(f"{name}, line {line} ends before its field {names[len(cells)]!r}")
         if len(cells) > named and any(map(str.strip, cells[named:])):
-            raise ConfigError(
-                f"{name}, line {line} has more fields than the header, after {names[named - 1]!r}; "
-                f"put quotes around text that holds {separator!r}"
-            )
+            fault = f"{name}, line {line} has more fields than the header, after {names[named - 1]!r}"
+            raise ConfigError(f"{fault}; put quotes around text that holds {separator!r}")
         if separator == "\t" and any("\t" in cell for cell in cells) and _holds_rows(cells):
             raise ConfigError(f"{name}, line {line} opens a quote that only a later row closes")
         if cells != header:  # concatenated files repeat the header

@@ -25,9 +25,8 @@ _WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
 def open_text(file: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
     wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     try:
-        text = io.TextIOWrapper(
-            file, "utf-16" if wide else encoding or "utf-8", "surrogateescape", newline=""
-        )
+        codec = "utf-16" if wide else encoding or "utf-8"
+        text = io.TextIOWrapper(file, codec, "surrogateescape", newline="")
     except LookupError:
         raise ConfigError(f"there is no encoding named {encoding!r}") from None
     return text
@@ -40,10 +39,8 @@ def lines(text: io.TextIOWrapper, name: str, limit: int = MAX_LINE) -> Iterator[
         if (not line.isascii() or "\0" in line) and (bad := _UNDECODED.search(line)):
             before = line[max(0, bad.start() - 20) : bad.start()]
             fault = "has a NUL character" if bad[0] == "\0" else f"is not {text.encoding.upper()} text"
-            raise ConfigError(
-                f"{name}, line {number} {fault} after {before!r}; "
-                "save it as UTF-8, or name its encoding, as in --encoding cp1252"
-            )
+            advice = "save it as UTF-8, or name its encoding, as in --encoding cp1252"
+            raise ConfigError(f"{name}, line {number} {fault} after {before!r}; {advice}")
         yield line.removeprefix("\ufeff")
 
 
@@ -59,11 +56,9 @@ def json_document(source: Iterable[str], name: str) -> Numbered:
     if isinstance(document, dict):
         inside = [document[key] for key in _WRAPPERS if isinstance(document.get(key), list)]
         by_column = bool(document) and all(isinstance(value, dict | list) for value in document.values())
-        require(
-            inside or not by_column or "messages" in document or "prompt" in document,
-            f"{name} holds an object with the keys {', '.join(itertools.islice(document, 5))}, "
-            "not an array of rows",
-        )
+        valid = inside or not by_column or "messages" in document or "prompt" in document
+        keys = ", ".join(itertools.islice(document, 5))
+        require(valid, f"{name} holds an object with the keys {keys}, not an array of rows")
         document = inside[0] if inside else [document]
     require(isinstance(document, list), f"{name} holds a {type(document).__name__}, not an array of rows")
     for number, item in enumerate(document, 1):

@@ -15,6 +15,8 @@ from asyncrl.types import Sampling
 
 _GROWTH = 32  # the cache grows by this many rows or positions at a time
 
+_Ids = Sequence[Sequence[int]]
+
 
 class DecodeState:
     """The state of one request that is being decoded."""
@@ -97,9 +99,8 @@ class Decoder:
             keys[rows, :, newest], values[rows, :, newest] = k[:, :, 0], v[:, :, 0]
             # Treat query heads that share a KV head as extra query tokens, to avoid repeating the cache.
             grouped = q.reshape(len(places), k.shape[1], -1, q.shape[-1])
-            out = scaled_dot_product_attention(
-                grouped, keys, values, causal_window_mask(age, window), scale=scale
-            )
+            mask = causal_window_mask(age, window)
+            out = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
             return out.reshape(len(places), 1, q.shape[1], -1)
 
         self.adapters.choose([state.request.slot for state in self.states])
@@ -118,13 +119,7 @@ class Decoder:
             cache = self._cache[layer] = pad(cache, (0, 0, 0, more_length, 0, 0, 0, more_rows))
         return cache[:, :rows, :, :length]
 
-    def _forward(
-        self,
-        tokens: Sequence[Sequence[int]],
-        positions: Sequence[Sequence[int]],
-        attend: Attend,
-        keep: int = 1,
-    ) -> Tensor:
+    def _forward(self, tokens: _Ids, positions: _Ids, attend: Attend, keep: int = 1) -> Tensor:
         logits: Tensor = self.model(
             input_ids=torch.tensor(tokens, device=self.model.device),
             position_ids=torch.tensor(positions, device=self.model.device),

@@ -38,13 +38,8 @@ class MultiLora:
 
     def choose(self, slots: Sequence[int | None]) -> None:
         """Sets the slot that each row of the next forward pass uses."""
-        self._rows = {
-            slot: slice(None)
-            if len(set(slots)) == 1
-            else [row for row, each in enumerate(slots) if each == slot]
-            for slot in set(slots)
-            if slot is not None
-        }
+        rows = {slot: [row for row, each in enumerate(slots) if each == slot] for slot in set(slots)}
+        self._rows = {slot: rows[slot] if len(rows) > 1 else slice(None) for slot in rows if slot is not None}
 
     def _add(self, path: str, _layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         for slot, rows in self._rows.items():

@@ -38,7 +38,7 @@ class TransformersEngine:
     def __init__(self, settings: EngineSettings) -> None:
         options = dict(settings.spec.options)
         self._capacity = options.pop("max_num_seqs", 96)
-        self._home = device = loading.claim_device(settings.gpu, settings.threads)
+        self._device = device = loading.claim_device(settings.gpu, settings.threads)
         dtype = loading.compute_dtype(settings.dtype, device)
         self._model = loading.load_model(settings.spec.model, dtype, options).to(device).requires_grad_(False)
         self._weights = _changing_weights(self._model, settings)
@@ -55,7 +55,7 @@ class TransformersEngine:
         self._running: list[_Job] = []
         self._changed = Signal()
         self._drain = Drain()
-        self._turn = asyncio.Lock()  # a decode step, a scoring or an update: one at a time
+        self._busy = asyncio.Lock()  # a decode step, a scoring or an update: one at a time
         self._thread = ThreadPoolExecutor(1, "decode", loading.claim_device, (settings.gpu, settings.threads))
         self._broken: BaseException | None = None
 
@@ -63,7 +63,7 @@ class TransformersEngine:
         """Waits for a request, and then decodes until none is left."""
         while True:
             await self._changed.until(lambda: bool(self._waiting or self._running or self._broken))
-            async with self._turn:
+            async with self._busy:
                 await self._step()
 
     async def sample(self, request: Request) -> Sample:
@@ -73,12 +73,12 @@ class TransformersEngine:
             return await job.result
 
     async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
-        async with self._drain.passing(), self._turn:
+        async with self._drain.passing(), self._busy:
             return (await self._compute(self._decoder.score, tokens, slot)).numpy()
 
     async def load_weights(self, weights: Weights) -> float:
         weights.layout.check(loading.shapes(self._weights))
-        async with self._turn:
+        async with self._busy:
             if weights.version <= self.version:
                 raise ValueError(f"version {weights.version} is not newer than {self.version}")
             try:
@@ -91,18 +91,18 @@ class TransformersEngine:
         return seconds
 
     async def load_adapter(self, slot: int, folder: str) -> None:
-        async with self._drain.passing(), self._turn:
+        async with self._drain.passing(), self._busy:
             await self._compute(self._decoder.adapters.load, slot, folder)
 
     async def sleep(self) -> None:
         await self._drain.close()
-        async with self._turn:
+        async with self._busy:
             await self._step()  # in which the last requests leave
             await self._compute(self._decoder.move, torch.device("cpu"))
 
     async def wake(self) -> None:
         if self._drain.closed:
-            await self._compute(self._decoder.move, self._home)
+            await self._compute(self._decoder.move, self._device)
             self._drain.open()
 
     def close(self) -> None:

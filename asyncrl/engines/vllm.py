@@ -29,15 +29,8 @@ from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.engines.drain import Drain
 from asyncrl.engines.vllm_worker import EXPERTS_BY_NAME, WorkerExtension
 from asyncrl.errors import ConfigError, require
-from asyncrl.models import loading
+from asyncrl.models import loading, lora
 from asyncrl.models.chat import Chat, load_tokenizer
-from asyncrl.models.lora import (
-    adaptable_layers,
-    attach_lora,
-    lora_tensors,
-    read_adapter_config,
-    write_adapter,
-)
 from asyncrl.types import Array, Sampling, merge_spans
 from asyncrl.utils.queues import Signal
 from asyncrl.weights import Device, Weights
@@ -60,17 +53,17 @@ class VllmEngine:
         self._fixed_adapter = settings.adapter
         self._shapes: dict[str, tuple[int, ...]] = {}  # of the tensors that a version replaces
         if settings.adapter:
-            _enable_lora(arguments, read_adapter_config(settings.adapter)["r"], slots=1)
+            _enable_lora(arguments, lora.read_adapter_config(settings.adapter)["r"], slots=1)
         else:
             model = loading.skeleton(spec.model, torch.float32, spec.options)
             if settings.lora:
-                self._lora_config = attach_lora(model, settings.lora, torch.float32)
-                self._shapes = loading.shapes(lora_tensors(model))
+                self._lora_config = lora.attach_lora(model, settings.lora, torch.float32)
+                self._shapes = loading.shapes(lora.lora_tensors(model))
                 _enable_lora(arguments, settings.lora.rank, slots=1)
             elif settings.slots:
                 _enable_lora(arguments, settings.slot_rank, settings.slots)
                 # Not the head: there, vLLM's CPU kernels cannot score a prompt beside another request.
-                arguments.lora_target_modules = adaptable_layers(model)
+                arguments.lora_target_modules = lora.adaptable_layers(model)
             else:
                 self._shapes = _full_shapes(model)
         self.chat = Chat(load_tokenizer(spec.model, spec.options), spec.template_options)
@@ -158,7 +151,9 @@ class VllmEngine:
     async def _load_live_adapter(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> float:
         """vLLM reads adapters only from a folder."""
         with tempfile.TemporaryDirectory(prefix="asyncrl-adapter-") as folder:
-            await asyncio.to_thread(lambda: write_adapter(Path(folder), self._lora_config, dict(tensors)))
+            await asyncio.to_thread(
+                lambda: lora.write_adapter(Path(folder), self._lora_config, dict(tensors))
+            )
             return await self._fill_slot(0, folder)
 
     async def _sample(self, request: Request) -> Sample:
@@ -166,9 +161,7 @@ class VllmEngine:
         first = version = self.version
         spans = []
         try:
-            async with aclosing(
-                self._generate(request.prompt, _parameters(request), request.slot)
-            ) as outputs:
+            async with aclosing(self._generate(request.prompt, _params(request), request.slot)) as outputs:
                 async for output in outputs:
                     completion = output.outputs[0]
                     spans.append((version, len(completion.token_ids) - request.progress))
@@ -229,9 +222,8 @@ def _enable_lora(arguments: AsyncEngineArgs, rank: int, slots: int) -> None:
     config = arguments.create_model_config()
     kind, name = config.registry.resolve_model_cls(config.architectures, config)
     if not supports_lora(kind):
-        raise ConfigError(
-            f"vLLM does not support LoRA for {name}; train without it, or pass --engine transformers"
-        )
+        advice = "train without it, or pass --engine transformers"
+        raise ConfigError(f"vLLM does not support LoRA for {name}; {advice}")
 
 
 def _full_shapes(model: Any) -> dict[str, tuple[int, ...]]:
@@ -263,7 +255,7 @@ def _arguments(settings: EngineSettings) -> AsyncEngineArgs:
     )
 
 
-def _parameters(request: Request) -> SamplingParams:
+def _params(request: Request) -> SamplingParams:
     sampling = request.sampling
     return SamplingParams(
         max_tokens=sampling.max_new_tokens,

@@ -54,9 +54,9 @@ def load(split: str = "train") -> list[dict[str, Any]]:
         path = hf_hub_download("openai/gsm8k", f"main/{split}-00000-of-00001.parquet", repo_type="dataset")
     except Exception as error:  # its network errors have no common base
         flag = "--data" if split == "train" else "--eval-data"
+        advice = f"pass {flag} FILE.jsonl, with a 'question' and an 'answer' on each line"
         raise ConfigError(
-            f"cannot get GSM8K from the Hugging Face hub ({one_line(error)}); "
-            f"pass {flag} FILE.jsonl, with a 'question' and an 'answer' on each line"
+            f"cannot get GSM8K from the Hugging Face hub ({one_line(error)}); {advice}"
         ) from error
     rows: list[dict[str, Any]] = parquet.read_table(path).to_pylist()
     return rows
@@ -65,9 +65,8 @@ def load(split: str = "train") -> list[dict[str, Any]]:
 def _extract(text: str, strict: bool) -> Decimal | None:
     text = text.replace("{,}", ",").replace("\N{MINUS SIGN}", "-")
     if marked := _MARKED.search(text):
-        compound = marked[2] and (
-            "frac" in marked[0] or "sqrt" in marked[0] or text[marked.end() :][:1] in ("/", "^")
-        )
+        follows = text[marked.end() :][:1]
+        compound = marked[2] and ("frac" in marked[0] or "sqrt" in marked[0] or follows in ("/", "^"))
         return None if compound else _value(marked[1] or marked[2])
     numbers = [] if strict else _ANY.findall(text)
     return _value(numbers[-1]) if numbers else None

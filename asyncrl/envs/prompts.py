@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from asyncrl.data.columns import PROMPTS, find, require_column
 from asyncrl.errors import ConfigError, require
-from asyncrl.models.chat import Messages
+from asyncrl.models.chat import Messages, as_messages
 from asyncrl.types import Row
 
 _BRACES = re.compile(r"(\\[a-zA-Z]{2,})?\{([^\W\d][\w .-]*)\}")  # group 1 marks a LaTeX argument, not a field
@@ -37,7 +37,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
         prompt = self._from_column(row) if self.template is None else self._fill(self.template, row)
         if self.system is None:
             return prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = as_messages(prompt)
         has_own = messages[0]["role"] == "system"
         return messages if has_own else [{"role": "system", "content": self.system}, *messages]
 

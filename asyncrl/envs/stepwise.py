@@ -4,9 +4,11 @@ import asyncio
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from asyncrl.errors import require
+from asyncrl.models.chat import as_messages
 from asyncrl.rollout.policy import Policy
 from asyncrl.types import Row, Score
 from asyncrl.utils.user_code import OwnThread, is_async
@@ -31,9 +33,8 @@ class Stepwise:
         with closing(OwnThread()) as thread:
 
             async def call(function: Callable[..., Any], *arguments: Any) -> Any:
-                result = (
-                    function(*arguments) if is_async(function) else await thread.call(function, *arguments)
-                )
+                start = function if is_async(function) else partial(thread.call, function)
+                result = await start(*arguments)
                 return await result if inspect.isawaitable(result) else result
 
             episode = await call(self._make, row)
@@ -55,6 +56,4 @@ class Stepwise:
 def _messages(observation: Any) -> list[Any]:
     if isinstance(observation, tuple) and len(observation) == 2 and not isinstance(observation[0], Mapping):
         observation = observation[0]  # Gymnasium's `reset` returns (observation, info)
-    return (
-        [{"role": "user", "content": observation}] if isinstance(observation, str) else [*(observation or ())]
-    )
+    return as_messages(observation if isinstance(observation, str) else observation or ())

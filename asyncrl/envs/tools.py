@@ -15,6 +15,7 @@ from msgspec import structs
 from asyncrl.envs.base import SingleTurn
 from asyncrl.envs.prompts import Prompt
 from asyncrl.errors import ConfigError, one_line, require, require_count, require_positive
+from asyncrl.models.chat import as_messages
 from asyncrl.models.tool_calls import ToolCall, has_broken_call
 from asyncrl.rewards import RewardError, RewardSpec
 from asyncrl.rollout.policy import Policy
@@ -53,9 +54,8 @@ class ToolUse(SingleTurn):
         max_result_length: int = 4000,
     ) -> None:
         super().__init__(reward, prompt=prompt, answer_column=answer_column)
-        require(
-            isinstance(tools, list | tuple) and tools, f"tools must be a list of functions, not {tools!r}"
-        )
+        valid = isinstance(tools, list | tuple) and tools
+        require(valid, f"tools must be a list of functions, not {tools!r}")
         require_positive(timeout=timeout)
         require_count(1, max_result_length=max_result_length)
         self._tools = {tool.name: tool for tool in map(_Tool, tools)}
@@ -65,8 +65,7 @@ class ToolUse(SingleTurn):
         self._settings_ |= {"tools": list(self._tools)}
 
     async def _play(self, row: Row, policy: Policy) -> None:
-        prompt = self.prompt(row)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        messages = as_messages(self.prompt(row))
         policy.info |= {"tool_calls": 0, "tool_errors": 0}
         with policy.until_limit():
             while True:
@@ -120,12 +119,8 @@ class _Tool:
         self.name: str = function.__name__
         self.workers = ProcessPool(partial(_call, function), WORKERS)
         self._function = function
-        parameters = _schema(function)
-        described = {
-            "name": self.name,
-            "description": inspect.getdoc(function) or "",
-            "parameters": parameters,
-        }
+        parameters, description = _schema(function), inspect.getdoc(function) or ""
+        described = {"name": self.name, "description": description, "parameters": parameters}
         self.schema = {"type": "function", "function": described}
 
     async def check(self) -> None:
@@ -133,9 +128,8 @@ class _Tool:
             if not is_async(self._function):
                 await self.workers.start()
         except StartError as error:
-            raise ConfigError(
-                f"the tool {self.name} cannot be sent to a worker: {error.last_line}"
-            ) from error
+            cause = error.last_line
+            raise ConfigError(f"the tool {self.name} cannot be sent to a worker: {cause}") from error
 
     async def __call__(self, arguments: dict[str, Any], seconds: float) -> str:
         if is_async(self._function):
@@ -151,9 +145,8 @@ def _schema(function: Any) -> dict[str, Any]:
     try:
         schema: dict[str, Any] = pydantic.TypeAdapter(function).json_schema()
     except (pydantic.PydanticUserError, NameError) as error:
-        raise ConfigError(
-            f"the tool {function.__name__} cannot be described in JSON: {one_line(error)}"
-        ) from None
+        cause = one_line(error)
+        raise ConfigError(f"the tool {function.__name__} cannot be described in JSON: {cause}") from None
     for each in schema.get("properties", {}).values():
         each.pop("title", None)  # it only repeats the name
     return schema
@@ -183,8 +176,5 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
 
 
 def _text(result: Any) -> str:
-    return (
-        json.dumps(result, default=str, ensure_ascii=False)
-        if isinstance(result, dict | list)
-        else str(result)
-    )
+    structured = isinstance(result, dict | list)
+    return json.dumps(result, default=str, ensure_ascii=False) if structured else str(result)

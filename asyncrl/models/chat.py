@@ -15,6 +15,10 @@ Tools = Sequence[Mapping[str, Any]]
 _MARK = "\0reply\0"
 
 
+def as_messages(prompt: str | Messages) -> list[Any]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
 class Chat:
     """A tokenizer with its chat template. Results are cached, since a group's episodes share a prompt."""
 

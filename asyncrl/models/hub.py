@@ -66,13 +66,9 @@ def _config_file(model: str, options: Mapping[str, Any]) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(
-            hf_hub_download(
-                model, "config.json", revision=options.get("revision"), token=options.get("token")
-            )
-        )
+        revision, token = options.get("revision"), options.get("token")
+        return Path(hf_hub_download(model, "config.json", revision=revision, token=token))
     except Exception as error:  # its network errors have no common base
         cause = one_line(error.__cause__ or error)
-        raise ConfigError(
-            f"the model {model} is not a folder, and cannot be downloaded from the hub ({cause})"
-        ) from error
+        fault = f"the model {model} is not a folder, and cannot be downloaded from the hub"
+        raise ConfigError(f"{fault} ({cause})") from error

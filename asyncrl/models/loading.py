@@ -55,9 +55,7 @@ def claim_device(gpu: bool, threads: int | None) -> torch.device:
     if threads:
         torch.set_num_threads(threads)
     if gpu and not torch.cuda.is_available():
-        raise RuntimeError(
-            f"there is a GPU, but torch {torch.__version__} cannot use it; install a CUDA build"
-        )
+        raise RuntimeError(f"torch {torch.__version__} cannot use this GPU; install a CUDA build")
     return torch.device("cuda", 0) if gpu else torch.device("cpu")
 
 

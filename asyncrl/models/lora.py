@@ -42,9 +42,7 @@ def attach_lora(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> An
 def adaptable_layers(model: Any) -> list[str]:
     """Returns the short names (such as q_proj) of the linear layers, except the LM head and MoE routers."""
     head = model.get_output_embeddings()
-    linear = (
-        name for name, each in model.named_modules() if isinstance(each, nn.Linear) and each is not head
-    )
+    linear = (name for name, m in model.named_modules() if isinstance(m, nn.Linear) and m is not head)
     return sorted({name.rpartition(".")[2] for name in linear} - {*_MOE_ROUTERS})
 
 

@@ -1,5 +1,6 @@
 """The live view's state and layout. It does no I/O, and callers pass the current time."""
 
+import itertools
 import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,9 +42,7 @@ class View:
         self._phases.append((phase, now))
         self.starting = list(parts)
 
-    def begin(
-        self, earlier: Iterable[Line], planned: int | None, now: float, settings: Line | None = None
-    ) -> None:
+    def begin(self, earlier: Iterable[Line], planned: int | None, now: float, settings: Any = None) -> None:
         """Called when training starts, or resumes after the `earlier` steps."""
         self._phases, self._planned, self._stepped_at, self.sample = [], planned, now, None
         self._recent.clear()
@@ -184,10 +183,8 @@ def _curve(values: list[float], size: int, heights: str) -> tuple[str, str]:
     cells = min(len(values), size)
     if cells < 2:
         return "", ""
-    means = [
-        statistics.fmean(values[len(values) * n // cells : len(values) * (n + 1) // cells])
-        for n in range(cells)
-    ]
+    edges = (len(values) * n // cells for n in range(cells + 1))
+    means = [statistics.fmean(values[start:end]) for start, end in itertools.pairwise(edges)]
     low, high = min(means), max(means)
     levels = (round((mean - low) / (high - low or 1) * (len(heights) - 1)) for mean in means)
     return "".join(heights[level] for level in levels), f"  {low:.3g} to {high:.3g}"

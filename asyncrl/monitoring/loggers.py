@@ -57,9 +57,7 @@ class Loggers:
 
 
 class _LoggerThread:
-    def __init__(
-        self, logger: Logger, warn: Callable[[str], None], out: Path, settings: dict[str, Any]
-    ) -> None:
+    def __init__(self, logger: Logger, warn: Callable[[str], None], out: Path, settings: Any) -> None:
         self._logger, self._warn = logger, warn
         self._warned: set[str] = set()
         self._lines: SimpleQueue[tuple[str, dict[str, Any]] | None] = SimpleQueue()

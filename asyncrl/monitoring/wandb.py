@@ -52,12 +52,8 @@ class Wandb:
         if not (kept := folder / "id").exists():
             kept.write_text(self._options.get("id") or secrets.token_hex(8))
         given = self._options.get("settings") or {}
-        ours = {
-            "silent": True,
-            "console": "off",
-            "init_timeout": START_SECONDS,
-            "finish_timeout": FINISH_SECONDS,
-        }
+        timeouts = {"init_timeout": START_SECONDS, "finish_timeout": FINISH_SECONDS}
+        ours = {"silent": True, "console": "off", **timeouts}
         options: dict[str, Any] = {
             "id": kept.read_text(),
             "resume": "allow",

@@ -41,9 +41,8 @@ def lines(title: str, x_label: str, series: Sequence[Sequence[Point]]) -> str:
 def shares(title: str, runs: Sequence[Mapping[str, int]]) -> str:
     """Draws a bar chart of each label's share of its run's total."""
     totals = [sum(counts.values()) or 1 for counts in runs]
-    return bars(
-        title, [{k: n / total for k, n in run.items()} for run, total in zip(runs, totals, strict=True)], runs
-    )
+    fractions = [{k: n / total for k, n in run.items()} for run, total in zip(runs, totals, strict=True)]
+    return bars(title, fractions, runs)
 
 
 def bars(title: str, runs: Sequence[Mapping[str, float]], counts: Sequence[Mapping[str, int]] = ()) -> str:

@@ -21,22 +21,16 @@ def graph(title: str, arrows: Sequence[str]) -> str:
     half = min(pitch * 0.3, 80)
     centres = {name: pitch * (place + 0.5) for place, name in enumerate(order)}
     jumps = [order.index(target) - order.index(source) for source, target, _ in edges]
-    top = 6 + _RISE * sum(
-        jump > 1 or (jump == 1 and " when " in e[2]) for jump, e in zip(jumps, edges, strict=True)
-    )
+    arcs = sorted(zip(jumps, edges, strict=True), key=lambda pair: abs(pair[0]))  # short first, so they nest
+    top = 6 + _RISE * sum(jump > 1 or (jump == 1 and " when " in edge[2]) for jump, edge in arcs)
     over, under = top, top + _HEIGHT
 
     parts = []
     for name, x in centres.items():
         size = f'x="{x - half:.1f}" y="{top}" width="{2 * half:.1f}" height="{_HEIGHT}" rx="6"'
-        parts += [
-            f'<rect class="node" {size}><title>{escape(name)}</title></rect>',
-            text(x, top + 19, name[:22]),
-        ]
-    # The short ones first, so that the arcs nest.
-    for jump, (source, target, edge_type) in sorted(
-        zip(jumps, edges, strict=True), key=lambda pair: abs(pair[0])
-    ):
+        parts.append(f'<rect class="node" {size}><title>{escape(name)}</title></rect>')
+        parts.append(text(x, top + 19, name[:22]))
+    for jump, (source, target, edge_type) in arcs:
         start, end = centres[source], centres[target]
         if jump == 1 and " when " not in edge_type:
             y = top + _HEIGHT / 2

@@ -21,9 +21,7 @@ from asyncrl.report.timeline import timeline
 def write_report(folders: Sequence[str | Path]) -> Path:
     """Writes report.html into the first run's folder, and returns its path."""
     names = [Path(folder).resolve().name for folder in folders]
-    names = [
-        name if names.count(name) == 1 else str(folder) for name, folder in zip(names, folders, strict=True)
-    ]
+    names = [name if names.count(name) == 1 else str(folders[n]) for n, name in enumerate(names)]
     try:
         runs = list(map(digest, folders, names))
         sections = {
@@ -71,9 +69,7 @@ def _figures(run: Digest) -> dict[str, str]:
         return figures
     seconds = max(steps[-1]["elapsed"], 1e-4)
     rewards = [y for _, y in _points(steps, "step", "reward_mean")]
-    ends = " \N{RIGHTWARDS ARROW} ".join(
-        f"{statistics.fmean(each):.3f}" for each in (rewards[:4], rewards[-4:]) if each
-    )
+    ends = " → ".join(f"{statistics.fmean(each):.3f}" for each in (rewards[:4], rewards[-4:]) if each)
     whole = Bottleneck(steps, window=None, settings=run.record.get("settings"))
     learner = whole.busy.get("learner", sum(step["train_seconds"] for step in steps) / seconds)
     diagnosis = whole.diagnosis
@@ -98,9 +94,8 @@ def _learning(runs: Sequence[Digest]) -> Iterator[str]:
     yield charts.lines("Reward", "seconds", [_points(run.steps, "elapsed", "reward_mean") for run in runs])
     for name in dict.fromkeys(line["name"] for run in runs for line in run.evals):
         results = ([line for line in run.evals if line["name"] == name] for run in runs)
-        yield charts.lines(
-            f"Evaluation: {name}", "version", [_points(r, "version", "reward_mean") for r in results]
-        )
+        series = [_points(lines, "version", "reward_mean") for lines in results]
+        yield charts.lines(f"Evaluation: {name}", "version", series)
     yield _plot(runs, "Completion length", "length_mean")
     yield _plot(runs, "Entropy", "entropy")
 
@@ -108,9 +103,8 @@ def _learning(runs: Sequence[Digest]) -> Iterator[str]:
 def _staleness(runs: Sequence[Digest]) -> Iterator[str]:
     yield _plot(runs, "Mean lag", "lag_mean")
     yield _plot(runs, "Logprob gap between sampler and learner", "logprob_gap_mean")
-    yield charts.shares(
-        "Trained trajectories", [{f"lag {lag}": n for lag, n in run.lags.items()} for run in runs]
-    )
+    lags = [{f"lag {lag}": count for lag, count in run.lags.items()} for run in runs]
+    yield charts.shares("Trained trajectories", lags)
     yield charts.shares("Groups", [run.outcomes for run in runs])
 
 
@@ -161,9 +155,7 @@ def _trajectory(trajectory: Line) -> str:
     text, spans = trajectory["text"], trajectory["versions"]
     runs = trajectory.get("text_versions") or spans  # character spans, if logged; else estimate from tokens
     total = sum(count for _, count in runs) or 1
-    ends = [
-        min(len(text) * n // total, SAMPLE_LENGTH) for n in itertools.accumulate(count for _, count in runs)
-    ]
+    ends = [min(len(text) * n // total, SAMPLE_LENGTH) for n in itertools.accumulate(n for _, n in runs)]
     pieces = "".join(
         f'<span style="background:{colour(int(version))}40" title="version {int(version)}">'
         f"{escape(text[start:end])}</span>"

@@ -35,10 +35,8 @@ def box(x: float, y: float, width: float, height: float, fill: str, tip: str) ->
 
 
 def figure(title: str, width: float, height: float, parts: Sequence[str]) -> str:
-    drawing = (
-        f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-    )
-    return f"<figure><figcaption>{escape(title)}</figcaption>{drawing}</figure>"
+    head = f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">'
+    return f"<figure><figcaption>{escape(title)}</figcaption>{head}{''.join(parts)}</svg></figure>"
 
 
 def standalone(title: str, width: float, height: float, parts: Sequence[str]) -> str:

@@ -23,11 +23,11 @@ def timeline(run: Digest, frame: Callable[[str, float, float, list[str]], str] =
     if end <= start:
         return ""
 
+    def x(seconds: float) -> float:
+        return scale(min(max(seconds, start), end), [start, end], _LABELS, WIDE - _MARGIN)
+
     def bar(began: float, ended: float, y: float, height: float, fill: str, tip: str) -> str:
-        left, right = (
-            scale(min(max(t, start), end), [start, end], _LABELS, WIDE - _MARGIN) for t in (began, ended)
-        )
-        return box(left, y, max(right - left - 0.5, 1), height, fill, tip)
+        return box(x(began), y, max(x(ended) - x(began) - 0.5, 1), height, fill, tip)
 
     parts = [text(_LABELS - 8, 16, "learner", "end"), text(_LABELS - 8, 40, "weights", "end")]
     made = {step["step"]: step["elapsed"] for step in run.steps}
@@ -42,22 +42,18 @@ def timeline(run: Digest, frame: Callable[[str, float, float, list[str]], str] =
     for generator in sorted({lease["generator"] for lease in run.leases}):
         parts.append(text(_LABELS - 8, y + 10, f"generator {generator}", "end"))
         lanes: list[float] = []  # when each lane becomes free
-        for lease in sorted(
-            (each for each in run.leases if each["generator"] == generator),
-            key=lambda each: each["leased_at"],
-        ):
+        own = (each for each in run.leases if each["generator"] == generator)
+        for lease in sorted(own, key=lambda each: each["leased_at"]):
             lane = next((n for n, until in enumerate(lanes) if until <= lease["leased_at"]), len(lanes))
             lanes[lane : lane + 1] = [lease["finished_at"]]
             fate = f"trained in step {lease['step']}" if lease["step"] else lease["outcome"]
             fill = colour(lease["step"]) if lease["step"] else "#999"
             tip = f"{lease['source']} row {lease['row']}, {fate}"
-            parts.append(
-                bar(lease["leased_at"], lease["finished_at"], y + _LANE * lane, _LANE - 1, fill, tip)
-            )
+            top = y + _LANE * lane
+            parts.append(bar(lease["leased_at"], lease["finished_at"], top, _LANE - 1, fill, tip))
         y += max(_LANE * len(lanes), 14) + 10
     for tick in (each for each in ticks([start, end]) if start <= each <= end):
-        parts.append(text(scale(tick, [start, end], _LABELS, WIDE - _MARGIN), y + 10, f"{tick:g} s"))
+        parts.append(text(x(tick), y + 10, f"{tick:g} s"))
     steps = f"steps {run.window[0]['step']} to {run.window[-1]['step']}"
-    return frame(
-        f"{run.name}, {steps}. A group has the colour of the step that trains it.", WIDE, y + 16, parts
-    )
+    title = f"{run.name}, {steps}. A group has the colour of the step that trains it."
+    return frame(title, WIDE, y + 16, parts)

@@ -67,9 +67,10 @@ class Rewards:
                         break
                     errors.append(result)
                 else:
+                    first = errors[0]
                     raise ConfigError(
-                        f"in a trial on {TRIAL_TEXT!r}, {errors[0].summary}{errors[0].place}"
-                    ) from errors[0]
+                        f"in a trial on {TRIAL_TEXT!r}, {first.summary}{first.place}"
+                    ) from first
         finally:
             await self.close()
 
@@ -88,17 +89,15 @@ class Rewards:
         try:
             values = await reward._call(trajectories, row, prompt)
         except WorkerError as error:
-            return [
-                RewardError(f"{failed} failed: {error.last_line}", str(error) * ("\n" in str(error)))
-            ] * count
+            detail = str(error) if "\n" in str(error) else ""
+            return [RewardError(f"{failed} failed: {error.last_line}", detail)] * count
         except (Exception, SystemExit) as error:
             return [RewardError(f"{failed} failed: {one_line(error)}", explain(error))] * count
         if not reward.per_group:
             values = [values]
         elif not isinstance(values, list | tuple | np.ndarray) or len(values) != count:
-            return [
-                RewardError(f"{failed} must give a list of {count}, not {values!r:.60}", invalid=True)
-            ] * count
+            summary = f"{failed} must give a list of {count}, not {values!r:.60}"
+            return [RewardError(summary, invalid=True)] * count
         return [_parts(reward, value) for value in values]
 
     def _combine(self, results: Sequence[Parts | RewardError]) -> float | Parts | RewardError:
@@ -128,6 +127,5 @@ def _parts(reward: Reward, value: Any) -> Parts | RewardError:
 
 def _made_up() -> Trajectory:
     tokens = np.array([0, 1], np.int32)
-    return Trajectory(
-        (TokenSequence(tokens, tokens > 0, np.zeros(2, np.float32), ((0, 1),), "stop"),), TRIAL_TEXT
-    )
+    sequence = TokenSequence(tokens, tokens > 0, np.zeros(2, np.float32), ((0, 1),), "stop")
+    return Trajectory((sequence,), TRIAL_TEXT)

@@ -52,10 +52,8 @@ class Reward:
             function, name = importlib.import_module(SHIPPED[function]).reward, name or function
         self._function: Any = FileFunction(function) if isinstance(function, str) else function
         plain = self._function.function if isinstance(self._function, FileFunction) else self._function
-        require(
-            not isinstance(plain, type),
-            f"a reward must be a function or an instance, not the class {plain!r}",
-        )
+        is_class = isinstance(plain, type)
+        require(not is_class, f"a reward must be a function or an instance, not the class {plain!r}")
         require(callable(plain), f"a reward must be a function, not {plain!r}")
 
         self.name: str = name or getattr(getattr(plain, "func", plain), "__name__", type(plain).__name__)
@@ -63,14 +61,10 @@ class Reward:
         self.style, self._extra = _style(plain)
         self.per_group = self.style in ("group", "trl")
         self._timeout = timeout
-        self._workers = (
-            None if is_async(plain) else ProcessPool(partial(_call_in_worker, self._function), workers)
-        )
-        self._settings_ = {
-            "function": str(self._function) if isinstance(function, str) else function,
-            "weight": weight,
-            "timeout": timeout,
-        }
+        in_worker = partial(_call_in_worker, self._function)
+        self._workers = None if is_async(plain) else ProcessPool(in_worker, workers)
+        shown = str(self._function) if isinstance(function, str) else function
+        self._settings_ = {"function": shown, "weight": weight, "timeout": timeout}
 
     def _check(self, row: Row) -> None:
         """Calls the function's `check(row)` attribute, if any. Every row is checked before the run."""
@@ -143,10 +137,7 @@ def _style(function: Callable[..., Any]) -> tuple[Style, set[str]]:
 
 
 def _call_in_worker(
-    function: Callable[..., Any],
-    arguments: tuple[Any, ...],
-    named: dict[str, Any],
-    shown: Sequence[Trajectory],
+    function: Any, arguments: tuple[Any, ...], named: dict[str, Any], shown: Sequence[Trajectory]
 ) -> tuple[Any, list[dict[str, Any]]]:
     """Returns the result and each trajectory's `info`, which the function may have written to."""
     result = function(*arguments, **named)

@@ -40,12 +40,8 @@ class GroupRollout:
         self._score_group: Any = getattr(env, "score_group", None)
         self._is_async = is_async(self._rollout)
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
-        self._policies = [
-            Policy(
-                context.engine, lease.sampling, seed, context.limits, context.endpoints.url, context.timers
-            )
-            for seed in seeds
-        ]
+        engine, limits, url = context.engine, context.limits, context.endpoints.url
+        self._policies = [Policy(engine, lease.sampling, seed, limits, url, context.timers) for seed in seeds]
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]
         self._cancelled = False
         self._began = time.monotonic()

@@ -46,9 +46,7 @@ class _Request(Struct):
         if self.functions:
             raise ValueError("functions is not supported; pass tools")
         if self.tool_choice not in (None, "auto", "none"):
-            raise ValueError(
-                "tool_choice must be 'auto' or 'none': a forced call is not sampled from the policy"
-            )
+            raise ValueError("tool_choice must be 'auto' or 'none': a forced call would not be sampled")
         if self.response_format and self.response_format.get("type") != "text":
             raise ValueError("response_format must be text: forced tokens are not sampled from the policy")
         if self.n is not None and not 1 <= self.n <= 128:

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from asyncrl.config.generator import Limits
 from asyncrl.engines import Engine, Request, Sample
-from asyncrl.models.chat import Messages
+from asyncrl.models.chat import Messages, as_messages
 from asyncrl.models.tool_calls import normalise, parse_calls
 from asyncrl.rollout.conversation import Asked, Reply, Turn, extend_prefix, sequences, text_versions
 from asyncrl.types import Sampling, Trajectory
@@ -60,11 +60,7 @@ class Policy:
         If the conversation continues from an earlier reply, only what follows that reply is tokenized.
         """
         chat = self._engine.chat
-        plain = (
-            [{"role": "user", "content": messages}]
-            if isinstance(messages, str)
-            else [*map(normalise, messages)]
-        )
+        plain = [*map(normalise, as_messages(messages))]
         asked = Asked(plain, list(tools), chat.render(plain, tools))
         prompt = extend_prefix(self._turns, asked, chat) or chat.start(asked.rendered)
         return await self._take_turn(prompt, asked, max_new_tokens, stop)
@@ -117,9 +113,8 @@ class Policy:
         if error is None or not self._refusal or not self._turns:
             return False
         inside = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
-        return (
-            isinstance(error, LimitReached) or self._refusal in str(error) or any(map(self._is_limit, inside))
-        )
+        named = isinstance(error, LimitReached) or self._refusal in str(error)
+        return named or any(map(self._is_limit, inside))
 
     def _tokens_allowed(self, prompt: tuple[int, ...]) -> int:
         """Returns how many tokens the next turn may sample, or raises LimitReached."""
@@ -177,9 +172,7 @@ class Policy:
             end, stopped_by = min(ends)
             text = text[:end]
         calls = parse_calls(text)[1] if asked and asked.tools else ()
-        reply = Reply(
-            text, list(sample.tokens), sample.logprobs, sample.finish, len(prompt), stopped_by, calls
-        )
+        reply = Reply(text, [*sample.tokens], sample.logprobs, sample.finish, len(prompt), stopped_by, calls)
         self._turns.append(Turn(prompt, sample, reply, asked))
         self._built = None
         return reply

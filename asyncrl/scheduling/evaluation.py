@@ -93,7 +93,7 @@ class EvalRun:
 class EvalPins(Struct, frozen=True):
     """The generators that must hold `version` and no newer, for which its snapshot is kept."""
 
-    serial: int = 0  # the highest is the latest news
+    serial: int = 0  # higher is newer
     version: int | None = None
     generators: frozenset[int] = frozenset()
 

@@ -39,18 +39,13 @@ class Health:
         if self._untrained == self._patience or hopeless:
             why = f"{self._untrained} groups in a row were not trained"
             why = "the data ran out before one group was trained" if hopeless else why
-            sample = "".join(
-                f". {_show(each)}" for each in result.summaries()[:1] if result.verdict == "filtered"
-            )
-            self.stuck = (
-                self.stuck or f"{why}. The last, {row}, was {result.verdict}: {result.reason}{sample}"
-            )
+            shown = result.summaries()[:1] if result.verdict == "filtered" else []
+            last = f"{result.verdict}: {result.reason}" + "".join(f". {_show(each)}" for each in shown)
+            self.stuck = self.stuck or f"{why}. The last, {row}, was {last}"
 
     def stepped(self, line: dict[str, Any], sample: TrajectorySummary, *, compares_rewards: bool) -> None:
         if line["lag_max"] == 0 and (gap := line["logprob_gap_mean"]) > GAP_WARNING:
-            self.warn(
-                "gap", f"on the same weights, the engine's logprobs and the learner's differ by {gap:.2f}"
-            )
+            self.warn("gap", f"on the same weights, the engine's and learner's logprobs differ by {gap:.2f}")
         self._varied |= line["groups_varied"] > 0 or not compares_rewards
         self._seen += line["groups"]
         if not self._varied and self._seen >= FLAT_GROUPS_WARNING:

@@ -45,14 +45,14 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
 
 class _Generator(Struct):
     joined_at: int  # the version that it must hold before it is given anything
-    version: int = -1  # until it says
+    version: int = -1  # until it announces one
     episodes: int = 0  # leased to it, and not yet back
     cancelled: list[int] = []
-    behind_since: float | None = None  # when there came a version for it to load
+    behind_since: float | None = None  # when a newer version became due
 
 
 class Scheduler:
-    """Lines for the logs gather in `lines` until they are taken."""
+    """Log lines collect in `lines`, from which the caller takes them."""
 
     def __init__(
         self,
@@ -72,17 +72,18 @@ class Scheduler:
         self._ledger = Ledger(self.row_sampler, config.rules, saved.ledger if saved else None, first_id)
         self._generators = {number: _Generator(self._ledger.version) for number in range(config.generators)}
         groups = saved.groups if saved else {}
-        self._leased = {
-            t.id: groups[t.id].restore(self.row_sampler.rows, t.deadline) for t in self._ledger.finished
-        }
+        rows = self.row_sampler.rows
+        self._leased = {t.id: groups[t.id].restore(rows, t.deadline) for t in self._ledger.finished}
         self._metrics = StepMetrics(saved.counts, saved.elapsed) if saved else StepMetrics(Counts(), 0)
         self._times = StepTimes()
         self._evaluation_ids = itertools.count(-1, -1)  # the ledger's count up
-        self._dropped: set[int] = set()  # cancelled as stale, and yet to say how far they got
+        self._dropped: set[int] = set()  # cancelled as stale, and have not yet reported their tokens
         self._step_started: float | None = None
 
         for name, version in saved.evaluating if saved else ():
-            if version < self._ledger.version and (name, version) not in evaluated:  # its weights are gone
+            if (
+                version < self._ledger.version and (name, version) not in evaluated
+            ):  # its weights were not saved
                 missed = {"name": name, "version": version, "rows": 0, "reward_mean": None, "missed": True}
                 self.lines.append(("evals", missed))
         self._evaluate(first=True)
@@ -101,7 +102,7 @@ class Scheduler:
         self.evaluator.join(generator)
 
     def retire(self, generator: int) -> None:
-        """It has died. Its share goes to the others, and its rows are leased again."""
+        """The generator has died. Its share goes to the others, and its rows are leased again."""
         self.reissue(lambda leased: leased.generator == generator)
         self._generators.pop(generator, None)
         self.evaluator.retire(generator)
@@ -124,14 +125,13 @@ class Scheduler:
                 holder.behind_since = now if self._is_behind(generator) else None
 
     def grant(self, generator: int, now: float) -> Grant | None:
-        """What this generator should start and give up. It gets at most an equal share of what may run."""
+        """Returns the leases to start and to cancel. A generator gets at most an equal share of them."""
         holder = self._generators.get(generator)
         if holder is None:
             return None
         leases = []
-        lease = (
-            self._lease_evaluation if generator in self.evaluator.pins.generators else self._lease_training
-        )
+        evaluating = generator in self.evaluator.pins.generators
+        lease = self._lease_evaluation if evaluating else self._lease_training
         while leased := lease(generator, now):
             self._leased[leased.lease.id] = leased
             holder.episodes += leased.lease.group_size
@@ -140,7 +140,7 @@ class Scheduler:
         return Grant(leases, cancelled) if leases or cancelled else None
 
     def receive(self, result: GroupResult, now: float) -> None:
-        """Take any result. One for a lease that is closed changes nothing but the figures."""
+        """Accepts any result. One for a closed lease changes only the metrics."""
         leased = self._leased.get(result.lease.id)
         self._times.worked(result.busy, len(self._generators))
         if result.lease.id in self._dropped:
@@ -152,9 +152,8 @@ class Scheduler:
         try:
             leased.trajectories = result.summaries()
         except msgspec.DecodeError as error:
-            result = GroupResult(
-                result.lease, "failed", reason=f"a stage returned a malformed trajectory: {error}"
-            )
+            reason = f"a stage returned a malformed trajectory: {error}"
+            result = GroupResult(result.lease, "failed", reason=reason)
         leased.result, leased.finished_at = result, now
         if leased.eval_run:
             self._receive_evaluation(leased, result, leased.eval_run)
@@ -163,8 +162,8 @@ class Scheduler:
             self._receive_training(leased, result)
 
     def release(self, now: float) -> Batch | None:
-        """The next batch, if it can start. An evaluation holds it up if it has every generator, or would
-        not be the only one."""
+        """Returns the next batch, if any. It waits for an evaluation that has every generator, or that would
+        overlap with the next evaluation."""
         if self.evaluator.runs and (not self._free or self.evaluator.is_due(self._ledger.version + 1)):
             self._times.wait("evaluation", now)
             return None
@@ -195,11 +194,9 @@ class Scheduler:
         line |= {"rows_leased": self._ledger.rows_leased, "max_staleness": self._config.rules.max_staleness}
         line |= {"run_ahead": self._config.rules.run_ahead, **self._times.step()}
         self._times.wait("saving", now)  # until the learner asks for a batch
-        self.lines.append(("metrics", line | learner_metrics))
+        self.lines.append(("metrics", line := line | learner_metrics))
         self._step_started = None
-        self.health.stepped(
-            line | learner_metrics, groups[0][0], compares_rewards=self._config.rewards_needed > 1
-        )
+        self.health.stepped(line, groups[0][0], compares_rewards=self._config.rewards_needed > 1)
         self._evaluate()
         for number, holder in self._generators.items():
             if holder.behind_since is None and self._is_behind(number):
@@ -212,9 +209,8 @@ class Scheduler:
         saved = self._ledger.save()
         groups = {ticket.id: SavedGroup.of(self._leased[ticket.id]) for ticket in saved.finished}
         evaluating = [(eval_run.evaluation.name, eval_run.version) for eval_run in self.evaluator.runs]
-        return SchedulerState(
-            saved, groups, copy.deepcopy(self._metrics.counts), now, dict(self.row_sampler.drawn), evaluating
-        )
+        counts, drawn = copy.deepcopy(self._metrics.counts), dict(self.row_sampler.drawn)
+        return SchedulerState(saved, groups, counts, now, drawn, evaluating)
 
     def describe(self) -> str:
         running = [leased for leased in self._leased.values() if leased.result is None]
@@ -289,25 +285,20 @@ class Scheduler:
             return None
         for eval_run in self.evaluator.runs:
             if eval_run.version == holder.version and (number := eval_run.next_row()) is not None:
-                lease = eval_run.lease(
-                    next(self._evaluation_ids), number, config.job.seed, config.spec.sampling
-                )
+                lease_id = next(self._evaluation_ids)
+                lease = eval_run.lease(lease_id, number, config.job.seed, config.spec.sampling)
                 return LeaseState(lease, generator, now, eval_run)
         return None
 
     def _receive_training(self, leased: LeaseState, result: GroupResult) -> None:
-        lease, needed = leased.lease, self._config.rewards_needed
+        lease, needed, filters = leased.lease, self._config.rewards_needed, self._config.spec.filter_flat
         usable = self._usable(leased.trajectories)
         self._metrics.arrived(result, usable=len(usable), training=self._step_started is not None)
         if result.verdict == "finished" and len(usable) < max(1, needed):
             reason = f"{len(usable)} of {lease.group_size} episodes have a valid reward, and {needed} must"
             cause = result.reason or "Does the environment or a stage give rewards?"
             result = result.ended("failed", f"{reason}. {cause}")
-        elif (
-            result.verdict == "finished"
-            and self._config.spec.filter_flat
-            and len({t.reward for t in usable}) == 1
-        ):
+        elif result.verdict == "finished" and filters and len({t.reward for t in usable}) == 1:
             result = result.ended("filtered", "its rewards have no variance")
         leased.result = result
 
@@ -315,9 +306,8 @@ class Scheduler:
             self._ledger.finish(lease.id)
         else:
             # A row that waits for a retry keeps no record here; its ticket is enough to settle it.
-            self._write(
-                (self._ledger.filter if result.verdict == "filtered" else self._ledger.fail)(lease.id)
-            )
+            settle = self._ledger.filter if result.verdict == "filtered" else self._ledger.fail
+            self._write(settle(lease.id))
             self._leased.pop(lease.id, None)
             self._evaluate()
         hopeless = self._ledger.done and not self._ledger.version
@@ -326,9 +316,8 @@ class Scheduler:
     def _receive_evaluation(self, leased: LeaseState, result: GroupResult, eval_run: EvalRun) -> None:
         del self._leased[leased.lease.id]
         if result.reason:
-            self.health.warn(
-                "evaluation", f"evaluation row {leased.lease.index} met an error: {result.reason}"
-            )
+            row = leased.lease.index
+            self.health.warn("evaluation", f"evaluation row {row} met an error: {result.reason}")
         eval_run.add(leased.lease.index, leased.trajectories if result.verdict == "finished" else ())
         if eval_run.done:
             self.lines.append(("evals", eval_run.result()))
@@ -339,9 +328,8 @@ class Scheduler:
         self.evaluator.begin(self._ledger.version, self._generators, first=first, last=self._ledger.done)
 
     def _usable(self, trajectories: Sequence[TrajectorySummary]) -> list[TrajectorySummary]:
-        return [
-            t for t in trajectories if t.sequences and (is_valid(t.reward) or not self._config.rewards_needed)
-        ]
+        needed = self._config.rewards_needed
+        return [t for t in trajectories if t.sequences and (is_valid(t.reward) or not needed)]
 
     def _write(self, settled: list[Settled]) -> None:
         for each in settled:

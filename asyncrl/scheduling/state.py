@@ -93,9 +93,8 @@ class SavedGroup(Struct, frozen=True):
         old = self.result.lease
         lease = structs.replace(old, row=rows[old.source][old.index], deadline=deadline)
         result = structs.replace(self.result, lease=lease)
-        return LeaseState(
-            lease, self.generator, self.leased_at, None, result, result.summaries(), self.finished_at
-        )
+        summaries = result.summaries()
+        return LeaseState(lease, self.generator, self.leased_at, None, result, summaries, self.finished_at)
 
 
 class SchedulerState(Struct, frozen=True):

@@ -46,9 +46,8 @@ def _check(steps: list[Line], groups: Iterable[Line], ended: bool) -> Counter[st
         seen.add(key)
         outcomes[outcome] += 1
         if outcome == "trained" and (ended or line["step"] <= len(steps)):
-            _expect(
-                1 <= line["step"] <= len(steps), f"{row} is trained in step {line['step']}, which never was"
-            )
+            step = line["step"]
+            _expect(1 <= step <= len(steps), f"{row} is trained in step {step}, which never was")
             _check_lag(row, line, steps[line["step"] - 1]["max_staleness"])
             batches[line["step"]] += 1
 
@@ -59,14 +58,11 @@ def _check(steps: list[Line], groups: Iterable[Line], ended: bool) -> Counter[st
     for line in steps[-1:]:
         for outcome in ("filtered", "stale", "failed"):
             counted = line[f"groups_{outcome}"]
-            _expect(
-                outcomes[outcome] >= counted,
-                f"{counted} groups were {outcome}, and {outcomes[outcome]} are logged",
-            )
+            logged = outcomes[outcome]
+            _expect(logged >= counted, f"{counted} groups were {outcome}, and {logged} are logged")
         leased = line["rows_leased"]
-        _expect(
-            not ended or len(seen) >= leased, f"{leased} rows were leased, and only {len(seen)} are settled"
-        )
+        settled = len(seen)
+        _expect(not ended or settled >= leased, f"{leased} rows were leased, and only {settled} are settled")
     return outcomes
 
 
@@ -75,10 +71,8 @@ def _check_lag(row: str, line: Line, bound: int) -> None:
     _expect(bool(versions), f"{row} is trained, and has no tokens")
     for version in (min(versions), max(versions)):
         lag = line["step"] - 1 - version
-        _expect(
-            0 <= lag <= bound,
-            f"{row} is trained in step {line['step']} at lag {lag}; the bound is 0 to {bound}",
-        )
+        fault = f"{row} is trained in step {line['step']} at lag {lag}"
+        _expect(0 <= lag <= bound, f"{fault}; the bound is 0 to {bound}")
 
 
 def _expect(condition: bool, violation: str) -> None:

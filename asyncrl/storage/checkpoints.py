@@ -51,7 +51,7 @@ class Checkpoints:
         return draft
 
     def commit(self, draft: Checkpoint, scheduler_state: bytes, keep: int) -> None:
-        """Only once the new checkpoint is whole, all but the last `keep` are removed."""
+        """Commits the draft, and only then removes all but the last `keep` checkpoints."""
         draft.scheduler_state.write_bytes(scheduler_state)
         paths = [path for path in draft.path.rglob("*") if path.is_file()]
         files = {path.relative_to(draft.path).as_posix(): _digest(path) for path in paths}
@@ -65,7 +65,7 @@ class Checkpoints:
             self._remove(path)
 
     def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
-        """The newest that is whole. If there are some and none is, starting afresh would lose them."""
+        """Returns the newest that is undamaged. Raises if all are damaged: a new start would delete them."""
         committed = self._committed()
         for _, path in committed:
             try:
@@ -74,9 +74,7 @@ class Checkpoints:
                 raise
             except (OSError, ValueError) as damage:
                 warn(f"the checkpoint {path} is damaged, and is passed over: {damage}")
-        require(
-            not committed, f"every checkpoint in {self.path} is damaged; to start again, choose another --out"
-        )
+        require(not committed, f"every checkpoint in {self.path} is damaged; start again in another --out")
         return None
 
     def _committed(self) -> list[tuple[int, Path]]:

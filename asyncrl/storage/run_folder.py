@@ -56,12 +56,10 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """For one run at a time. The system lets go of the lock however the process ends."""
-        require(
-            _JOB_COPIES not in self.path.as_posix(),
-            f"{self.path} is in a job's copy of its working directory, which Ray may delete; "
-            "give --out an absolute path on shared storage",
-        )
+        """Allows one run at a time. The lock is released however the process ends."""
+        if _JOB_COPIES in self.path.as_posix():
+            fault = f"{self.path} is in a job's copy of its working directory, which Ray may delete"
+            raise ConfigError(f"{fault}; give --out an absolute path on shared storage")
         is_new = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         with (lock := self.path / ".lock").open("a") as file:
@@ -79,9 +77,8 @@ class RunFolder:
     def check_shared(self) -> None:
         """Raise if this node does not see the folder that the driver has locked."""
         if not (self.path / ".lock").exists():
-            raise RunError(
-                f"the node {socket.gethostname()} does not see {self.path}; put --out on shared storage"
-            )
+            node = socket.gethostname()
+            raise RunError(f"the node {node} does not see {self.path}; put --out on shared storage")
 
     def begin(self, record: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         """Writes run.json and config.toml, and cuts the logs back to the checkpoint, or to nothing."""
@@ -95,7 +92,7 @@ class RunFolder:
             if path.exists() and not path.read_bytes().startswith(_CONFIG_HEAD.encode()):  # the user's own
                 path = self.path / "config.resolved.toml"
             atomic.write_text(path, f"{_CONFIG_HEAD}\n{self._config}")
-        # An evaluation stands for as long as its version does, even if it ended after the save.
+        # An evaluation of a version that is kept stays in the log, even if it ended after the save.
         sizes = {**checkpoint.logs, "evals": self._evaluated(checkpoint.version)[0]} if checkpoint else {}
         for log in get_args(Log):
             self._log(log).touch()
@@ -128,14 +125,14 @@ class RunFolder:
             raise ConfigError(f"{self._log(log)}, line {number} is damaged: {error}") from None
 
     def record(self) -> dict[str, Any]:
-        """Its run.json."""
+        """Returns run.json."""
         record = self.stored({}, to_write=False)
         if record is None:
             raise ConfigError(f"{self.path} is not a run's folder: it has no run.json")
         return record
 
     def mark(self) -> dict[str, int]:
-        """Flush the logs to the disk, and give their sizes, for a checkpoint."""
+        """Flushes the logs to the disk, and returns their sizes, for a checkpoint."""
         atomic.sync(*map(self._log, get_args(Log)))
         return {log: self._log(log).stat().st_size for log in get_args(Log)}
 

@@ -60,7 +60,7 @@ def run_scripted(
     graph, progress = pipeline._graph, Progress(steps, quiet=True)
     preflight.check_wiring(graph)
     preflight.check_rows(graph, None, progress)
-    preflight.try_envs(graph)
+    preflight.try_envs(graph.tasks())
     generators = graph.the(Generator).replicas or 1
     placement = Placement(engine="auto", generators=generators, token_budget=CPU_TOKEN_BUDGET)
     threshold = gc.get_threshold()

@@ -40,9 +40,8 @@ def trajectories(
 ) -> Trajectory:
     sequences = [draw(token_sequences(vocabulary=vocabulary, oldest_version=oldest_version))]
     if draw(st.booleans()):
-        sequences.append(
-            draw(token_sequences(vocabulary=vocabulary, oldest_version=sequences[0].versions[-1][0]))
-        )
+        newest = sequences[0].versions[-1][0]
+        sequences.append(draw(token_sequences(vocabulary=vocabulary, oldest_version=newest)))
     return Trajectory(tuple(sequences), draw(texts), draw(rewards))
 
 

@@ -59,9 +59,8 @@ def compute(trainer: Trainer, packs: Sequence[Pack], loss: Loss, backward: bool)
     places = [pack.columns["places"] for pack in real]
     if not backward:
         scored = [each for pack, each in zip(packs, trainer.forward(packs), strict=True) if not pack.filler]
-        return RankResult(
-            sum(_value(loss, pack, each) for pack, each in zip(real, scored, strict=True)), places, scored
-        )
+        total = sum(_value(loss, pack, each) for pack, each in zip(real, scored, strict=True))
+        return RankResult(total, places, scored)
 
     seen: list[Tensor] = []
 

@@ -59,20 +59,14 @@ KINDS = {
 
 def find(name: str, config: Mapping[str, float]) -> tuple[Loss, tuple[str, ...]]:
     """Returns the loss, and the names of the inputs that each datum must have."""
-    require(
-        name != "stable_reinforce",
-        "stable_reinforce has no published formula; pass loss_fn=ppo or loss_fn=importance_sampling",
-    )
-    require(
-        name in KINDS,
-        f"the loss {name!r} is not supported; use forward_backward_custom, or one of {', '.join(KINDS)}",
-    )
+    advice = "pass loss_fn=ppo or loss_fn=importance_sampling"
+    require(name != "stable_reinforce", f"stable_reinforce has no published formula; {advice}")
+    advice = f"use forward_backward_custom, or one of {', '.join(KINDS)}"
+    require(name in KINDS, f"the loss {name!r} is not supported; {advice}")
     kind = KINDS[name]
     for key in config:
-        require(
-            key in kind.settings,
-            f"{name} has no setting {key!r}; it has {', '.join(kind.settings) or 'none'}",
-        )
+        known = ", ".join(kind.settings) or "none"
+        require(key in kind.settings, f"{name} has no setting {key!r}; it has {known}")
     settings = kind.settings | dict(config)
     for key, value in settings.items():
         require(value is not None and value >= 0, f"{name} needs {key} in loss_fn_config, a number from 0 up")

@@ -14,10 +14,7 @@ from asyncrl.tinker_api.base_model import BaseModelInfo
 from asyncrl.tinker_api.forward_backward import Example, ForwardBackward
 from asyncrl.types import Array
 
-_DTYPES: dict[int, np.dtype[Any]] = {
-    schema.DTYPE_FLOAT32: np.dtype("<f4"),
-    schema.DTYPE_INT64: np.dtype("<i8"),
-}
+_DTYPES: dict[int, Any] = {schema.DTYPE_FLOAT32: np.dtype("<f4"), schema.DTYPE_INT64: np.dtype("<i8")}
 _STOP_REASONS = {"stop": schema.STOP_REASON_STOP, "length": schema.STOP_REASON_LENGTH}
 
 
@@ -35,10 +32,8 @@ def read_pass(message: Any, base: BaseModelInfo) -> ForwardBackward:
     loss, inputs = losses.find(message.loss_fn, config)
     require(message.data, "there are no data")
     require(not message.head_losses, "losses on further heads are not supported")
-    examples = [
-        _example(datum, f"datum {number}", message.loss_fn, inputs, base)
-        for number, datum in enumerate(message.data)
-    ]
+    data = enumerate(message.data)
+    examples = [_example(datum, f"datum {number}", message.loss_fn, inputs, base) for number, datum in data]
     return ForwardBackward(examples, loss, backward=not message.forward_only)
 
 
@@ -70,10 +65,8 @@ def _example(datum: Any, what: str, loss: str, inputs: Sequence[str], base: Base
     tokens = base.tokens(_array(b"".join(pieces), np.dtype("<i4"), what), what)
 
     wanted, given = ["target_tokens", *inputs], datum.loss_fn_inputs
-    require(
-        set(given) == set(wanted),
-        f"{loss} takes the inputs {', '.join(wanted)}, but {what} has {', '.join(sorted(given)) or 'none'}",
-    )
+    found = ", ".join(sorted(given)) or "none"
+    require({*given} == {*wanted}, f"{loss} takes the inputs {', '.join(wanted)}, but {what} has {found}")
     targets, *others = (_column(given[name], f"{what}'s {name}", len(tokens)) for name in wanted)
     require(targets.dtype.kind == "i", f"{what}'s target_tokens must be integers")
     columns = {name: each.astype(np.float32) for name, each in zip(inputs, others, strict=True)}

@@ -23,9 +23,8 @@ def model_info(base: BaseModelInfo, model_id: str, lora: Lora) -> Json:
 
 
 def weights_info(base: BaseModelInfo, saved: CheckpointManifest) -> Json:
-    attention, mlp = (
-        bool({*base.layers[part]} & {*(saved.lora.targets or ())}) for part in ("attention", "mlp")
-    )
+    targets = set(saved.lora.targets or ())
+    attention, mlp = (not targets.isdisjoint(base.layers[part]) for part in ("attention", "mlp"))
     parts = {"train_attn": attention, "train_mlp": mlp, "train_unembed": False}
     return {"base_model": saved.base_model, **parts, **_adapter(saved.lora)}
 

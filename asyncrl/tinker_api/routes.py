@@ -105,14 +105,12 @@ class _Routes:
         """Queues a call, decoding its body only when it runs: a refused call still uses its seq_id."""
         call, body = await _read(request, schemas.Call), await request.read()
         model = self._service.model(call.model_id)
-        return {
-            "request_id": model.submit(call.seq_id, len(body), lambda: method(model, _decode(body, kind)))
-        }
+        request_id = model.submit(call.seq_id, len(body), lambda: method(model, _decode(body, kind)))
+        return {"request_id": request_id}
 
     async def create_sampler(self, request: web.Request) -> Json:
-        return {
-            "sampling_session_id": self._service.create_sampler(await _read(request, schemas.CreateSampler))
-        }
+        body = await _read(request, schemas.CreateSampler)
+        return {"sampling_session_id": self._service.create_sampler(body)}
 
     async def sampler(self, request: web.Request) -> Json:
         target = self._service.samplers.find(name := request.match_info["sampler"])
@@ -126,18 +124,15 @@ class _Routes:
 
     async def poll(self, request: web.Request) -> Json | web.Response:
         try:
-            value = await self._service.futures.fetch(
-                (await _read(request, schemas.Poll)).request_id, POLL_SECONDS
-            )
+            body = await _read(request, schemas.Poll)
+            value = await self._service.futures.fetch(body.request_id, POLL_SECONDS)
         except Missing as error:
             return {"error": str(error), "category": "server"}
         if value is None:
             return web.json_response({"queue_state": "active"}, status=408)
-        return (
-            web.Response(body=value, content_type="application/x-protobuf")
-            if isinstance(value, bytes)
-            else value
-        )
+        if isinstance(value, bytes):
+            return web.Response(body=value, content_type="application/x-protobuf")
+        return value
 
     async def weights_info(self, request: web.Request) -> Json:
         saved = self._service.store.read((await _read(request, schemas.OfPath)).tinker_path)
@@ -151,10 +146,7 @@ class _Routes:
         page = msgspec.convert(dict(request.query), schemas.Page, strict=False)
         limit = len(saved) if page.limit is None else page.limit
         cursor = {"offset": page.offset, "limit": limit, "total_count": len(saved)}
-        return {
-            "checkpoints": list(map(responses.checkpoint, saved[page.offset :][:limit])),
-            "cursor": cursor,
-        }
+        return {"checkpoints": [*map(responses.checkpoint, saved[page.offset :][:limit])], "cursor": cursor}
 
     async def delete(self, request: web.Request) -> Json:
         path = "tinker://{model}/{kind}/{name}".format_map(request.match_info)
@@ -179,9 +171,8 @@ async def _guard(key: str | None, request: web.Request, handler: Handler) -> web
     except web.HTTPRequestEntityTooLarge:
         return _refusal(413, f"a request may have at most {MAX_BODY >> 20} MiB; send less at a time")
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
-        return _refusal(
-            404, f"asyncrl does not serve {request.method} {request.path}; docs/tinker.md lists what it does"
-        )
+        route = f"{request.method} {request.path}"
+        return _refusal(404, f"asyncrl does not serve {route}; docs/tinker.md lists what it does")
     except Exception as error:
         logging.getLogger(__name__).exception("%s failed", request.path)
         return _refusal(424, one_line(error))
@@ -189,10 +180,8 @@ async def _guard(key: str | None, request: web.Request, handler: Handler) -> web
 
 
 async def _save_external(_model: TrainingClient, _body: schemas.Save) -> Value:
-    raise ConfigError(
-        "save_weights_external is not supported; "
-        "save_weights_for_sampler writes a PEFT adapter to the server's folder"
-    )
+    advice = "save_weights_for_sampler writes a PEFT adapter to the server's folder"
+    raise ConfigError(f"save_weights_external is not supported; {advice}")
 
 
 async def _read(request: web.Request, kind: type[T]) -> T:

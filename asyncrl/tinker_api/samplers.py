@@ -22,12 +22,7 @@ from asyncrl.utils.seeds import derive_seed
 MAX_SAMPLES = 1024  # in one request
 MAX_WAITING = 4096  # samples, over all requests
 KEPT = 32  # how many of its most recently used snapshots a session keeps
-_UNSUPPORTED = (
-    "topk_prompt_logprobs",
-    "topk_sample_logprobs",
-    "target_prompt_logprobs",
-    "prompt_alt_tokens_k",
-)
+_UNSUPPORTED = "topk_prompt_logprobs topk_sample_logprobs target_prompt_logprobs prompt_alt_tokens_k".split()
 
 
 class AdapterFolder:
@@ -56,9 +51,7 @@ class Samplers:
         targets = self._targets.setdefault(session, {})
         targets[sampler := f"{session}:sample:{number}"] = target
         # Only samplers with their own snapshot use disk space. Others are kept up to MAX_WAITING.
-        costly = [
-            name for name, each in targets.items() if each.snapshot and not each.snapshot.adapter.serial
-        ]
+        costly = [name for name, t in targets.items() if t.snapshot and not t.snapshot.adapter.serial]
         for name in {*costly[:-KEPT], *list(targets)[:-MAX_WAITING]}:
             del targets[name]
         return sampler
@@ -106,28 +99,20 @@ class Samplers:
     ) -> bytes:
         adapter = snapshot.adapter if snapshot else None
         samples, scores = await self._backend.sample(adapter, requests, score=bool(body.prompt_logprobs))
-        return protobuf.sample_output(
-            samples, None if scores is None else _padded(scores, body.prompt_logprobs_last_n)
-        )
+        padded = None if scores is None else _padded(scores, body.prompt_logprobs_last_n)
+        return protobuf.sample_output(samples, padded)
 
     def _requests(self, body: schemas.Sample) -> list[Request]:
         for name in _UNSUPPORTED:
-            require(
-                not getattr(body, name),
-                f"{name} is not supported; include_prompt_logprobs and compute_logprobs are",
-            )
-        require(
-            1 <= body.num_samples <= MAX_SAMPLES,
-            f"num_samples must be from 1 to {MAX_SAMPLES}, not {body.num_samples}",
-        )
+            advice = "include_prompt_logprobs and compute_logprobs are"
+            require(not getattr(body, name), f"{name} is not supported; {advice}")
+        count = body.num_samples
+        require(1 <= count <= MAX_SAMPLES, f"num_samples must be from 1 to {MAX_SAMPLES}, not {count}")
         chunks, given = body.prompt.chunks, body.sampling_params
-        require(
-            all(c.type == "encoded_text" for c in chunks),
-            "the prompt holds an image or audio; only text is supported",
-        )
-        prompt = tuple(
-            self._base.tokens([t for chunk in chunks for t in chunk.tokens], "the prompt", spare=1).tolist()
-        )
+        all_text = all(chunk.type == "encoded_text" for chunk in chunks)
+        require(all_text, "the prompt holds an image or audio; only text is supported")
+        joined = [token for chunk in chunks for token in chunk.tokens]
+        prompt = tuple(self._base.tokens(joined, "the prompt", spare=1).tolist())
 
         stops = [given.stop] if isinstance(given.stop, str) else given.stop or []
         tokens = tuple(each for each in stops if isinstance(each, int))
@@ -142,10 +127,7 @@ class Samplers:
             stop=tuple(each for each in stops if isinstance(each, str)),
         )
         seed = secrets.randbits(63) if given.seed is None else given.seed
-        return [
-            Request(prompt, sampling, derive_seed(seed, n), stop_tokens=tokens)
-            for n in range(body.num_samples)
-        ]
+        return [Request(prompt, sampling, derive_seed(seed, n), stop_tokens=tokens) for n in range(count)]
 
 
 def _padded(scores: Array, last: int | None) -> Array:

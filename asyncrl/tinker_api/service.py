@@ -86,17 +86,14 @@ class Service:
             return self.base.lora(body.lora_config), None
 
         seed = body.lora_config.seed if body.lora_config else None
-        return self._begin_model(
-            body, plan, secrets.randbits(63) if seed is None else seed % (1 << 63), moments=False
-        )
+        seed = secrets.randbits(63) if seed is None else seed % (1 << 63)
+        return self._begin_model(body, plan, seed, moments=False)
 
     def load_model(self, body: schemas.LoadWeights) -> str:
         def plan() -> tuple[Lora, Path | None]:
             lora = self._usable(body.path).lora
-            require(
-                "/weights/" in body.path,
-                f"{body.path} is for sampling; to resume training, pass a path of save_state",
-            )
+            advice = "to resume training, pass a path of save_state"
+            require("/weights/" in body.path, f"{body.path} is for sampling; {advice}")
             return lora, self.store.pin(body.path)
 
         return self._begin_model(body, plan, 0, moments=body.optimizer)
@@ -112,20 +109,13 @@ class Service:
 
     def _usable(self, path: str) -> CheckpointManifest:
         saved = self.store.read(path)
-        require(
-            saved.fingerprint == self.base.fingerprint,
-            f"{path} was trained on other weights ({saved.base_model}) than this server's {self.base.name}",
-        )
+        fault = f"was trained on other weights ({saved.base_model}) than this server's {self.base.name}"
+        require(saved.fingerprint == self.base.fingerprint, f"{path} {fault}")
         self.base.check_rank(saved.lora.rank)
         return saved
 
     def _begin_model(
-        self,
-        body: schemas.NewModel,
-        plan: Callable[[], tuple[Lora, Path | None]],
-        seed: int,
-        *,
-        moments: bool,
+        self, body: schemas.NewModel, plan: Callable[[], tuple[Lora, Path | None]], seed: int, moments: bool
     ) -> str:
         self.touch(body.session_id)
         model_id = f"{body.session_id}:train:{body.model_seq_id}"  # the SDK derives the same id
@@ -135,10 +125,8 @@ class Service:
         try:
             self.base.check_name(body.base_model)
             self.base.check_optimizer(body.optimizer_config)
-            require(
-                len(self._models) < self._max_models,
-                f"the server holds {self._max_models} models already; close a client, or see --max-models",
-            )
+            full = f"the server holds {self._max_models} models already; close a client, or see --max-models"
+            require(len(self._models) < self._max_models, full)
             lora, state = plan()
         except (ConfigError, Missing, OSError) as error:
             self.futures.settle(model_id, error)

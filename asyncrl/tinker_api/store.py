@@ -1,4 +1,4 @@
-"""What clients save by name. It lies in the server's folder, and outlives the server."""
+"""The checkpoints that clients save by name, in the server's folder. They survive a restart."""
 
 import re
 import secrets
@@ -41,16 +41,14 @@ class CheckpointManifest(Struct, frozen=True, kw_only=True):
 
 
 def path_of(model_id: str, kind: Kind, name: str | None) -> str:
-    require(
-        re.fullmatch(_NAME, name or "", re.ASCII),
-        f"{name!r:.150} cannot name a checkpoint; use up to 128 letters, digits and, after the first, _.=+-",
-    )
+    advice = "use up to 128 letters, digits and, after the first, _.=+-"
+    require(re.fullmatch(_NAME, name or "", re.ASCII), f"{name!r:.150} cannot name a checkpoint; {advice}")
     return f"tinker://{model_id}/{kind}/{name}"
 
 
 class Store:
     def __init__(self, root: Path) -> None:
-        """One server at a time: it clears up after the last."""
+        """Cleans up after the previous server, so only one may use `root` at a time."""
         self._root, self._scratch = root, root / SCRATCH
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._scratch.mkdir(parents=True)
@@ -85,7 +83,7 @@ class Store:
             raise ConfigError(f"{path} is damaged: {error}") from None
 
     def pin(self, path: str) -> Path:
-        """A draft with its files, which stay as they are if it is overwritten or deleted."""
+        """Returns a copy of a checkpoint, which stays as it is if that is overwritten or deleted."""
 
         def link(source: str, target: str) -> None:
             try:

@@ -90,10 +90,7 @@ class TrainingClient:
         require(body.adam_params, "only Adam is supported; pass AdamParams")
         assert body.adam_params
         norm = await self._backend.optim_step(self.id, body.adam_params)
-        require(
-            math.isfinite(norm),
-            "the gradient is not finite, so it was dropped and the weights are unchanged",
-        )
+        require(math.isfinite(norm), "the gradient is not finite, so it was dropped and no weight changed")
         return {"metrics": {"grad_norm": norm}}
 
     async def save_state(self, body: schemas.Save) -> Value:
@@ -106,11 +103,8 @@ class TrainingClient:
             if self._closing:
                 raise Missing("the model's session has ended")
             target = self._publish(folder) if body.kind == "inflight" else Target(AdapterFolder(folder))
-        return {
-            "sampling_session_id": self._context.samplers.add(
-                self.session, body.sampling_session_seq_id, target
-            )
-        }
+        sampler = self._context.samplers.add(self.session, body.sampling_session_seq_id, target)
+        return {"sampling_session_id": sampler}
 
     async def _run_all(self, calls: list[_Call]) -> None:
         live = self._live.snapshot
@@ -137,10 +131,8 @@ class TrainingClient:
     async def _save_named(self, kind: Kind, body: schemas.Save, *, overwrite: bool) -> Value:
         base, store, now = self._context.base, self._context.store, time.time()
         path = path_of(self.id, kind, secrets.token_hex(8) if body.path is None else body.path)
-        require(
-            overwrite or not store.folder(path).exists(),
-            f"{path} exists; choose another name, or pass overwrite=True",
-        )
+        free = overwrite or not store.folder(path).exists()
+        require(free, f"{path} exists; choose another name, or pass overwrite=True")
         saved = CheckpointManifest(
             path=path,
             base_model=base.name,

@@ -31,16 +31,13 @@ class Accumulator:
         self._sums["gap_max"] = self._sums["gap_max"].maximum(gaps.max())
         self._sums["weights"] += weights.sum()
         self._sums["squares"] += weights.square().sum()
-        for lag, count in zip(
-            *(each.tolist() for each in np.unique(lags_on_host, return_counts=True)), strict=True
-        ):
+        for lag, count in np.transpose(np.unique(lags_on_host, return_counts=True)).tolist():
             self._sums[lag] += gaps.where(lags == lag, 0).sum()
             self._counts[lag] += count
 
     def totals(self) -> Totals:
-        loss, gap_max, weights, squares = (
-            self._sums[n].item() for n in ("loss", "gap_max", "weights", "squares")
-        )
+        names = ("loss", "gap_max", "weights", "squares")
+        loss, gap_max, weights, squares = (self._sums[name].item() for name in names)
         metrics = {name: value.item() for name, value in self._metrics.items()}
         gaps = {lag: (self._sums[lag].item(), count) for lag, count in self._counts.items()}
         return Totals(loss, self._tokens, metrics, gap_max, gaps, (weights, squares))

@@ -1,6 +1,7 @@
 """Attention over packed sequences, in which each attends only to its own prompt and tokens."""
 
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,8 @@ class _Flash:
         self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-        k, v = (
-            x.index_select(0, self.keys).repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v)
-        )
+        repeats = q.shape[1] // k.shape[1]
+        k, v = (x.index_select(0, self.keys).repeat_interleave(repeats, dim=1) for x in (k, v))
         # The kernel aligns a segment's last query with its last key, so every query sees the whole prompt.
         span = (-1 if window is None else window - 1, 0)
         out: Any = varlen_attn(q, k, v, *self.ends, self.longest, self.longest, scale=scale, window_size=span)
@@ -65,8 +65,6 @@ class _Masked:
     ) -> Tensor:
         masks = (causal_window_mask(age, window) for age in self.ages)
         groups = zip(*(x.split(self.sizes, dim=2) for x in (q, k, v)), masks, strict=True)
-        outs = [
-            scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
-            for queries, keys, values, mask in groups
-        ]
+        attend = partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
+        outs = [attend(*group) for group in groups]
         return torch.cat(outs, dim=2).transpose(1, 2)

@@ -18,10 +18,8 @@ def check_lag(groups: Sequence[Group], step: int, max_staleness: int) -> None:
         for trajectory in group.trajectories:
             for version, _ in trajectory.versions:
                 if not 0 <= (lag := step - 1 - version) <= max_staleness:
-                    raise RuntimeError(
-                        f"step {step} was given row {group.lease.index} at lag {lag}; "
-                        f"the bound is 0 to {max_staleness}"
-                    )
+                    given = f"step {step} was given row {group.lease.index} at lag {lag}"
+                    raise RuntimeError(f"{given}; the bound is 0 to {max_staleness}")
 
 
 class Truncation(Struct, frozen=True):
@@ -51,13 +49,8 @@ def prepare(
     lengths = [len(datum.columns["advantages"]) for data in by_group for datum in data]
     if not lengths:
         raise RuntimeError("the sampler gave no finite logprob in a whole batch; the policy has collapsed")
-    needed = [
-        data
-        for data in by_group
-        if "every_group" in loss.needs
-        or "rewards" not in loss.needs
-        or any(datum.columns["advantages"].any() for datum in data)
-    ]
+    keep_all = "every_group" in loss.needs or "rewards" not in loss.needs
+    needed = [data for data in by_group if keep_all or any(d.columns["advantages"].any() for d in data)]
     # If every advantage is zero, compute one group anyway, to measure the logprob gap.
     chosen = [datum for data in needed for datum in data] or next(data for data in by_group if data)
 
@@ -93,9 +86,8 @@ def _data(
             continue
         each = [value] * len(trajectory.sequences) if isinstance(value, (float, int, Real)) else value
         for sequence, advantages in zip(trajectory.sequences, each, strict=True):
-            if datum := _datum(
-                sequence, np.asarray(advantages, np.float32), group.lease.sampling.temperature, version
-            ):
+            temperature = group.lease.sampling.temperature
+            if datum := _datum(sequence, np.asarray(advantages, np.float32), temperature, version):
                 yield datum
 
 
@@ -117,9 +109,8 @@ def _datum(sequence: TokenSequence, advantages: Array, temperature: float, versi
         "sampler_logprobs": sequence.logprobs[mask],
         "lags": _lags(sequence, mask, targets, version),
     }
-    return Datum(
-        sequence.tokens, mask, columns, {name: extra[mask] for name, extra in sequence.extras.items()}
-    )
+    extras = {name: extra[mask] for name, extra in sequence.extras.items()}
+    return Datum(sequence.tokens, mask, columns, extras)
 
 
 def _lags(sequence: TokenSequence, mask: Array, targets: int, version: int) -> Array:

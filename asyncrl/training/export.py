@@ -17,11 +17,9 @@ from asyncrl.training import TrainerSettings
 
 
 @torch.no_grad()
-def export(
-    logprob_model: Any, settings: TrainerSettings, gather: Callable[[Tensor], Tensor], folder: Path
-) -> None:
+def export(wrapper: Any, settings: TrainerSettings, gather: Callable[[Tensor], Tensor], folder: Path) -> None:
     """Every rank calls it, and rank 0 writes."""
-    model, lora = logprob_model.model, settings.spec.lora
+    model, lora = wrapper.model, settings.spec.lora
     adapter, state = {name: gather(each).cpu() for name, each in lora_tensors(model).items()}, {}
     for name, parameter in model.named_parameters() if not lora or lora.merge else ():
         if ".lora_" not in name:
@@ -39,6 +37,6 @@ def export(
         # `save_pretrained` refuses many published generation configs, so that file is written apart.
         model.generation_config.to_json_file(partial / "generation_config.json")
     else:
-        write_adapter(partial, logprob_model.adapter_config, adapter)
+        write_adapter(partial, wrapper.adapter_config, adapter)
     load_tokenizer(settings.spec.model, settings.spec.options).save_pretrained(partial)
     atomic.commit(partial, folder)

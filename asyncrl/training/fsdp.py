@@ -44,7 +44,7 @@ class FsdpTrainer:
         self._store = _join_ranks(settings, device)
 
         self._logprob_model = load_sharded(settings, device, dtype, compiled)
-        self._reference = None  # under LoRA it is the base
+        self._reference = None  # under LoRA the base model serves as the reference
         if needs_reference(spec) and not spec.lora:
             self._reference = load_sharded(settings, device, dtype, compiled).requires_grad_(False)
         model = self._logprob_model.model
@@ -63,7 +63,7 @@ class FsdpTrainer:
         sums = Accumulator(self._device)
         for pack in packs:
             if self._spec.ranks == 1 and not self._settings.activation_checkpointing:
-                # With nothing to share, cast and hand over once, not for each pack.
+                # On one rank, cast the weights and reduce the gradient once, not for each pack.
                 self._logprob_model.set_requires_gradient_sync(pack is packs[-1])
                 self._logprob_model.set_reshard_after_backward(pack is packs[-1])
             reference = self._score_reference(pack) if "reference_logprobs" in loss.needs else None
@@ -145,12 +145,10 @@ class FsdpTrainer:
     def _state(self) -> dict[str, Any]:
         """The live tensors, which loading fills in place."""
         read = self._cpu_offload.readable
+        masters, states = self._optimizer.masters.items(), self._optimizer.state.items()
         return {
-            "model": {name: read(master) for name, master in self._optimizer.masters.items()},
-            "optimizer": {
-                name: {kind: read(each) for kind, each in state.items()}
-                for name, state in self._optimizer.state.items()
-            },
+            "model": {name: read(master) for name, master in masters},
+            "optimizer": {name: {kind: read(each) for kind, each in state.items()} for name, state in states},
         }
 
     def _warm_up(self) -> None:
@@ -209,7 +207,7 @@ def _score(logprob_model: Any, pack: Pack) -> Tensor:
 
 
 def _reshard(logprob_model: Any) -> None:
-    """Only a backward pass lets go of gathered weights. Kept, they would outlive the next update."""
+    """FSDP frees gathered weights only in a backward pass. If kept, they would miss the next update."""
     for module in logprob_model.modules():
         if hasattr(module, "reshard"):
             module.reshard()

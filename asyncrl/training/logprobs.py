@@ -1,5 +1,6 @@
 """Computes the logprobs of a pack's targets in chunks, so that the full logits are never in memory."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,16 +25,8 @@ class LogprobModel(nn.Module):
 
     def forward(self, pack: Pack, *, entropy: bool = False) -> tuple[Tensor, Tensor | None]:
         weight = self.model.get_output_embeddings().weight
-        tokens, positions, sources, targets, temperature = (
-            to_device(array, weight.device)
-            for array in (
-                pack.tokens,
-                pack.positions,
-                pack.sources,
-                pack.targets,
-                pack.columns["temperature"],
-            )
-        )
+        arrays = (pack.tokens, pack.positions, pack.sources, pack.targets, pack.columns["temperature"])
+        tokens, positions, sources, targets, temperature = (to_device(a, weight.device) for a in arrays)
         hidden = self.model.base_model(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -45,10 +38,8 @@ class LogprobModel(nn.Module):
         columns = (hidden.index_select(0, sources), targets.long(), temperature)
         *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
         # Recompute earlier chunks in the backward pass. It needs the last chunk first, so keep that one.
-        chunks = [
-            checkpoint(self._head, entropy, *chunk, use_reentrant=False, preserve_rng_state=False)
-            for chunk in earlier
-        ]
+        recomputed = partial(checkpoint, self._head, entropy, use_reentrant=False, preserve_rng_state=False)
+        chunks = [recomputed(*chunk) for chunk in earlier]
         logprobs, entropies = zip(*chunks, self._head(entropy, *last), strict=True)
         return torch.cat(logprobs), torch.cat(entropies) if entropy else None
 
@@ -65,9 +56,8 @@ class LogprobModel(nn.Module):
         """Switches to packed attention. Raises NotImplementedError if that changes the model's logprobs."""
         tokens = np.array([[5, 9, 2, 7, 4, 8], [5, 9, 2, 3, 6, 1]], np.int32)
         mask = np.arange(6) >= 3
-        plain = (
-            self.model(input_ids=torch.tensor(tokens), use_cache=False).logits[:, :-1].float().log_softmax(-1)
-        )
+        logits = self.model(input_ids=torch.tensor(tokens), use_cache=False).logits
+        plain = logits[:, :-1].float().log_softmax(-1)
         expected = plain.gather(2, torch.tensor(tokens[:, 1:, None]).long())[:, mask[1:], 0].flatten()
 
         refusal = f"asyncrl cannot train {type(self.model).__name__}"

@@ -29,9 +29,7 @@ class MultiLoraTrainer(FsdpTrainer):
         for master in self._blank.masters.values():
             master.requires_grad_(False)
         modules = self._logprob_model.model.named_modules()
-        self._layers: dict[str, Any] = {
-            PREFIX + name: each for name, each in modules if isinstance(each, LoraLayer)
-        }
+        self._layers: dict[str, Any] = {PREFIX + name: m for name, m in modules if isinstance(m, LoraLayer)}
         self._adapters: dict[str, tuple[Lora, Optimizer]] = {}
         self._lora = Lora()
 
@@ -50,10 +48,8 @@ class MultiLoraTrainer(FsdpTrainer):
                 for side, shape in shapes.items():
                     key = f"{path}.lora_{side}.weight"
                     masters[key] = nn.Parameter(initial_value(key, shape, generator).to(self._device))
-        self._adapters[name] = (
-            lora,
-            Optimizer(masters, self._blank.adam, offload=self._spec.offload_optimizer),
-        )
+        optimizer = Optimizer(masters, self._blank.adam, offload=self._spec.offload_optimizer)
+        self._adapters[name] = lora, optimizer
 
     def use(self, name: str) -> None:
         self._install(*self._adapters[name])

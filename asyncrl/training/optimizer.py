@@ -66,14 +66,9 @@ class Optimizer:
         first, second = ([t.to(weights[0].device, copy=self._offload) for t in each] for each in stored)
         gradients = [local(self.masters[name].grad) for name in names]
         steps = [self.state[name]["step"] for name in names]
-        settings: dict[str, Any] = {"lr": lr, "weight_decay": self.adam.weight_decay, "eps": self.adam.eps}
-        settings |= {
-            "beta1": self.adam.betas[0],
-            "beta2": self.adam.betas[1],
-            "amsgrad": False,
-            "maximize": False,
-        }
-        adamw(weights, gradients, first, second, [], steps, fused=True, **settings)
+        adam: dict[str, Any] = {"lr": lr, "weight_decay": self.adam.weight_decay, "eps": self.adam.eps}
+        adam["beta1"], adam["beta2"] = self.adam.betas
+        adamw(weights, gradients, first, second, [], steps, fused=True, amsgrad=False, maximize=False, **adam)
         if self._offload:
             for home, moment in zip([*stored[0], *stored[1]], [*first, *second], strict=True):
                 home.copy_(moment)

@@ -68,10 +68,8 @@ def _materialise(root: nn.Module, device: torch.device, done: set[nn.Module]) ->
     for tensor in dict.fromkeys(own):
         if tensor.is_meta:
             empty = torch.empty_like(tensor, device=device)
-            is_parameter = isinstance(tensor, nn.Parameter)
-            torch.utils.swap_tensors(
-                tensor, nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
-            )
+            twin = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+            torch.utils.swap_tensors(tensor, twin)
         else:
             tensor.data = tensor.data.to(device).contiguous()
         if dist.get_world_size() > 1:

@@ -90,6 +90,10 @@ class ProcessPool:
             call.answer.cancel()
         self._reset()
 
+    @property
+    def _full(self) -> bool:
+        return len(self._workers) >= self._limit
+
     def _first(self) -> _Call | None:
         while self._waiting and self._waiting[0].answer.done():
             self._waiting.popleft()
@@ -98,9 +102,7 @@ class ProcessPool:
     async def _grow(self) -> None:
         """Adds a worker, up to the limit, whenever there is none or a call has waited GROW_SECONDS."""
         while True:
-            call = await self._changed.until(
-                lambda: self._first() if len(self._workers) < self._limit else None
-            )
+            call = await self._changed.until(lambda: None if self._full else self._first())
             if self._workers and (patience := call.since + GROW_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(patience)
                 continue

@@ -27,6 +27,5 @@ def _awaiting(coroutine: Any) -> Iterator[tuple[FrameType, int]]:
 
 
 def _format(frames: list[tuple[FrameType, int]]) -> str:
-    return "".join(
-        f"    {f.f_code.co_filename}:{line} in {f.f_code.co_name}\n" for f, line in frames[-DEPTH:]
-    )
+    innermost = ((frame.f_code, line) for frame, line in frames[-DEPTH:])
+    return "".join(f"    {code.co_filename}:{line} in {code.co_name}\n" for code, line in innermost)

@@ -1,5 +1,7 @@
 """Chooses how weights travel from the learner to an engine."""
 
+from typing import Any
+
 from asyncrl.errors import require
 from asyncrl.weights import Device
 
@@ -9,9 +11,7 @@ def needs_cpu_copy(lora: object, takes_turns: bool) -> bool:
     return bool(lora or takes_turns)
 
 
-def resolve_transport(
-    asked: str, lora: object, takes_turns: bool = False, colocated: bool | None = None
-) -> str:
+def resolve_transport(asked: str, lora: Any, takes_turns: bool = False, colocated: bool | None = None) -> str:
     """Raises ConfigError if `asked` cannot work. `colocated` is None until the actors are placed."""
     if needs_cpu_copy(lora, takes_turns):
         what = "an adapter travels" if lora else "while they take turns, weights travel"

@@ -3,14 +3,15 @@
 import asyncio
 import json
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
 from asyncrl.actors import Generator
-from asyncrl.config.evaluation import Evaluation, resolve_sampling
+from asyncrl.config.evaluation import resolve_sampling
+from asyncrl.config.graph import Task
 from asyncrl.engines import EngineSettings, build_engine
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import read_shape
@@ -19,7 +20,7 @@ from asyncrl.pipelines import preflight
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.cluster.placement import choose_engine
 from asyncrl.pipelines.flag_parser import Parser
-from asyncrl.pipelines.flags import Flags, read_flags
+from asyncrl.pipelines.flags import read_flags
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
 from asyncrl.scheduling.evaluation import EvalRun
@@ -45,21 +46,18 @@ def main(argv: Sequence[str]) -> None:
     gpu = torch.cuda.device_count() > 0
     generator = Generator(base, flags.env(), **flags.settings(Generator))
     generator = structs.replace(generator, engine=choose_engine(generator, gpu=gpu))
-    sampling = Sampling(**flags.settings(Sampling))
-    progress, evaluations, left_out = Progress(None, quiet=False), flags.evaluations(), {}
-    limit = preflight.prompt_limit(generator, read_shape(base, {}), sampling, flags.max_prompt_tokens)
-    for each in evaluations:
-        longest = preflight.inspect_rows(each.name, each.rows, generator.env)
-        left_out[each.name] = preflight.too_long(
-            each.name, each.rows, generator.env, generator, limit, longest, "skip", progress
-        )
-        preflight.try_env(each.rows, generator.env)
+    sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(base, {})
+    progress, runs = Progress(None, quiet=False), []
+    for each in flags.evaluations():
+        task = Task(each.name, each.rows, generator.env, resolve_sampling(each, sampling))
+        left_out = preflight.check_task(task, generator, shape, flags.max_prompt_tokens, "skip", progress)
+        preflight.try_envs([task])
+        runs.append(EvalRun(structs.replace(each, sampling=task.sampling), 0, flags.retries, left_out))
 
     for name, value in LOOPBACK_ONLY.items():
         os.environ.setdefault(name, value)
     settings = EngineSettings(spec=generator, adapter=adapter, dtype=flags.dtype, gpu=gpu)
-    evaluations = [structs.replace(each, sampling=resolve_sampling(each, sampling)) for each in evaluations]
-    print(json.dumps(run_to_end(_score(settings, evaluations, left_out, flags, progress))))
+    print(json.dumps(run_to_end(_score(settings, runs, flags.seed, progress))))
 
 
 def _resolve(model: str) -> tuple[str, str | None]:
@@ -73,9 +71,7 @@ def _resolve(model: str) -> tuple[str, str | None]:
         raise ConfigError(f"{config} does not name the adapter's base model") from None
 
 
-async def _score(
-    settings: EngineSettings, evaluations: list[Evaluation], left_out: Any, flags: Flags, progress: Progress
-) -> list[dict[str, Any]]:
+async def _score(settings: EngineSettings, runs: list[EvalRun], seed: int, progress: Progress) -> list[Any]:
     spec = settings.spec
     engine = await asyncio.to_thread(build_engine, settings)
     context = RolloutContext(engine, Endpoints(), spec.limits, spec.timeout)
@@ -83,17 +79,15 @@ async def _score(
 
     async def work(eval_run: EvalRun) -> None:
         while (row := eval_run.next_row()) is not None:
-            result, group = await GroupRollout(
-                eval_run.lease(row, row, flags.seed), spec.env, context
-            ).result()
+            lease = eval_run.lease(row, row, seed)
+            result, group = await GroupRollout(lease, spec.env, context).result()
             eval_run.add(row, result.holding(group).summaries())
             if result.reason and not reasons:
                 reasons.append(result.reason)
                 progress.warn(f"row {row} met an error (later ones are only counted): {result.reason}")
 
-    async def evaluate(evaluation: Evaluation, skipped: Collection[int]) -> dict[str, Any]:
-        eval_run = EvalRun(evaluation, 0, flags.retries, skipped)
-        workers = max(1, EPISODES_AT_ONCE // evaluation.group_size)
+    async def evaluate(eval_run: EvalRun) -> dict[str, Any]:
+        workers = max(1, EPISODES_AT_ONCE // eval_run.evaluation.group_size)
         await gather_or_cancel(*(work(eval_run) for _ in range(workers)))
         line = {name: value for name, value in eval_run.result().items() if name != "version"}
         progress.say(evaluation_line(line))
@@ -102,7 +96,7 @@ async def _score(
     try:
         async with asyncio.TaskGroup() as tasks:
             decoding = tasks.create_task(engine.run())
-            results = [await evaluate(each, left_out[each.name]) for each in evaluations]
+            results = [await evaluate(each) for each in runs]
             decoding.cancel()
         return results
     finally:

@@ -1,4 +1,4 @@
-"""`asyncrl serve`: its flags, and a server from its start to its end."""
+"""`asyncrl serve`: its flags, and starting and stopping the server."""
 
 import asyncio
 import ipaddress
@@ -19,6 +19,7 @@ from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.cluster.placement import TURNS, Hardware, Placement, place
 from asyncrl.pipelines.flag_parser import Parser, flags_of
 from asyncrl.pipelines.flags import Flags
+from asyncrl.pipelines.runtime.actor_pool import ActorPool
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.event_loop import run_to_end
 from asyncrl.utils.schema import COUNT, POSITIVE, Setting, declared
@@ -27,6 +28,7 @@ from asyncrl.utils.signals import on_stop_signal
 if TYPE_CHECKING:
     from asyncrl.tinker_api.service import Service
 
+MAX_RESTARTS = 5
 KEY = "ASYNCRL_API_KEY"  # not a flag, which other users of the machine could read
 _SHARED = "engine generators learners tensor_parallel dtype take_turns address".split()
 _Declared: Any = flags_of(Flags, only=_SHARED)
@@ -52,10 +54,8 @@ class ServeFlags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,cal
     def nodes(self) -> tuple[Generator, Learner]:
         options = {"tensor_parallel_size": self.tensor_parallel} if self.tensor_parallel > 1 else {}
         lora, turns = Lora(self.max_lora_rank), TURNS[self.take_turns]
-        return (
-            Generator(self.model, replicas=self.generators, engine=self.engine, options=options),
-            Learner(self.model, self.learners, lora, dtype=self.dtype, take_turns=turns),
-        )
+        generator = Generator(self.model, replicas=self.generators, engine=self.engine, options=options)
+        return generator, Learner(self.model, self.learners, lora, dtype=self.dtype, take_turns=turns)
 
     def place(self, shape: ModelShape, hardware: Hardware) -> Placement:
         longest = min(self.max_length, shape.context or self.max_length)
@@ -87,10 +87,8 @@ def listen(host: str, port: int, key: str | None) -> socket.socket:
     require(not key or key.startswith("tml-"), f"{KEY} must start with tml-, or the SDK will not send it")
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        require(
-            key or ipaddress.ip_address(address[0]).is_loopback,
-            f"other machines could reach {host}, so it needs a key: set {KEY} to tml- and a secret",
-        )
+        fault = f"other machines could reach {host}, so it needs a key: set {KEY} to tml- and a secret"
+        require(key or ipaddress.ip_address(address[0]).is_loopback, fault)
         return socket.create_server(address, family=family, backlog=4096)
     except OSError as error:
         raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
@@ -114,7 +112,7 @@ async def running(
     from asyncrl.tinker_api.store import Store
 
     async with AsyncExitStack() as held:
-        backend = TinkerBackend(*flags.nodes(), placement, host, warn)
+        backend = TinkerBackend(*flags.nodes(), placement, ActorPool(host, MAX_RESTARTS, warn))
         held.push_async_callback(backend.close)
         layers, (context, vocabulary) = await backend.start()
         base = BaseModelInfo(

@@ -1,4 +1,4 @@
-"""What the actors print, in files of the run's folder and not on the terminal."""
+"""Sends what the actors print to files in the run's folder, and not to the terminal."""
 
 import re
 import shutil
@@ -24,7 +24,7 @@ _FILES |= {"TinkerEngineActor": "generator", "TinkerTrainerActor": "learner"}
 
 @contextmanager
 def actor_logs(folder: RunFolder) -> Iterator[None]:
-    """Within a connection to Ray. Ray's own errors, and what other actors print, are shown as before."""
+    """Needs a connection to Ray. Ray's own errors, and what other actors print, are still shown."""
     logs, failure, is_new = _Logs(folder.logs), None, not folder.logs.exists()
     try:
         with intercept_output(logs.take):

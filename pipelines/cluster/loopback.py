@@ -2,10 +2,6 @@
 
 import sys
 
-_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_NAME = "lo0" if sys.platform == "darwin" else "lo"  # of the loopback interface
 
-LOOPBACK_ONLY = {
-    "GLOO_SOCKET_IFNAME": _INTERFACE,
-    "NCCL_SOCKET_IFNAME": _INTERFACE,
-    "VLLM_HOST_IP": "127.0.0.1",
-}
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": _NAME, "NCCL_SOCKET_IFNAME": _NAME, "VLLM_HOST_IP": "127.0.0.1"}

@@ -1,4 +1,4 @@
-"""What a learner and an engine need of a GPU. These are estimates, in bytes."""
+"""Estimates the GPU memory that a learner and an engine need, in bytes."""
 
 from asyncrl.actors import Learner
 from asyncrl.config.learner import needs_reference
@@ -8,43 +8,31 @@ from asyncrl.models.hub import ModelShape
 GIB = 1 << 30
 MIN_TOKEN_BUDGET, MAX_TOKEN_BUDGET = 1024, 16384
 MIN_CACHE_TOKENS = 32_768
-IDLE = 3 * GIB // 2  # CUDA itself and its graphs, which a process keeps when it gives the rest back
+IDLE = 3 * GIB // 2  # CUDA itself and its graphs, which an offloaded process keeps
 
 
 class TooLarge(ConfigError):
     def __init__(self, estimate: str) -> None:
         self.estimate = estimate
-        super().__init__(
-            f"the model does not fit: {estimate}; "
-            "try --lora-rank, --offload-optimizer, a smaller model or more GPUs"
-        )
+        advice = "try --lora-rank, --offload-optimizer, a smaller model or more GPUs"
+        super().__init__(f"the model does not fit: {estimate}; {advice}")
 
 
 class Memory:
     """`longest` is a sequence that must fit, and `adapters` how many each side holds."""
 
     def __init__(
-        self,
-        shape: ModelShape,
-        learner: Learner,
-        longest: int,
-        adapters: int,
-        *,
-        checkpointing: bool,
-        turns: bool,
+        self, shape: ModelShape, learner: Learner, turns: bool, adapters: int, longest: int, recompute: bool
     ) -> None:
-        self.checkpointing = checkpointing
+        self.checkpointing = recompute
         width = 4 if learner.dtype == "float32" else 2
         weights = shape.parameters * width
-        adapted = (
-            adapters * learner.lora.rank * shape.layers * (11 * shape.hidden + 3 * shape.inner)
-            if learner.lora
-            else 0
-        )
+        rank = learner.lora.rank if learner.lora else 0
+        adapted = adapters * rank * shape.layers * (11 * shape.hidden + 3 * shape.inner)
         trained = 4 * (adapted or shape.parameters)  # in fp32
         # Masters, gradients, and Adam's two moments unless they are offloaded.
         state = trained * (2 if learner.offload_optimizer else 4)
-        gathered = 0 if checkpointing or learner.ranks > 1 else weights  # as they are computed
+        gathered = 0 if recompute or learner.ranks > 1 else weights  # in the compute dtype
         if learner.lora:
             held = state + weights // learner.ranks
         else:
@@ -53,9 +41,8 @@ class Memory:
             held = (state + reference) // learner.ranks + snapshots
         self.learner = held + gathered + 3 * GIB  # CUDA itself, and a chunk of logits
         layer = width * (14 * shape.hidden + 4 * shape.inner) * (2 if learner.lora else 1)  # for each token
-        self.activations = (
-            2 * layer + shape.layers * width * shape.hidden if checkpointing else shape.layers * layer
-        )
+        layer_inputs = shape.layers * width * shape.hidden
+        self.activations = 2 * layer + layer_inputs if recompute else shape.layers * layer
         self.engine = weights + width * adapted + IDLE + 512 * shape.vocabulary * 16  # the last: logits
         self.cache = 2 * shape.layers * shape.kv_width * width  # for each token
         self.least_budget = max(learner.token_budget or MIN_TOKEN_BUDGET, longest)
@@ -63,13 +50,13 @@ class Memory:
         self._least_engine = self.engine + MIN_CACHE_TOKENS * self.cache
 
     def spare(self, free: int, engines: int) -> int:
-        """What is left for activations and caches, when colocated. Raises TooLarge if too little."""
+        """Returns what is left for activations and caches, when colocated. Raises TooLarge if too little."""
         if self._least_learner + engines * self._least_engine > free:
             raise TooLarge(self._estimate(free, engines))
         return free - self.learner - engines * self.engine
 
     def spare_in_turns(self, free: int) -> tuple[int, int]:
-        """What is left for the activations in the learner's turn, and for the cache in the engine's."""
+        """Returns what is left for activations in the learner's turn, and for the cache in the engine's."""
         if max(self._least_learner, self._least_engine) + IDLE > free:
             raise TooLarge(f"{self._estimate(free, 1)}, which is too little even by turns")
         return free - IDLE - self.learner, free - IDLE - self.engine
@@ -81,7 +68,6 @@ class Memory:
     def _estimate(self, free: int, engines: int) -> str:
         estimate = f"the learner needs about {self._least_learner / GIB:.1f} GiB"
         if engines:
-            estimate += (
-                f" and {engines} engine{'s' * (engines > 1)} {engines * self._least_engine / GIB:.1f} GiB"
-            )
+            size = engines * self._least_engine / GIB
+            estimate += f" and {engines} engine{'s' * (engines > 1)} {size:.1f} GiB"
         return f"{estimate}, and the GPU has {free / GIB:.1f} GiB free"

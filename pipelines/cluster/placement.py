@@ -17,19 +17,16 @@ from asyncrl.training import TrainerSettings
 CPU_TOKEN_BUDGET = 1024
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
 AMPLE_CACHE_TOKENS = 98_304  # one more engine is added only if each gets this many
-TURNS = {"auto": None, "always": True, "never": False}  # a flag's words for `take_turns`
+TURNS = {"auto": None, "always": True, "never": False}  # from --take-turns
 _ASKED = "as asked"
 
 
 class TooFewGpus(ConfigError):
-    """On a cluster, more nodes may yet join."""
+    """On a cluster this may pass, when more nodes join."""
 
     def __init__(self, needs: dict[str, int], available: int) -> None:
         total = sum(needs.values())
-        rows = {name: count for name, count in needs.items() if count} | {
-            "needed": total,
-            "available": available,
-        }
+        rows = {name: n for name, n in needs.items() if n} | {"needed": total, "available": available}
         table = "".join(f"\n  {name:<20}{count:>4}" for name, count in rows.items())
         super().__init__(f"the pipeline needs {total} GPUs, and Ray has {available}{table}")
 
@@ -94,28 +91,27 @@ def place(
     longest: int = 0,
     adapters: int = 1,
 ) -> Placement:
-    """`shape` is None where the engine and the trainer are scripted. `longest` is a sequence's, in tokens.
+    """`shape` is None if the engine and the trainer are fakes. A sequence of `longest` tokens must fit.
 
-    Unless the learner says, activations are recomputed only if such a sequence would not fit otherwise,
-    and the two take turns only if even that is not enough.
+    By default, activation checkpointing is used only if that sequence would not fit otherwise, and the
+    engine and the learner take turns only if even that is not enough.
     """
     gpus = hardware.gpus - stage_gpus
     if gpus < 0:
         raise TooFewGpus({"stages": stage_gpus}, hardware.gpus)
     single_gpu = learner.ranks == 1 and _tensor_parallel(generator) == 1
     could_take_turns = single_gpu and generator.replicas in (None, 1)
-    require(
-        could_take_turns or not learner.take_turns, "taking turns is for one engine and one rank, on one GPU"
-    )
+    if learner.take_turns:
+        require(could_take_turns, "taking turns is for one engine and one rank, on one GPU")
     if not hardware.gpus or shape is None:
         return _on_cpus(generator, learner, hardware)
 
     def fit(way: Callable[[Memory], Placement], *, turns: bool = False) -> Placement:
-        memory = partial(Memory, shape, learner, turns=turns)
+        memory = partial(Memory, shape, learner, turns, adapters)
         if learner.activation_checkpointing is None:
             with suppress(TooLarge):
-                return way(memory(longest, adapters, checkpointing=False))
-        return way(memory(0, adapters, checkpointing=learner.activation_checkpointing is not False))
+                return way(memory(longest, recompute=False))
+        return way(memory(0, recompute=learner.activation_checkpointing is not False))
 
     why_turns = _ASKED
     if not learner.take_turns:
@@ -180,7 +176,7 @@ def _in_turns(
 
 
 def _colocated(generator: Generator, learner: Learner, hardware: Hardware, memory: Memory) -> Placement:
-    """Python limits an engine long before the GPU does, so several run side by side where they fit."""
+    """Python limits an engine long before the GPU does, so several share the GPU if they fit."""
     engines = generator.replicas
     if engines is None:
         budget = learner.token_budget or memory.token_budget((hardware.gpu_bytes - memory.learner) / 3)

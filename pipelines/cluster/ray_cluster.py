@@ -75,7 +75,7 @@ class RayHost:
 
     def spawn(self, spec: ActorSpec) -> Any:
         where: Any = "DEFAULT"
-        # Beside the driver: the buffer reads its files, and neither should be lost with an engine's node.
+        # On the driver's node: the buffer reads its files, and neither should be lost with an engine's node.
         if isinstance(spec.node, Buffer | Broadcaster):
             where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         elif isinstance(spec.node, Learner) and self._learner_group:
@@ -88,23 +88,21 @@ class RayHost:
 
 @contextmanager
 def host(learner_gpus: int, seconds: float) -> Iterator[RayHost]:
-    """Reserves the learner's GPUs first, on as few nodes as can be, before an engine takes one among them."""
+    """Reserves the learner's GPUs on as few nodes as possible, before an engine can take one of them."""
     if not learner_gpus:
         yield RayHost()
         return
     group = ray.util.placement_group([{"GPU": 1}] * learner_gpus, strategy="PACK")
     try:
-        require(
-            group.wait(seconds),
-            f"other jobs hold the GPUs: {learner_gpus} did not come free in {seconds:g} s",
-        )
+        fault = f"other jobs hold the GPUs: {learner_gpus} did not come free in {seconds:g} s"
+        require(group.wait(seconds), fault)
         yield RayHost(group)
     finally:
         ray.util.remove_placement_group(group)
 
 
 def survey() -> Hardware:
-    """What the cluster has. Its GPUs are taken to be alike."""
+    """Returns the cluster's hardware, assuming that its GPUs are all alike."""
     gpus = int(ray.cluster_resources().get("GPU", 0))
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     cores = min(int(node.get("CPU", 1)) or 1 for node in nodes if not gpus or node.get("GPU"))
@@ -115,9 +113,6 @@ def survey() -> Hardware:
 
 
 def _free_gpu_bytes() -> int:
-    """By nvidia-smi, since importing torch to ask would cost seconds."""
+    """Asks nvidia-smi, since importing torch would take seconds."""
     query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
-    answer = subprocess.run(
-        [*query, f"--id={ray.get_gpu_ids()[0]}"], capture_output=True, text=True, check=True
-    )
-    return int(answer.stdout) << 20
+    return int(subprocess.check_output([*query, f"--id={ray.get_gpu_ids()[0]}"])) << 20

@@ -2,7 +2,7 @@
 
 When the driver is killed, Ray's servers die with it, but its agents spend a minute trying to report that.
 Every process of that Ray inherits a mark in its environment. Once this script's input closes, it kills
-those that still bear it.
+those that still have it.
 """
 
 import sys
@@ -14,7 +14,7 @@ MARK = "ASYNCRL_EMBEDDED_RAY"
 
 
 def sweep(mark: str) -> bool:
-    """Gives whether any was left."""
+    """Returns whether any process was left."""
     found = False
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):

@@ -68,6 +68,9 @@ class ActorSet:
     def generators(self) -> dict[int, GeneratorActor]:
         return {s.generator: self.actors[name] for name, s in self.specs.items() if s.generator is not None}
 
+    def node_name(self, name: str) -> str:
+        return self._plan.graph.names[self.specs[name].node]
+
     def peers(self, name: str) -> Peers:
         """The graph's edges become the actor's routes."""
         graph = self._plan.graph
@@ -78,7 +81,7 @@ class ActorSet:
             learners=self._replicas(graph.the(Learner)),
             generators=self.generators,
             routes=[Route(edge.when, self._replicas(edge.target.node)) for edge in edges],
-            name=graph.names[self.specs[name].node],
+            name=self.node_name(name),
         )
 
     def spawn_replacement(self, name: str) -> tuple[ActorSpec, Any]:
@@ -151,7 +154,6 @@ def planned_steps(buffer: Buffer, job: Job, left_out: LeftOut) -> int | None:
 def resolve_rules(buffer: Buffer, steps: int | None, *, takes_turns: bool = False) -> Rules:
     # Running ahead by the whole bound would pin the usual lag at it, and leave a slow group no slack.
     run_ahead = (buffer.max_staleness + 1) // 2 if buffer.run_ahead is None else buffer.run_ahead
-    run_ahead = 0 if takes_turns else run_ahead  # so no episode is under way while the engine sleeps
-    return Rules(
-        buffer.groups_per_step, buffer.max_staleness, run_ahead, buffer.on_stale, buffer.retries, steps
-    )
+    run_ahead = 0 if takes_turns else run_ahead  # so no episode runs while the engine sleeps
+    bound = buffer.max_staleness
+    return Rules(buffer.groups_per_step, bound, run_ahead, buffer.on_stale, buffer.retries, steps)

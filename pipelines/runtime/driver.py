@@ -125,15 +125,13 @@ class Driver:
             return
         calls = (each.running_leases() for each in self._set.generators.values())
         answers = await asyncio.gather(*calls, return_exceptions=True)
-        await self._set.buffer.reissue_all_but(
-            [n for held in answers if isinstance(held, list) for n in held]
-        )
+        running = [lease for held in answers if isinstance(held, list) for lease in held]
+        await self._set.buffer.reissue_all_but(running)
 
 
 def _failure(name: str, error: BaseException) -> RunError:
-    return RunError(
-        escape_control_chars(uncoloured(f"{name} {_what_happened(error)}"))
-    )  # it may quote the model
+    text = uncoloured(f"{name} {_what_happened(error)}")
+    return RunError(escape_control_chars(text))  # it may quote the model
 
 
 def _what_happened(error: BaseException) -> str:

@@ -18,7 +18,7 @@ _ROUND_SECONDS = 0.05  # a slow iterator's rows are handed over as they come
 
 
 async def catch_up(sources: Sequence[Source], checkpoint: Checkpoint | None) -> None:
-    """Draw again what the checkpoint's run had drawn, which the iterator is taken to repeat."""
+    """Draws again the rows that had been drawn at the checkpoint. The iterator must repeat them."""
     iterators = iterators_of(sources)
     if not iterators or not checkpoint:
         return
@@ -29,7 +29,7 @@ async def catch_up(sources: Sequence[Source], checkpoint: Checkpoint | None) -> 
 
 
 async def feed(name: str, iterator: RowIterator, buffer: BufferActor) -> NoReturn:
-    with suppress(PeerLost):  # the driver hears of that itself
+    with suppress(PeerLost):  # the driver notices that by itself
         while not iterator.ended:
             await _draw(name, iterator, await buffer.rows_wanted(name), _ROUND_SECONDS)
             await buffer.rows_added(name, False)

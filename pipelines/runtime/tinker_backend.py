@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
 from asyncrl.errors import RunError, one_line
-from asyncrl.pipelines.cluster.host import ActorSpec, Host
+from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.placement import Placement
 from asyncrl.pipelines.runtime.actor_pool import ActorPool
 from asyncrl.tinker_api.forward_backward import ForwardBackward
@@ -29,30 +29,21 @@ from asyncrl.utils.tasks import gather_or_cancel
 T = TypeVar("T")
 
 SLOTS = 4  # adapters that an engine samples from at once
-MAX_RESTARTS = 5
 _REMEDY = "The next call replaces it"
 
 
 class TinkerBackend:
     """Implements `tinker_api.backend.Backend`. A dead actor is noticed by the call that needs it."""
 
-    def __init__(
-        self,
-        generator: Generator,
-        learner: Learner,
-        placement: Placement,
-        host: Host,
-        warn: Callable[[str], None],
-    ) -> None:
+    def __init__(self, generator: Generator, learner: Learner, placement: Placement, pool: ActorPool) -> None:
         assert learner.lora
-        self._placement, self._pool = placement, ActorPool(host, MAX_RESTARTS, warn)
+        self._placement, self._pool = placement, pool
         settings = placement.engine_settings(generator, learner)
         settings = structs.replace(settings, lora=None, slots=SLOTS, slot_rank=learner.lora.rank)
         self._engine_spec = ActorSpec(generator, TinkerEngineActor, (settings,), placement.generator_gpus)
         ranks = (placement.trainer_settings(learner, rank, 0) for rank in range(learner.ranks))
-        self._rank_specs = [
-            ActorSpec(learner, TinkerTrainerActor, (r,), placement.learner_gpus) for r in ranks
-        ]
+        gpus = placement.learner_gpus
+        self._rank_specs = [ActorSpec(learner, TinkerTrainerActor, (each,), gpus) for each in ranks]
         self._engines: dict[int, TinkerEngineActor] = {}  # those that have started
         self._ranks: list[TinkerTrainerActor] = []
         self._replacing = [asyncio.Lock() for _ in range(placement.generators)]

@@ -1,4 +1,4 @@
-"""Ends a run in which nothing moves, saying who waits for what."""
+"""Ends a run that makes no progress, and says what each actor waits for."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ ANSWER_SECONDS = 5
 
 
 async def watch(actor_set: ActorSet, timeout: float) -> NoReturn:
-    """Any result, step or weight update counts as movement. It asks, since a stuck actor cannot tell."""
+    """Any result, step or weight update is progress. It polls, since a stuck actor cannot report."""
     moves, since = 0, time.monotonic()
     while time.monotonic() - since < timeout:
         await asyncio.sleep(min(timeout / 4, 10))

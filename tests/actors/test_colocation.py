@@ -89,11 +89,8 @@ async def test_an_engine_that_dies_asleep_is_replaced_after_the_step(tmp_path):
     gpu = FakeGpu()
     run = Run(gpu.pipeline(), tmp_path, steps=4, max_restarts=1)
     task = await run.reach(1)
-    while (
-        not isinstance(gpu.holder, ScriptedTrainer)
-        or gpu.turns < 1
-        or run.actor_set.leader._state.version < 2
-    ):  # noqa: ASYNC110
+    state = run.actor_set.leader._state
+    while not isinstance(gpu.holder, ScriptedTrainer) or gpu.turns < 1 or state.version < 2:  # noqa: ASYNC110
         await asyncio.sleep(0.001)
     run.actor_set.actors["generator"].die()
     await task
