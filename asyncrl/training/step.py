@@ -31,7 +31,7 @@ def train_share(spec: Learner, trainer: Trainer, share: Share, lr: float) -> lis
         for packs in share[1:]:  # the first update computes its own
             for pack, logprobs in zip(packs, trainer.forward(packs), strict=True):
                 pack.columns["start_logprobs"] = logprobs
-    return [
-        (trainer.forward_backward(packs, loss, moved=number > 0), trainer.optim_step(lr, clip))
-        for number, packs in enumerate(share)
-    ]
+    results = [(trainer.forward_backward(share[0], loss), trainer.optim_step(lr, clip))]
+    for packs in share[1:]:
+        results.append((trainer.forward_backward(packs, loss, moved=True), trainer.optim_step(lr, clip)))
+    return results

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Coroutine, Iterable
+from contextlib import suppress
 from typing import Any
 
 
@@ -33,4 +34,7 @@ async def first_completed(*calls: Awaitable[Any]) -> None:
 
 async def gather_within(seconds: float, calls: Iterable[Awaitable[Any]]) -> list[Any]:
     """Returns each call's result or error. One that takes longer is cancelled, and gives TimeoutError."""
-    return await asyncio.gather(*(asyncio.wait_for(call, seconds) for call in calls), return_exceptions=True)
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), seconds)
+    return [TimeoutError() if task.cancelled() else task.exception() or task.result() for task in tasks]

@@ -1,6 +1,5 @@
 """Creates the actors for a graph, and connects them."""
 
-import copy
 import itertools
 import math
 import sys
@@ -122,12 +121,11 @@ class ActorSet:
 
 
 def _scheduling(plan: Plan) -> SchedulerConfig:
-    # Iterators and environments stay out of the buffer's process.
-    spec = copy.copy(buffer := plan.graph.the(Buffer))
-    structs.force_setattr(spec, "rows", ())
-    structs.force_setattr(spec, "evaluations", [structs.replace(e, env=None) for e in buffer.evaluations])
+    # Iterators and environments must not be sent to the buffer's process, so its spec has a dummy source.
+    buffer = plan.graph.the(Buffer)
+    evaluations = [structs.replace(each, env=None) for each in buffer.evaluations]
     return SchedulerConfig(
-        spec=spec,
+        spec=structs.replace(buffer, rows=Source([{}], buffer.sources[0].name), evaluations=evaluations),
         job=plan.job,
         sources=[_source_rows(source, plan.left_out) for source in buffer.sources],
         rules=resolve_rules(buffer, plan.job.steps, takes_turns=plan.placement.takes_turns),
