@@ -3,9 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from asyncrl.pipelines import parse_flags
 from asyncrl.testing import run_scripted
 from tests.helpers.commands import call
 from tests.helpers.docs import python_blocks, run_page
+from tests.helpers.paths import ROOT
 from tests.helpers.runs import Run, audit, pipeline
 
 
@@ -33,6 +35,15 @@ def test_the_data_guide_runs(tmp_path, monkeypatch):
     [line] = run_scripted(pipeline(sources, groups_per_step=4), ["0"], steps=1).metrics
     assert line["source/sums/groups"] == 3
     assert line["source/doubles/reward_mean"] == 1
+
+
+def test_the_references_config_file_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    text = (ROOT / "docs/reference.md").read_text().partition("```toml")[2].partition("```")[0]
+    (tmp_path / "run.toml").write_text(text)
+    flags = parse_flags(["--config", str(tmp_path / "run.toml")])
+    assert flags.max_grad_norm is None
+    assert flags.template_options == {"enable_thinking": False}
 
 
 def test_the_rewards_guide_runs():
