@@ -34,7 +34,7 @@ def read_config(path: str, fields: Mapping[str, Field]) -> dict[str, Any]:
             values[name] = msgspec.convert(_expand(value, fields[name]), fields[name].data_hint)
         except msgspec.DecodeError as error:
             advice = f"it takes {', '.join(fields[name].choices)}" if fields[name].choices else error
-            raise ConfigError(f"{path}: {name} cannot be {value!r:.60}: {advice}") from None
+            raise ConfigError(f"{path}: {name} has a wrong value: {advice}") from None  # it may be a secret
         check(f"{path}: {name}", fields[name], values[name])
     return values
 
@@ -43,18 +43,18 @@ def _expand(value: Any, field: Field) -> Any:
     """Text may stand for None, for a list of one, or for a table as JSON."""
     kind = field.types[0]
     if not isinstance(value, str):
-        return value
+        return msgspec.to_builtins(value)  # which turns dates into text
     if get_origin(kind) is dict:
         return msgspec.json.decode(value)
     return [value] if str in get_args(kind) else None if value == NONE and kind in (int, float) else value
 
 
 def format_config(values: Mapping[str, Any], fields: Mapping[str, Field]) -> str:
-    table = {}
-    for name, value in sorted(values.items()):
-        if isinstance(value, dict):
-            text = json.dumps(value := without_secrets(value))
-            table[name] = text if "null" in text else value
-        elif value is not None or fields[name].default:
-            table[name] = NONE if value is None else value
-    return tomli_w.dumps(table)
+    given = {name: value for name, value in values.items() if value is not None or fields[name].default}
+    plain = json.loads(json.dumps(given, default=str))
+    table = without_secrets({name: plain[name] for name in sorted(given) if not callable(given[name])})
+    notes = [f"# Secrets or code were left out of {n}.\n" for n in plain if table.get(n) != plain[n]]
+    for name, value in table.items():
+        if value is None or (isinstance(value, dict) and "null" in json.dumps(value)):
+            table[name] = NONE if value is None else json.dumps(value)
+    return "".join(notes) + tomli_w.dumps(table)

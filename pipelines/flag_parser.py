@@ -10,20 +10,20 @@ import msgspec
 
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.pipelines.config_file import NONE, read_config
-from asyncrl.utils.schema import Field, Settings, declared
+from asyncrl.utils.schema import Field, declared
 
 _SECTIONS = "server limits task data training sampling episodes LoRA algorithm staleness evaluation".split()
 
 
-def flags_of(*kinds: type[Settings], only: Collection[str] | None = None) -> Any:
+def flags_of(*kinds: type[msgspec.Struct], only: Collection[str] | None = None) -> Any:
     """A base class with a field for each setting of these classes, under the name of its flag."""
     fields = [
-        (field.setting.flag or name, Annotated[field.hint, field.setting], field.default)
+        (field.setting.flag or name, Annotated[field.data_hint, field.setting], field.default)
         for kind in kinds
         for name, field in declared(kind).items()
         if only is None or name in only
     ]
-    return msgspec.defstruct("Declared", fields, bases=(Settings,), frozen=True, kw_only=True)
+    return msgspec.defstruct("Declared", fields, frozen=True, kw_only=True)
 
 
 class Parser(argparse.ArgumentParser):

@@ -2,12 +2,11 @@
 
 import copy
 import re
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
-
-from msgspec import structs
 
 from asyncrl import losses
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
@@ -43,6 +42,7 @@ Names = tuple[str, ...]  # a flag that may be given several times
 # Scripts pass other settings by name beside `more_for`, so what it returns by default must not change.
 _NEVER_MORE = """replicas engine groups_per_step group_size sampling max_staleness on_stale ranks lr
 checkpoint_every"""
+_BEYOND_MORE = "stop top_p top_k transport max_restarts stall_timeout node_timeout quiet".split()
 _ALWAYS_MORE = """filter_flat max_prompt_tokens mask_truncated truncation_penalty updates_per_batch lora dtype
 offload_optimizer export_every take_turns loss advantage schedule activation_checkpointing"""
 
@@ -93,6 +93,9 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
     dry_run: Annotated[bool, Setting("output", "check and print the settings, and start nothing")] = False
     # fmt: on
 
+    def __hash__(self) -> int:
+        return hash((self.model, self.data))  # the default would fail on the options, which are dicts
+
     def env(self) -> SingleTurn:
         """From --reward, and the flags for columns and prompts."""
         weighted, timeout = map(_weighted, self.reward), self.reward_timeout
@@ -103,6 +106,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
 
     def sources(self) -> list[Source]:
         """Loads --data."""
+        require(self.data, "name what to train on with --data")
         places, weights = zip(*map(_weighted, self.data), strict=True)
         rows = (self._load(place, self.data_split, "train") for place in places)
         return list(map(Source, rows, _names(places, "train"), weights))
@@ -122,6 +126,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         """A node's keyword arguments: all but its model, environment, rows and evaluations."""
         given = {name: getattr(self, field.setting.flag or name) for name, field in declared(kind).items()}
         if issubclass(kind, Generator):
+            COUNT(tensor_parallel=self.tensor_parallel)
             parallel = {"tensor_parallel_size": self.tensor_parallel} if self.tensor_parallel > 1 else {}
             given |= {"limits": Limits(**self.settings(Limits)), "options": self.engine_options | parallel}
         elif issubclass(kind, Buffer):
@@ -133,6 +138,10 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
 
     def more_for(self, node: type[Generator | Buffer | Learner]) -> dict[str, Any]:
         """The rarer of a node's `settings`, for a script that passes the common ones itself."""
+        if node is Buffer and (
+            unused := [n for n in _BEYOND_MORE if getattr(self, n) != getattr(Flags(), n)]
+        ):
+            warnings.warn(f"more_for does not pass on {unused}; use settings() and run()", stacklevel=2)
         always, defaults = _ALWAYS_MORE.split() + ["options"] * (node is Generator), Flags().settings(node)
         return {
             name: value
@@ -149,13 +158,13 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
 
     def _config(self) -> str:
         """With absolute paths, so that it repeats the run from any directory."""
-        values: dict[str, Any] = structs.asdict(self) | {"activation_checkpointing": self._checkpointing()}
+        values = {name: getattr(self, name) for name in declared(Flags) if name not in ("out", "dry_run")}
+        values |= {"activation_checkpointing": self._checkpointing(), "eval_every": self.eval_every or None}
         values |= {"model": _absolute(self.model), "reward": list(map(_absolute, self.reward))}
         for name in ("data", "eval_data"):
-            places = list(map(_absolute, values[name]))
-            if _names(places, "") == _names(values[name], ""):  # or a source's seeds would change
-                values[name] = places
-        del values["out"], values["dry_run"]
+            places = [_weighted(each)[0] for each in values[name]]
+            if _names([*map(_absolute, places)], "") == _names(places, ""):  # a source's name seeds its order
+                values[name] = list(map(_absolute, values[name]))
         return format_config(values, declared(Flags))
 
     def _checkpointing(self) -> bool | None:
@@ -175,6 +184,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         if self.reduction:
             reduction = self.max_new_tokens if self.reduction == "constant" else self.reduction
             loss = losses.with_reduction(loss, reduction)
+        POSITIVE_OR_ZERO(kl=self.kl)
         return losses.with_kl(loss, self.kl) if self.kl else loss
 
     def _load(self, name: str, split: str | None, usual: Literal["train", "test"]) -> Sequence[Row]:

@@ -9,18 +9,25 @@ import msgspec
 
 from asyncrl.data.sources import RowIterator, Source
 
-_SECRET = re.compile(r"(^|[_-])((?<![be]os_)(?<!pad_)token|(api)?key|secret|password|authorization)$", re.I)
+_SECRET = re.compile(r"(^|[_-]|(?<=[a-z])(?=[A-Z]))(?i:token|(api)?key|secret|password|authorization)$")
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    """By its name, unless it is a special token such as "</s>"; or if it is a URL with a login."""
+    text = value if isinstance(value, str) else ""
+    special = name.endswith("token") and text.startswith(("<", "["))
+    return bool((_SECRET.search(name) and not special) or re.match(r"\w+://[^/\s]*@", text))
 
 
 def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: without_secrets(item) for key, item in value.items() if not _SECRET.search(key)}
-    return list(map(without_secrets, value)) if isinstance(value, list) else value
+        return {key: without_secrets(item) for key, item in value.items() if not _is_secret(key, item)}
+    return [without_secrets(v) for v in value if not _is_secret("", v)] if isinstance(value, list) else value
 
 
 def describe(value: Any, name: str = "") -> Any:
     """Settings as JSON: rows by their number, code by its name, and no secrets."""
-    if _SECRET.search(name):
+    if _is_secret(name, value):
         return "(hidden)"
     if value is None or isinstance(value, str | int | float):
         return value

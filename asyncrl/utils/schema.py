@@ -3,10 +3,11 @@
 import operator
 from collections.abc import Callable
 from functools import cache, partial, reduce
+from inspect import get_annotations
 from types import UnionType
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from asyncrl.errors import require_choice, require_count, require_positive
 
@@ -23,9 +24,8 @@ class Setting(NamedTuple):
 
 class Field(NamedTuple):
     setting: Setting
-    hint: Any
     default: Any
-    types: tuple[Any, ...]  # the members of the hint that are plain data
+    types: tuple[Any, ...]  # the members of its type that are plain data
     choices: tuple[str, ...]
     takes_function: bool
 
@@ -37,15 +37,17 @@ class Field(NamedTuple):
 @cache
 def declared(kind: type[Struct]) -> dict[str, Field]:
     """The struct's settings, by name, with its own before those that it inherits."""
-    hints, found = get_type_hints(kind, include_extras=True), dict[str, Field]()
-    for field in sorted(structs.fields(kind), key=lambda field: field.name not in kind.__annotations__):
-        hint, setting, *_ = *get_args(hints[field.name]), None, None
-        if isinstance(setting, Setting):
+    defaults = dict(zip(kind.__struct_fields__[::-1], kind.__struct_defaults__[::-1], strict=False))
+    found: dict[str, Field] = {}
+    # The annotations are not evaluated: in a user's subclass, they may name types that are not imported.
+    for name, annotation in (item for base in kind.__mro__ for item in get_annotations(base).items()):
+        hint, setting, *_ = *get_args(annotation), None, None
+        if isinstance(setting, Setting) and name not in found:
             members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
             types = tuple(each for each in members if get_origin(each) is not Callable)
             choices = tuple(word for each in types if get_origin(each) is Literal for word in get_args(each))
-            default = field.default_factory() if callable(field.default_factory) else field.default
-            found[field.name] = Field(setting, hint, default, types, choices, types != members)
+            default = defaults[name].factory() if hasattr(defaults[name], "factory") else defaults[name]
+            found[name] = Field(setting, default, types, choices, types != members)
     return found
 
 
@@ -57,9 +59,11 @@ def check(name: str, field: Field, value: Any) -> None:
         require_choice(field.choices, **{name: value})
 
 
-class Settings(Struct, frozen=True):
-    """Checks its settings when it is made."""
+def check_all(settings: Struct) -> None:
+    for name, field in declared(type(settings)).items():
+        check(name, field, getattr(settings, name))
 
+
+class Settings(Struct, frozen=True):
     def __post_init__(self) -> None:
-        for name, field in declared(type(self)).items():
-            check(name, field, getattr(self, name))
+        check_all(self)

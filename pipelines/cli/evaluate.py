@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,10 @@ def main(argv: Sequence[str]) -> None:
     flags = read_flags(Parser("asyncrl eval", "--model MODEL --eval-data DATA [flags]", about), argv, FLAGS)
     require(flags.eval_data, "name what to score with --eval-data")
     base, adapter = _resolve(flags.model)
-    import torch  # slow to import
-
-    gpu = torch.cuda.device_count() > 0
+    gpu = bool(shutil.which("nvidia-smi"))
     generator = Generator(base, flags.env(), **flags.settings(Generator))
     generator = structs.replace(generator, engine=choose_engine(generator, gpu=gpu))
-    sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(base, {})
+    sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(base, generator.options)
     progress, runs = Progress(None, quiet=False), []
     for each in flags.evaluations():
         task = Task(each.name, each.rows, generator.env, resolve_sampling(each, sampling))

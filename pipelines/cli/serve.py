@@ -22,7 +22,7 @@ from asyncrl.pipelines.flags import Flags
 from asyncrl.pipelines.runtime.actor_pool import ActorPool
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.event_loop import run_to_end
-from asyncrl.utils.schema import COUNT, POSITIVE, Setting, declared
+from asyncrl.utils.schema import COUNT, POSITIVE, Setting, check_all, declared
 from asyncrl.utils.signals import on_stop_signal
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class ServeFlags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,cal
     session_timeout: Annotated[float, Setting("limits", "idle seconds that end a session", POSITIVE)] = 600
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        check_all(self)
         require(self.model, "--model is needed: the base model to serve")
         require(0 <= self.port < 1 << 16, f"--port must be from 0 to 65535, not {self.port}")
         require_count(2, max_length=self.max_length)

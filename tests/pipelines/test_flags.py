@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -83,6 +84,30 @@ def test_more_for_leaves_a_script_the_settings_that_it_passes_itself():
     assert Learner("m", ranks=1, lr=1.0, checkpoint_every=5, **more).weight_decay == 0.1
 
 
+def test_more_for_warns_of_a_flag_that_it_cannot_pass_on():
+    with pytest.warns(UserWarning, match="max_restarts"):
+        parse_flags(["--max-restarts", "1"]).more_for(Buffer)
+
+
+def test_flags_and_nodes_are_still_plain_structs():
+    class MyLearner(Learner, frozen=True):
+        extra: "NotImported | None" = None  # noqa: F821
+
+    class MyFlags(Flags, frozen=True, kw_only=True):
+        mine: str | None = None
+
+    assert MyLearner("m", weight_decay=0.1).weight_decay == 0.1
+    assert len({msgspec.convert({"lr": 1e-5}, Flags), Flags(lr=1e-5)}) == 1
+    assert Flags(reduction=100).more_for(Learner)["loss"].reduction == 100
+    assert from_file(MyFlags(mine="a", lr_schedule=abs, eval_every=0)._config()) == Flags()
+
+
+def test_a_date_in_a_table_stays_text_and_empty_data_is_refused():
+    assert from_file("template_options.day = 2020-01-01").template_options == {"day": "2020-01-01"}
+    with pytest.raises(ConfigError, match="--data"):
+        from_file("data = []").sources()
+
+
 def test_a_flag_overrides_the_file_and_the_file_the_preset():
     content = 'preset = "laptop"\nlr = 1\nweight_decay = 0.1\nfilter-flat = true\ndata = ["a", "b"]'
     flags = from_file(content, "--weight-decay", "0", "--no-filter-flat", "--data", "c")
@@ -102,14 +127,14 @@ def test_a_file_from_any_editor_gives_the_same_flags(start, newline):
     [
         ("weight_decy = 0.1", "unknown key 'weight_decy'; the nearest is weight_decay"),
         ("[learner]\nlr = 0.1", "unknown key 'learner'; the nearest is learners"),
-        ('lr = "1e-5"', "lr cannot be '1e-5': Expected `float"),
-        ("steps = 1.5", "steps cannot be 1.5"),
-        ("steps = true", "steps cannot be True"),
-        ("filter_flat = 1", "filter_flat cannot be 1"),
-        ('seed = "none"', "seed cannot be 'none'"),
-        ("betas = [0.9]", "betas cannot be"),
-        ('engine_options = "{"', "engine_options cannot be"),
-        ('loss = "pop"', "loss cannot be 'pop': it takes ppo, decoupled_ppo"),
+        ('lr = "1e-5"', "lr has a wrong value: Expected `float"),
+        ("steps = 1.5", "steps has a wrong value"),
+        ("steps = true", "steps has a wrong value"),
+        ("filter_flat = 1", "filter_flat has a wrong value"),
+        ('seed = "none"', "seed has a wrong value"),
+        ("betas = [0.9]", "betas has a wrong value"),
+        ('engine_options = "{"', "engine_options has a wrong value"),
+        ('loss = "pop"', "loss has a wrong value: it takes ppo, decoupled_ppo"),
         ("weight_decay = -1", "weight_decay must be 0 or a positive number"),
         ("max_turns = 1\nmax-turns = 2", "max_turns is given twice"),
         ("lr: 0.1", "is not TOML"),
@@ -141,8 +166,13 @@ def test_any_text_is_written_and_read_back(text):
 
 def test_secrets_are_not_written():
     options = {"token": "s3cret", "more": [{"Authorization": "s3cret", "a": None}], "eos_token": "</s>"}
-    text = Flags(model_options=options, engine_options={"hf_token": "s3cret"})._config()
+    others = {"hf_token": "s3cret", "accessToken": "s3cret", "proxies": {"https": "http://me:s3cret@proxy"}}
+    text = Flags(model_options=options, engine_options=others, address="ray://me:s3cret@head")._config()
     assert "s3cret" not in text
+    assert "left out of engine_options" in text
+    with pytest.raises(ConfigError) as caught:
+        from_file("""engine_options = '{"token": "s3cret",}'""")
+    assert "s3cret" not in str(caught.value)
     assert from_file(text).model_options == {"more": [{"a": None}], "eos_token": "</s>"}
 
 
@@ -157,6 +187,10 @@ def test_paths_are_written_in_full_and_names_are_not(tmp_path):
     assert written["data"] == [f"{tmp_path}/a.csv@2", "gsm8k"]
     assert written["reward"] == [f"{tmp_path}/r.py:f@0.5", "math"]
     assert written["eval_data"] == list(held_out)
+    assert tomllib.loads(Flags(data=("x/test.csv@2", "y/test.csv"))._config())["data"][0] == "x/test.csv@2"
+    for name in ("x/train", "y/train"):
+        Path(name).mkdir()
+    assert tomllib.loads(Flags(data=("x/train@2", "y/train@1"))._config())["data"][0] == "x/train@2"
 
 
 def test_a_users_own_config_toml_is_never_overwritten(tmp_path):
