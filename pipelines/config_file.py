@@ -57,4 +57,6 @@ def format_config(values: Mapping[str, Any], fields: Mapping[str, Field]) -> str
     for name, value in table.items():
         if value is None or (isinstance(value, dict) and "null" in json.dumps(value)):
             table[name] = NONE if value is None else json.dumps(value)
+        elif fields[name].types[0] is float:
+            table[name] = float(value)
     return "".join(notes) + tomli_w.dumps(table)

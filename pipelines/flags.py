@@ -20,7 +20,7 @@ from asyncrl.data import Source, load_rows
 from asyncrl.data.files import is_data_set
 from asyncrl.envs import Prompt, SingleTurn, gsm8k
 from asyncrl.envs.arithmetic import word_problems
-from asyncrl.errors import require
+from asyncrl.errors import require, require_count, require_positive
 from asyncrl.monitoring.loggers import Logger
 from asyncrl.monitoring.wandb import Wandb
 from asyncrl.pipelines.cluster.placement import TURNS
@@ -40,11 +40,11 @@ _ADVANTAGES = {"grpo": group_relative, "dr_grpo": centred, "leave_one_out": leav
 Names = tuple[str, ...]  # a flag that may be given several times
 
 # Scripts pass other settings by name beside `more_for`, so what it returns by default must not change.
-_NEVER_MORE = """replicas engine groups_per_step group_size sampling max_staleness on_stale ranks lr
-checkpoint_every"""
-_BEYOND_MORE = "stop top_p top_k transport max_restarts stall_timeout node_timeout quiet".split()
-_ALWAYS_MORE = """filter_flat max_prompt_tokens mask_truncated truncation_penalty updates_per_batch lora dtype
-offload_optimizer export_every take_turns loss advantage schedule activation_checkpointing"""
+_MORE_ALWAYS = """filter_flat max_prompt_tokens mask_truncated truncation_penalty updates_per_batch lora dtype
+offload_optimizer export_every take_turns loss advantage schedule activation_checkpointing""".split()
+_MORE_NEVER = """replicas engine groups_per_step group_size sampling max_staleness on_stale ranks lr
+checkpoint_every""".split()
+_MORE_WARNS_OF = "stop top_p top_k transport max_restarts stall_timeout node_timeout quiet".split()
 
 
 _Declared: Any = flags_of(Job, Buffer, Sampling, Learner, Lora, Generator, Limits, Broadcaster, Evaluation)
@@ -126,7 +126,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         """A node's keyword arguments: all but its model, environment, rows and evaluations."""
         given = {name: getattr(self, field.setting.flag or name) for name, field in declared(kind).items()}
         if issubclass(kind, Generator):
-            COUNT(tensor_parallel=self.tensor_parallel)
+            require_count(1, tensor_parallel=self.tensor_parallel)
             parallel = {"tensor_parallel_size": self.tensor_parallel} if self.tensor_parallel > 1 else {}
             given |= {"limits": Limits(**self.settings(Limits)), "options": self.engine_options | parallel}
         elif issubclass(kind, Buffer):
@@ -138,16 +138,13 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
 
     def more_for(self, node: type[Generator | Buffer | Learner]) -> dict[str, Any]:
         """The rarer of a node's `settings`, for a script that passes the common ones itself."""
-        if node is Buffer and (
-            unused := [n for n in _BEYOND_MORE if getattr(self, n) != getattr(Flags(), n)]
-        ):
+        unused = [name for name in _MORE_WARNS_OF if getattr(self, name) != getattr(Flags(), name)]
+        if unused and node is Buffer:  # once
             warnings.warn(f"more_for does not pass on {unused}; use settings() and run()", stacklevel=2)
-        always, defaults = _ALWAYS_MORE.split() + ["options"] * (node is Generator), Flags().settings(node)
-        return {
-            name: value
-            for name, value in self.settings(node).items()
-            if name in always or (name not in _NEVER_MORE.split() and value != defaults[name])
-        }
+        given, usual = self.settings(node), Flags().settings(node)
+        changed = [name for name in given if given[name] != usual[name] and name not in _MORE_NEVER]
+        always = ["options"] if node is Generator else _MORE_ALWAYS
+        return {name: value for name, value in given.items() if name in always + changed}
 
     def run(self, pipeline: Pipeline) -> Result:
         """Runs the pipeline with these flags, and writes them to config.toml in its folder."""
@@ -184,7 +181,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         if self.reduction:
             reduction = self.max_new_tokens if self.reduction == "constant" else self.reduction
             loss = losses.with_reduction(loss, reduction)
-        POSITIVE_OR_ZERO(kl=self.kl)
+        require_positive(or_zero=True, kl=self.kl)
         return losses.with_kl(loss, self.kl) if self.kl else loss
 
     def _load(self, name: str, split: str | None, usual: Literal["train", "test"]) -> Sequence[Row]:

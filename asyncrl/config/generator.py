@@ -22,9 +22,7 @@ class Limits(Settings, frozen=True, kw_only=True):
     seconds: Annotated[
         float | None, Setting("episodes", "no turn starts after this long", POSITIVE, "max_episode_seconds")
     ] = None
-    reward: Annotated[float, Setting("episodes", "of an episode that a limit ends", flag="limit_reward")] = (
-        0.0
-    )
+    reward: Annotated[float, Setting("episodes", "if a limit ends the episode", flag="limit_reward")] = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

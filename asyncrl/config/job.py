@@ -9,9 +9,7 @@ class Job(Settings, frozen=True):
     """The settings of a run that belong to no node."""
 
     steps: Annotated[int | None, Setting("training", "end after this many steps", COUNT)] = None
-    epochs: Annotated[int | None, Setting("training", "or epochs (default: 1, without --steps)", COUNT)] = (
-        None
-    )
+    epochs: Annotated[int | None, Setting("training", "or epochs (default: 1 if no --steps)", COUNT)] = None
     seed: Annotated[int, Setting("sampling", "of the samples and the order of rows", COUNT_OR_ZERO)] = 0
     max_restarts: Annotated[int, Setting("faults", "how many dead actors are replaced", COUNT_OR_ZERO)] = 5
     stall_timeout: Annotated[float, Setting("faults", "seconds without progress allowed", POSITIVE)] = 3600
