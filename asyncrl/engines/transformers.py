@@ -43,13 +43,13 @@ class TransformersEngine:
         self._model = loading.load_model(settings.spec.model, dtype, options).to(device).requires_grad_(False)
         self._weights = _changing_weights(self._model, settings)
         tokenizer = load_tokenizer(settings.spec.model, options)
+        self._end_tokens = loading.end_tokens(self._model.generation_config.eos_token_id, tokenizer)
 
-        self.chat = Chat(tokenizer, settings.spec.template_options)
+        self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens)
         self.device = loading.locate(device)
         self.context_length: int = self._model.config.max_position_embeddings
         self.vocab_size: int = self._model.config.vocab_size
         self.version = 0
-        self._end_tokens = loading.end_tokens(self._model, tokenizer)
         self._decoder = Decoder(self._model)
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
@@ -132,7 +132,7 @@ class TransformersEngine:
         if sampling.stop:
             # A token holds at least a byte, so this many cover any stop string that has just ended.
             reach = max(len(string.encode()) for string in sampling.stop) + 1
-            tail = self.chat.decode(job.tokens[-reach:])
+            tail = self.chat.decode(job.tokens[-reach:], special=True)
             if any(string in tail for string in sampling.stop):
                 return "stop"
         return "length" if len(job.tokens) == sampling.max_new_tokens else None

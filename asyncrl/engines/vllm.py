@@ -66,8 +66,10 @@ class VllmEngine:
                 arguments.lora_target_modules = lora.adaptable_layers(model)
             else:
                 self._shapes = _full_shapes(model)
-        self.chat = Chat(load_tokenizer(spec.model, spec.options), spec.template_options)
+        tokenizer = load_tokenizer(spec.model, spec.options)
         self._llm = AsyncLLM.from_engine_args(arguments)
+        listed = self._llm.model_config.try_get_generation_config().get("eos_token_id")
+        self.chat = Chat(tokenizer, spec.template_options, loading.end_tokens(listed, tokenizer))
         gpu = loading.locate(torch.device("cuda", 0)).gpu if settings.gpu else None
         self.device = Device(gpu, workers=self._llm.vllm_config.parallel_config.world_size)
         self.context_length: int = self._llm.model_config.max_model_len
@@ -268,5 +270,7 @@ def _params(request: Request) -> SamplingParams:
         logprobs=0,
         flat_logprobs=True,
         detokenize=bool(sampling.stop),
+        skip_special_tokens=False,  # a stop string may be made of them
+        spaces_between_special_tokens=False,
         skip_clone=True,
     )

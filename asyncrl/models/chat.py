@@ -1,16 +1,17 @@
 """Chat templates and tokenization for one model."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any
 
 import msgspec
 
-from asyncrl.models.tool_calls import Message, spell_out
+from asyncrl.models.template import Template
+from asyncrl.models.tool_calls import Message, Tools
 
 Messages = Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]]
 
 _MARK = "\0reply\0"
 
@@ -22,29 +23,39 @@ def as_messages(prompt: str | Messages) -> list[Any]:
 class Chat:
     """A tokenizer with its chat template. Results are cached, since a group's episodes share a prompt."""
 
-    def __init__(self, tokenizer: Any, template_options: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        template_options: Mapping[str, Any] | None = None,
+        end_tokens: Iterable[int] = (),
+    ) -> None:
+        """`end_tokens` are those that the model has besides its tokenizer's EOS."""
         self._tokenizer = tokenizer
-        self._options = dict(template_options or {})
-        self._knows_tools = "tools" in str(tokenizer.chat_template)
+        self._template = Template(tokenizer, dict(template_options or {}))
+        self._not_text = {tokenizer.eos_token_id, tokenizer.pad_token_id, *end_tokens}
         self._render = lru_cache(maxsize=64)(self._render_json)
         self._encode = lru_cache(maxsize=64)(self._encode_text)
 
     def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
-        """Applies the chat template with a generation prompt. With no template, joins the contents."""
         return self._render(_ENCODER.encode([messages, tools]))
 
     def after_reply(
         self, messages: Sequence[Message], place: int, tools: Tools, last_token: int
     ) -> tuple[int, ...] | None:
         """Returns the tokens after the reply at index `place`, which ended in `last_token`, or None."""
-        marked = [*messages[:place], {"role": "assistant", "content": _MARK}, *messages[place + 1 :]]
+        marked = [
+            *messages[:place],
+            {"role": "assistant", "content": _MARK, "prefix": False},
+            *messages[place + 1 :],
+        ]
         try:
             _, found, rest = self.render(marked, tools).partition(_MARK)
         except Exception:  # some templates refuse a tool result that has no call
             return None
-        if not self.decode([last_token]):  # an end token, which the template would write again
-            rest = rest.removeprefix(self.decode([last_token], special=True))
-        return self.encode(rest) if found else None
+        if not self._tokenizer.decode([last_token], skip_special_tokens=True):
+            rest = rest.removeprefix(self.decode([last_token], special=True))  # do not end the turn twice
+        # How a tool's result is written may depend on the call that the mark replaced.
+        return self.encode(rest) if found and self.render(messages, tools).endswith(rest) else None
 
     def start(self, text: str) -> tuple[int, ...]:
         """Encodes the start of a sequence. Adds special tokens only if there is no template to add BOS."""
@@ -55,21 +66,15 @@ class Chat:
         return self._encode(text, False)
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        """Leaves out end and padding tokens, unless `special`. Other special tokens are text."""
+        kept = tokens if special else list(filterfalse(self._not_text.__contains__, tokens))
         text: str = self._tokenizer.decode(
-            tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
+            kept, skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
         return text
 
     def _render_json(self, dumped: bytes) -> str:
-        messages, tools = json.loads(dumped)
-        if not self._knows_tools:
-            messages, tools = spell_out(messages, tools), None
-        if not self._tokenizer.chat_template:
-            return "".join(message["content"] for message in messages)
-        text: str = self._tokenizer.apply_chat_template(
-            messages, tools=tools or None, tokenize=False, add_generation_prompt=True, **self._options
-        )
-        return text
+        return self._template.render(*json.loads(dumped))
 
     def _encode_text(self, text: str, add_special: bool) -> tuple[int, ...]:
         return tuple(self._tokenizer.encode(text, add_special_tokens=add_special))

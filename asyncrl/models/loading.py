@@ -92,8 +92,7 @@ def skeleton(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust).eval()
 
 
-def end_tokens(model: Any, tokenizer: Any) -> frozenset[int]:
-    """Returns the EOS tokens of both the tokenizer and the generation config, as vLLM does."""
-    listed = model.generation_config.eos_token_id
+def end_tokens(listed: int | list[int] | None, tokenizer: Any) -> frozenset[int]:
+    """Returns the EOS tokens of the tokenizer and those `listed` in the generation config, as vLLM does."""
     tokens = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
     return frozenset(token for token in tokens if token is not None)

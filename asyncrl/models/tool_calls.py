@@ -8,8 +8,11 @@ from typing import Any
 from msgspec import Struct
 
 Message = dict[str, Any]
+Tools = Sequence[Mapping[str, Any]]
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+# Special tokens around a bare call, such as Llama's <|python_tag|> and Mistral's [TOOL_CALLS].
+_CALL_TOKENS = re.compile(r"\A\s*(<\|\w+\|>|\[[A-Z_]+\])|<\|/?\w+\|>\s*\Z")
 _INSTRUCTIONS = (
     "You may call these tools:\n{tools}\n"
     'To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>'
@@ -34,7 +37,7 @@ def parse_calls(text: str) -> tuple[str, tuple[ToolCall, ...]]:
         return "" if found else tagged[0]
 
     words = _TAGGED.sub(take, said)
-    if not calls and (bare := _calls(said, bare=True)):
+    if not calls and (bare := _calls(_CALL_TOKENS.sub("", said), bare=True)):
         words, calls = "", bare
     return ((thoughts + end + words).strip(), tuple(calls)) if calls else (text, ())
 
@@ -59,20 +62,32 @@ def calls_of(message: Message) -> tuple[ToolCall, ...]:
     return tuple(ToolCall(function["name"], function["arguments"]) for function in functions)
 
 
-def spell_out(messages: Sequence[Message], tools: Sequence[Any]) -> list[Message]:
-    """Rewrites tools, calls and results as plain system, user and assistant messages."""
+def function_of(tool: Any) -> Mapping[str, Any]:
+    """Returns a tool's name, description and parameters, which OpenAI's format nests under "function"."""
+    function = tool.get("function") or tool if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError(f"a tool must be a JSON schema with a name, not {tool!r:.60}")
+    return function
+
+
+def spell_out(messages: Sequence[Message]) -> list[Message]:
+    """Rewrites calls and results as plain assistant and user messages."""
     turns: list[Message] = []
     for before, message in zip([{"role": ""}, *messages], messages, strict=False):
         if message["role"] != "tool":
             calls = [f"<tool_call>{_json(call.as_dict())}</tool_call>" for call in calls_of(message)]
-            turns.append(message | {"content": "\n".join(filter(None, [message["content"], *calls]))})
+            plain = {key: value for key, value in message.items() if key != "tool_calls"}
+            turns.append(plain | {"content": "\n".join(filter(None, [message["content"], *calls]))})
             continue
         if before["role"] != "tool":
             turns.append({"role": "user", "content": ""})
         turns[-1]["content"] += f"<tool_response>{message['content']}</tool_response>"
-    if not tools:
-        return turns
-    instructions = _INSTRUCTIONS.format(tools="\n".join(_json(tool.get("function", tool)) for tool in tools))
+    return turns
+
+
+def describe_tools(turns: Sequence[Message], tools: Tools) -> list[Message]:
+    """Adds the tools, and how to call them, to the system message."""
+    instructions = _INSTRUCTIONS.format(tools="\n".join(_json(function_of(tool)) for tool in tools))
     if turns[0]["role"] != "system":
         return [{"role": "system", "content": instructions}, *turns]
     return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instructions}"}, *turns[1:]]

@@ -8,29 +8,32 @@ import numpy as np
 from msgspec import Struct
 
 from asyncrl.engines import Sample
-from asyncrl.models.chat import Chat, Tools
-from asyncrl.models.tool_calls import Message, ToolCall, calls_of, parse_calls
+from asyncrl.models.chat import Chat
+from asyncrl.models.template import split_prefill
+from asyncrl.models.tool_calls import Message, ToolCall, Tools, calls_of, parse_calls
 from asyncrl.types import Finish, Spans, TokenSequence, merge_spans
 
 
 class Reply(Struct, frozen=True):
     """One turn of the model."""
 
-    text: str  # without special tokens, and cut at the end of a stop string
+    text: str  # without end and padding tokens, and cut at the end of a stop string
     tokens: list[int]  # exactly as sampled
     logprobs: list[float]
     finish: Finish
     prompt_length: int  # in tokens
     stop: str | None = None  # the stop string that ended it
     tool_calls: tuple[ToolCall, ...] = ()
+    prefill: str = ""  # the start of the turn, which the prompt gave and `text` continues
 
     @property
     def message(self) -> dict[str, Any]:
-        """The reply as an assistant message, to append to the conversation."""
+        """The whole turn as an assistant message, to append to the conversation."""
+        text = self.prefill + self.text
         if not self.tool_calls:
-            return {"role": "assistant", "content": self.text}
+            return {"role": "assistant", "content": text}
         calls = [{"type": "function", "function": call.as_dict()} for call in self.tool_calls]
-        return {"role": "assistant", "content": parse_calls(self.text)[0], "tool_calls": calls}
+        return {"role": "assistant", "content": parse_calls(text)[0], "tool_calls": calls}
 
 
 class Asked(Struct, frozen=True):
@@ -51,7 +54,8 @@ class Turn(Struct, frozen=True):
 
     def said(self, message: Message) -> bool:
         """Whether `message` is this turn's reply, in any form in which an agent might send it back."""
-        texts = (self.reply.text, self.reply.text.removesuffix(self.reply.stop or ""))
+        whole = self.reply.prefill + self.reply.text
+        texts = (whole, whole.removesuffix(self.reply.stop or ""))
         forms = [form for text in texts for form in ((text, ()), parse_calls(text))]
         return message["role"] == "assistant" and any(
             (words.strip(), calls) == (message["content"].strip(), calls_of(message))
@@ -59,20 +63,48 @@ class Turn(Struct, frozen=True):
         )
 
 
+def join_prefills(messages: list[Message], turns: Sequence[Turn]) -> list[Message]:
+    """Makes one message of each prefill and the reply after it, and marks a turn that the model ended."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1]["role"] == message["role"] == "assistant":
+            start = joined[-1]["content"]
+            continued = [turn for turn in turns if turn.reply.prefill == start]
+            forms = (message, message | {"content": start + message["content"]})
+            if whole := next((form for form in forms for turn in continued if turn.said(form)), None):
+                joined[-1] = whole
+                continue
+        joined.append(message)
+    if any(turn.reply.finish == "stop" and not turn.reply.stop and turn.said(joined[-1]) for turn in turns):
+        joined[-1] = {"prefix": False} | joined[-1]
+    return joined
+
+
 def extend_prefix(turns: Sequence[Turn], asked: Asked, chat: Chat) -> tuple[int, ...] | None:
-    """Returns the tokens of the earlier turn that `asked` continues plus its new messages, or None."""
+    """Returns the tokens of the earlier turn that `asked` continues plus its new text, or None."""
+    messages, _ = split_prefill(asked.messages)
     for turn in reversed(turns):
-        before = turn.asked
-        if before is None or (place := len(before.messages)) >= len(asked.messages):
+        if turn.asked is None:
             continue
-        reply = asked.messages[place]
-        same = asked.messages[:place] == before.messages and turn.said(reply)
+        before, _ = split_prefill(turn.asked.messages)
         # A template may rewrite earlier turns, as when it drops their reasoning.
-        kept = asked.rendered.startswith(before.rendered)
-        if same and kept and reply["content"].strip() in asked.rendered[len(before.rendered) :]:
-            rest = chat.after_reply(asked.messages, place, asked.tools, turn.tokens[-1])
+        if not (_same(messages[: len(before)], before) and asked.rendered.startswith(turn.asked.rendered)):
+            continue
+        new = asked.rendered[len(turn.asked.rendered) :]
+        if len(messages) == len(before):  # the same assistant turn goes on
+            if new.startswith(sampled := chat.decode(turn.sample.tokens, special=True)):
+                return turn.tokens + chat.encode(new.removeprefix(sampled))
+            continue
+        reply = messages[len(before)]
+        continuation = reply["content"].strip().removeprefix(turn.reply.prefill.strip()).strip()
+        if turn.said(reply) and continuation in new:
+            rest = chat.after_reply(asked.messages, len(before), asked.tools, turn.tokens[-1])
             return None if rest is None else turn.tokens + rest
     return None
+
+
+def _same(messages: Sequence[Message], others: Sequence[Message]) -> bool:
+    return [each | {"prefix": None} for each in messages] == [each | {"prefix": None} for each in others]
 
 
 def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
@@ -86,6 +118,7 @@ def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
             run.append(turn)
         else:
             runs.append([turn])
+    runs.sort(key=lambda run: run[-1] is turns[-1])  # the last sequence says how the episode ended
     return [_sequence(run) for run in runs]
 
 

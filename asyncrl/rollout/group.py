@@ -89,6 +89,7 @@ class GroupRollout:
             # Keep episodes that hit a limit: dropping them would leave that unpenalized.
             if not policy._is_limit(error):
                 raise
+            policy._stop_at_limit()
             score = self._context.limits.reward
         finally:
             endpoints.end(policy)

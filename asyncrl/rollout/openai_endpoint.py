@@ -39,10 +39,13 @@ class _Request(Struct):
     logprobs: bool | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
+    continue_final_message: bool | None = None  # vLLM's name
 
     def __post_init__(self) -> None:
         if not self.messages:
             raise ValueError("messages is empty")
+        if self.continue_final_message is not None:
+            self.messages[-1]["prefix"] = self.continue_final_message
         if self.functions:
             raise ValueError("functions is not supported; pass tools")
         if self.tool_choice not in (None, "auto", "none"):
@@ -158,7 +161,8 @@ class Endpoints:
 def _choice(index: int, reply: Reply, policy: Policy, logprobs: bool) -> dict[str, Any]:
     message: dict[str, Any] = {"role": "assistant", "content": reply.text.removesuffix(reply.stop or "")}
     if reply.tool_calls:
-        message["content"] = parse_calls(message["content"])[0] or None
+        words = parse_calls(reply.prefill + message["content"])[0]
+        message["content"] = words.removeprefix(reply.prefill.strip()) or None
         message["tool_calls"] = [
             {
                 "id": secrets.token_hex(5)[:9],  # some templates insist on nine characters

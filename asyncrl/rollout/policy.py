@@ -12,11 +12,23 @@ from msgspec import structs
 from asyncrl.config.generator import Limits
 from asyncrl.engines import Engine, Request, Sample
 from asyncrl.models.chat import Messages, as_messages
+from asyncrl.models.reasoning import REASONING_ENDED, ends_reasoning, opens_reasoning
+from asyncrl.models.template import split_prefill
 from asyncrl.models.tool_calls import normalise, parse_calls
-from asyncrl.rollout.conversation import Asked, Reply, Turn, extend_prefix, sequences, text_versions
+from asyncrl.rollout.conversation import (
+    Asked,
+    Reply,
+    Turn,
+    extend_prefix,
+    join_prefills,
+    sequences,
+    text_versions,
+)
 from asyncrl.types import Sampling, Trajectory
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.timers import Timers
+
+_PROMPT_END = 16  # tokens, enough to hold the marker that opens reasoning
 
 
 class LimitReached(ValueError):
@@ -36,7 +48,8 @@ class Policy:
         timers: Timers | None = None,
     ) -> None:
         self.info: dict[str, Any] = {}  # becomes the trajectory's info
-        self._refusal: str | None = None  # why a turn was refused, once a limit is reached
+        self._refusals: set[str] = set()  # the reasons for which turns were refused
+        self._at_limit = False  # a turn was refused, and none has started since
         self._engine, self._sampling, self._seed = engine, sampling, seed
         self._limits, self._serve = limits, serve
         self._timers = Timers(timers)
@@ -57,10 +70,14 @@ class Policy:
     ) -> Reply:
         """Answer a conversation, or a single user message. `tools` are JSON schemas, as OpenAI takes them.
 
-        If the conversation continues from an earlier reply, only what follows that reply is tokenized.
+        If it ends with the start of the assistant's turn, the model goes on from there. If it continues
+        from an earlier reply, only what follows that reply is tokenized.
         """
         chat = self._engine.chat
         plain = [*map(normalise, as_messages(messages))]
+        if not plain:
+            raise ValueError("the conversation has no messages")
+        plain = join_prefills(plain, self._turns)
         asked = Asked(plain, list(tools), chat.render(plain, tools))
         prompt = extend_prefix(self._turns, asked, chat) or chat.start(asked.rendered)
         return await self._take_turn(prompt, asked, max_new_tokens, stop)
@@ -90,14 +107,18 @@ class Policy:
         except LimitReached:
             if not self._turns:
                 raise
+            self._stop_at_limit()
 
     def trajectory(self) -> Trajectory:
         """Returns the episode so far."""
         if self._built is not None and self._built.info is self.info:
             return self._built
         made = sequences(self._turns)
-        if self._refusal and made:
+        if self._at_limit and made:
             made[-1] = structs.replace(made[-1], finish="length")
+        self.info.pop(REASONING_ENDED, None)
+        if made and self._starts_in_reasoning(last := self._turns[-1]):
+            self.info[REASONING_ENDED] = ends_reasoning(last.reply.text)
         text = "\n".join(turn.reply.text for turn in self._turns)
         runs = text_versions(self._turns, self._engine.chat)
         self._built = Trajectory(tuple(made), text, info=self.info, text_versions=runs)
@@ -108,13 +129,20 @@ class Policy:
         """Includes turns that are still in flight."""
         return sum(request.progress for request in self._requests)
 
+    def _starts_in_reasoning(self, turn: Turn) -> bool:
+        prompt = turn.asked.rendered if turn.asked else self._engine.chat.decode(turn.prompt[-_PROMPT_END:])
+        return opens_reasoning(prompt, turn.reply.prefill)
+
     def _is_limit(self, error: BaseException | None) -> bool:
         """Whether this is LimitReached after some turns, however an agent's client has wrapped it."""
-        if error is None or not self._refusal or not self._turns:
+        if error is None or not self._refusals or not self._turns:
             return False
         inside = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
-        named = isinstance(error, LimitReached) or self._refusal in str(error)
+        named = isinstance(error, LimitReached) or any(reason in str(error) for reason in self._refusals)
         return named or any(map(self._is_limit, inside))
+
+    def _stop_at_limit(self) -> None:
+        self._at_limit, self._built = True, None
 
     def _tokens_allowed(self, prompt: tuple[int, ...]) -> int:
         """Returns how many tokens the next turn may sample, or raises LimitReached."""
@@ -129,8 +157,10 @@ class Policy:
         elif limits.seconds and self._turns and time.monotonic() - self._began > limits.seconds:
             reason = f"the episode has had its {limits.seconds:g} seconds"
         else:
+            self._at_limit = False
             return int(min(context - len(prompt), tokens_left))
-        self._refusal, self._built = reason, None
+        self._refusals.add(reason)
+        self._stop_at_limit()
         raise LimitReached(reason)
 
     async def _sample_within_limit(self, request: Request) -> Sample:
@@ -171,8 +201,11 @@ class Policy:
         if ends := [(text.index(string) + len(string), string) for string in stop if string in text]:
             end, stopped_by = min(ends)
             text = text[:end]
-        calls = parse_calls(text)[1] if asked and asked.tools else ()
-        reply = Reply(text, [*sample.tokens], sample.logprobs, sample.finish, len(prompt), stopped_by, calls)
+        prefill = split_prefill(asked.messages)[1] if asked else ""
+        calls = parse_calls(prefill + text)[1] if asked and asked.tools else ()
+        reply = Reply(
+            text, [*sample.tokens], sample.logprobs, sample.finish, len(prompt), stopped_by, calls, prefill
+        )
         self._turns.append(Turn(prompt, sample, reply, asked))
         self._built = None
         return reply

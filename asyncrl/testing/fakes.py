@@ -24,7 +24,7 @@ _LOGPROB = -1.0
 class Bytes:
     """A tokenizer with a token for each byte."""
 
-    END = 3
+    END = eos_token_id = pad_token_id = 3
     chat_template: str | None = None
 
     def encode(self, text: str, **_: Any) -> list[int]:

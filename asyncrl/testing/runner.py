@@ -110,7 +110,7 @@ class _ReplyingEngine(ScriptedEngine):
 
     async def sample(self, request: Request) -> Sample:
         version, prompt = self.version, self.chat.decode(request.prompt, special=True)
-        turns = re.findall("\1(.*?)\2(.*?)\3", prompt, re.DOTALL) or [("user", prompt)]
+        turns = re.findall("\1([^\2]*)\2(?!\\Z)([^\3]*)", prompt) or [("user", prompt)]
         if callable(self._replies):
             text = self._replies([{"role": role, "content": content} for role, content in turns])
         else:

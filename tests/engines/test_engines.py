@@ -11,14 +11,14 @@ import pytest_asyncio
 import torch
 from msgspec.structs import replace
 
-from asyncrl import Lora, Sampling
+from asyncrl import Lora, Policy, Sampling
 from asyncrl.actors import Generator
 from asyncrl.engines import EngineSettings, Request, build_engine
 from asyncrl.models import loading
 from asyncrl.models.lora import attach_lora, lora_tensors
 from asyncrl.weights import Layout, Spool, Weights
 from asyncrl.weights.snapshot import Snapshot, plan_layout
-from tests.helpers.tiny_models import EOS, GPU, OTHER_EOS, load, plain_logprobs
+from tests.helpers.tiny_models import ANSWER_TAGS, EOS, GPU, OTHER_EOS, load, make_tokenizer, plain_logprobs
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -199,10 +199,50 @@ async def test_every_end_token_ends_a_sample_and_keeps_its_logprob(harness):
 async def test_a_stop_string_ends_a_sample_with_its_token(harness):
     free = await harness.sample(max_new_tokens=60, temperature=2)
     texts = [harness.engine.chat.decode([token]) for token in free.tokens]
-    place, letter = next((n, text) for n, text in enumerate(texts) if text.isascii() and text.isalnum())
+    letter = next(text for text in texts if text.isascii() and text.isalnum())
+    place = next(n for n, text in enumerate(texts) if letter[0] in text)
     stopped = await harness.sample(max_new_tokens=60, temperature=2, stop=(letter[0],))
     assert stopped.tokens == free.tokens[: place + 1]
     assert stopped.finish == "stop"
+
+
+async def test_a_reply_keeps_special_tokens_but_for_end_tokens_and_may_stop_at_one(harness):
+    """Each seed's turn is sampled twice: freely, and with a special token as its stop string."""
+
+    def turn(seed, **options):
+        return Policy(harness.engine, Sampling(max_new_tokens=48, temperature=2), seed).chat("hi", **options)
+
+    replies = await asyncio.gather(*map(turn, range(64)))
+    assert {EOS, OTHER_EOS} <= {reply.tokens[-1] for reply in replies}
+    assert not [reply.text for reply in replies if "</s>" in reply.text or "<end>" in reply.text]
+    tags = dict(
+        zip(
+            make_tokenizer(more_special=ANSWER_TAGS).encode("".join(ANSWER_TAGS))[1:],
+            ANSWER_TAGS,
+            strict=True,
+        )
+    )
+    for token, tag in tags.items():
+        assert [reply.text.count(tag) for reply in replies] == [
+            reply.tokens.count(token) for reply in replies
+        ]
+        place, seed = min(
+            (reply.tokens.index(token), n) for n, reply in enumerate(replies) if token in reply.tokens
+        )
+        stopped = await turn(seed, stop=[tag])
+        assert stopped.tokens == replies[seed].tokens[: place + 1]
+        assert stopped.stop == tag
+        assert stopped.text.endswith(tag)
+
+
+async def test_the_model_goes_on_from_a_prefill_and_only_its_own_tokens_carry_loss(harness):
+    policy = Policy(harness.engine, Sampling(max_new_tokens=8), seed=0)
+    await policy.chat([{"role": "user", "content": "hi"}, {"role": "assistant", "content": "So.\n<think>"}])
+    [sequence] = policy.trajectory().sequences
+    prompt = sequence.tokens[~sequence.mask].tolist()
+    assert harness.engine.chat.decode(prompt, special=True) == "<s>[user]hi</s>[assistant]So.\n<think>"
+    expected = plain_logprobs(harness.model, sequence.tokens)[len(prompt) - 1 :]
+    np.testing.assert_allclose(sequence.logprobs[sequence.mask], expected, atol=harness.tolerance)
 
 
 async def test_every_tensor_reaches_the_engine(harness):

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 GPU = bool(shutil.which("nvidia-smi"))
 BOS, EOS, OTHER_EOS = 1, 2, 3
+ANSWER_TAGS = ("<answer>", "</answer>")  # special tokens of the saved models
 VOCABULARY = 320  # wider than the tokenizer's, as Qwen's is
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -17,7 +18,7 @@ TEMPLATE = (
 )
 
 
-def make_tokenizer(template=TEMPLATE):
+def make_tokenizer(template=TEMPLATE, more_special=()):
     """Bytes, and "he", "llo" and "hello". It adds BOS, as its template does too, and pads with EOS."""
     merges = [("h", "e"), ("l", "l"), ("ll", "o"), ("he", "llo"), (">", ".")]
     special = ["<unk>", "<s>", "</s>", "<end>"]
@@ -26,7 +27,7 @@ def make_tokenizer(template=TEMPLATE):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    tokenizer.add_special_tokens(special)
+    tokenizer.add_special_tokens([*special, *more_special])
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         bos_token="<s>",
@@ -62,7 +63,7 @@ def save_model(folder, architecture, *, dtype=torch.float32, **overrides):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **config | overrides))
     model.to(dtype).save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    make_tokenizer(more_special=ANSWER_TAGS).save_pretrained(folder)
     # Settings that must not reach the sampler, and a second end token that must.
     generation = {"eos_token_id": [EOS, OTHER_EOS], "repetition_penalty": 1.5, "top_k": 2, "temperature": 0.3}
     (folder / "generation_config.json").write_text(json.dumps(generation))

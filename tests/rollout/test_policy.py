@@ -1,27 +1,10 @@
 import pytest
 
-from asyncrl import Policy, Sampling
 from asyncrl.engines import Sample
-from asyncrl.models.chat import Chat
+from tests.helpers.canned import CannedEngine, conversation
 from tests.helpers.tiny_models import BOS, EOS, TEMPLATE, make_tokenizer
 
 ID = make_tokenizer().convert_tokens_to_ids
-
-
-class CannedEngine:
-    """An engine that says what it is told to, each turn at the next version."""
-
-    context_length, vocab_size = 64, 320
-
-    def __init__(self, *turns, template=TEMPLATE, **template_options):
-        self.chat = Chat(make_tokenizer(template), template_options)
-        self.turns, self.requests = list(turns), []
-        self.policy = Policy(self, Sampling(max_new_tokens=16), seed=0)
-
-    async def sample(self, request):
-        tokens = self.turns.pop(0)
-        self.requests.append(request)
-        return Sample(tokens, [-0.5] * len(tokens), ((len(self.requests), len(tokens)),), "stop")
 
 
 async def test_version_boundaries_are_placed_in_the_text_across_turns_and_inside_a_character():
@@ -42,10 +25,6 @@ async def test_version_boundaries_are_placed_in_the_text_across_turns_and_inside
     trajectory = engine.policy.trajectory()
     assert trajectory.text == "he\nlloaéhe\nah"
     assert trajectory.text_versions == ((0, len("he\nllo")), (1, len("a")), (2, len("éhe\na")), (3, len("h")))
-
-
-def conversation(*contents):
-    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(contents)]
 
 
 @pytest.mark.parametrize(
