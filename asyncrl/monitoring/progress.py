@@ -11,7 +11,7 @@ from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.queues import Depths
 from asyncrl.utils.terminal import escape_control_chars
 
-News = tuple[str, Any]  # a line of the "metrics" or the "evals", a step's "samples", or a "warning"
+News = tuple[str, Any]  # a logger's kind and line, or a "warning"
 
 
 class Progress:
@@ -101,8 +101,7 @@ def evaluation_line(line: dict[str, Any]) -> str:
     parts = [f"{head}: {figure(line['reward_mean'])}{error} on {line['rows']} rows"]
     parts += [f"{name} {value:.3f}" for name, value in line.items() if name.startswith("pass@")]
     parts += [f"{name.partition('/')[2]} {value:.3f}" for name, value in line.items() if "/" in name]
-    if line["rows_failed"]:
-        parts.append(f"{line['rows_failed']} rows failed")
+    parts += [f"{n} {name} failed" for name in ("rows", "samples") if (n := line.get(f"{name}_failed"))]
     return " | ".join(parts)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,14 @@ from asyncrl.models.chat import Messages
 from asyncrl.rewards.reward import Reward
 from asyncrl.types import Row, TokenSequence, Trajectory, as_reward
 from asyncrl.utils.user_code import explain
-from asyncrl.utils.worker_process import WorkerError
+from asyncrl.utils.worker_process import WorkerError, WorkerTimeout
 
 _One = Reward | Callable[..., Any] | str
 RewardSpec = _One | Sequence[_One] | None
 Parts = dict[str, float]
 
 TRIAL_TEXT = "The answer is \\boxed{1}.\n#### 1"
+_TIMED_OUT = "reward_timed_out"  # a key of `Trajectory.info`
 _UNNAMED = ""  # the part name of a reward that returns a plain number
 
 
@@ -83,11 +85,17 @@ class Rewards:
     ) -> list[Parts | RewardError]:
         count = len(trajectories)
         if not reward.per_group and count > 1:
-            singly = await asyncio.gather(*(self._apply(reward, [t], row, prompt) for t in trajectories))
-            return [result for [result] in singly]
+            return await self._apply_singly(reward, trajectories, row, prompt)
+        for trajectory in trajectories if reward._on_timeout is not None else ():
+            trajectory.info.setdefault(_TIMED_OUT, False)
         failed = f"the reward {reward.name}"
         try:
             values = await reward._call(trajectories, row, prompt)
+        except WorkerTimeout as error:
+            if reward._on_timeout is not None:
+                return await self._after_timeout(reward, trajectories, row, prompt)
+            advice = "the episode is dropped unless --reward-on-timeout or on_timeout= gives it a score"
+            return [RewardError(f"{failed} failed: {error}; {advice}")] * count
         except WorkerError as error:
             detail = str(error) if "\n" in str(error) else ""
             return [RewardError(f"{failed} failed: {error.last_line}", detail)] * count
@@ -98,7 +106,34 @@ class Rewards:
         elif not isinstance(values, list | tuple | np.ndarray) or len(values) != count:
             summary = f"{failed} must give a list of {count}, not {values!r:.60}"
             return [RewardError(summary, invalid=True)] * count
+        if reward.style == "verl" and isinstance(values[0], Mapping):  # it trains on `score` alone
+            trajectories[0].info.update(self._other_numbers(reward, values[0]))
+            values = [values[0].get("score")]
         return [_parts(reward, value) for value in values]
+
+    async def _apply_singly(
+        self, reward: Reward, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages
+    ) -> list[Parts | RewardError]:
+        singly = await asyncio.gather(*(self._apply(reward, [t], row, prompt) for t in trajectories))
+        return [result for [result] in singly]
+
+    async def _after_timeout(
+        self, reward: Reward, trajectories: Sequence[Trajectory], row: Row, prompt: str | Messages
+    ) -> list[Parts | RewardError]:
+        if reward.style == "trl" and len(trajectories) > 1:  # to find the completions that are to blame
+            return await self._apply_singly(reward, trajectories, row, prompt)
+        for trajectory in trajectories:
+            trajectory.info[_TIMED_OUT] = True
+        return [_parts(reward, reward._on_timeout)] * len(trajectories)
+
+    def _other_numbers(self, reward: Reward, result: Mapping[Any, Any]) -> Parts:
+        several = sum(each.style == "verl" for each in self.all) > 1
+        prefix = f"{self._names[self.all.index(reward)]}/" if several else ""
+        numbers = {}
+        for name in result.keys() - {"score"}:
+            with suppress(ValueError):
+                numbers[f"{prefix}{name}"] = as_reward(result[name])
+        return dict(sorted(numbers.items()))
 
     def _combine(self, results: Sequence[Parts | RewardError]) -> float | Parts | RewardError:
         total: Parts = {}
@@ -116,8 +151,6 @@ def _parts(reward: Reward, value: Any) -> Parts | RewardError:
         return {_UNNAMED: weighted}
     if value is None and reward.style == "trl":  # in TRL, None means "this reward does not apply to this row"
         return {}
-    if reward.style == "verl" and isinstance(value, Mapping):  # verl only logs the other keys
-        value = value.get("score")
     try:
         named = value.items() if isinstance(value, Mapping) else [(_UNNAMED, value)]
         return {str(name): as_reward(reward.weight * as_reward(part)) for name, part in named}

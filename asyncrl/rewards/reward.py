@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from asyncrl.rewards.files import FileFunction
 from asyncrl.types import Row, Trajectory
 from asyncrl.utils.process_pool import ProcessPool
 from asyncrl.utils.user_code import guarded, is_async
+from asyncrl.utils.worker_process import WorkerTimeout
 
 Style = Literal["completion", "group", "trl", "verl"]
 
@@ -24,7 +26,7 @@ _NOT_A_ROW = ("completion", "response", "answer", "ground_truth", "solution")
 
 
 class Reward:
-    """A function, "FILE.py:NAME", "gsm8k" or "math". Its parameters say how it is called:
+    """A function, "FILE.py:NAME", "MODULE:NAME", "gsm8k" or "math". Its parameters say how it is called:
 
     - `(completion, row)` returns a number, or a dict of named parts. It may also take `trajectory`.
     - `(completions, row)` returns a list of those for a whole group. It may also take `trajectories`.
@@ -32,6 +34,7 @@ class Reward:
     - `(data_source, solution_str, ground_truth, extra_info)` is verl's, which may take any of them.
 
     Unless it is async, it runs in up to `workers` processes, and is killed after `timeout` seconds.
+    The episode then gets the score `on_timeout`, or with None, is dropped.
     """
 
     def __init__(
@@ -43,11 +46,14 @@ class Reward:
         timeout: float | None = None,
         workers: int = 8,
         trial: bool = True,
+        on_timeout: float | None = None,
     ) -> None:
         require_positive(timeout=timeout)
         require_count(1, workers=workers)
         finite = isinstance(weight, int | float) and abs(weight) < float("inf")
         require(finite, f"a reward's weight must be a finite number, not {weight!r}")
+        valid = on_timeout is None or (isinstance(on_timeout, int | float) and math.isfinite(on_timeout))
+        require(valid, f"a reward's on_timeout must be a finite number, not {on_timeout!r}")
         if isinstance(function, str) and function in SHIPPED:
             function, name = importlib.import_module(SHIPPED[function]).reward, name or function
         self._function: Any = FileFunction(function) if isinstance(function, str) else function
@@ -60,11 +66,13 @@ class Reward:
         self.weight, self.trial = weight, trial
         self.style, self._extra = _style(plain)
         self.per_group = self.style in ("group", "trl")
-        self._timeout = timeout
+        self._on_timeout = on_timeout
+        waits = is_async(plain) and on_timeout is None
+        self._timeout = timeout or (math.inf if waits else WORKER_SECONDS)
         in_worker = partial(_call_in_worker, self._function)
         self._workers = None if is_async(plain) else ProcessPool(in_worker, workers)
         shown = str(self._function) if isinstance(function, str) else function
-        self._settings_ = {"function": shown, "weight": weight, "timeout": timeout}
+        self._settings_ = {"function": shown, "weight": weight, "timeout": timeout, "on_timeout": on_timeout}
 
     def _check(self, row: Row) -> None:
         """Calls the function's `check(row)` attribute, if any. Every row is checked before the run."""
@@ -76,10 +84,9 @@ class Reward:
         arguments, named = self._arguments(trajectories, AnyCase(row), prompt)
         if self._workers is None:
             call = self._function(*arguments, **named)
-            return await (guarded(call, self._timeout) if self._timeout else call)
+            return await (call if math.isinf(self._timeout) else guarded(call, self._timeout, WorkerTimeout))
         shown = trajectories if self._extra & {"trajectory", "trajectories"} and self.style != "trl" else ()
-        seconds = self._timeout or WORKER_SECONDS
-        result, infos = await self._workers.call(arguments, named, shown, seconds=seconds)
+        result, infos = await self._workers.call(arguments, named, shown, seconds=self._timeout)
         for trajectory, info in zip(shown, infos, strict=True):
             trajectory.info.update(info)
         return result

@@ -27,6 +27,7 @@ class EvalRun:
         self._attempts_left = dict.fromkeys(self._waiting, 1 + retries)
         self._means = Means()
         self._rewards: list[list[float]] = []  # of each row that was scored
+        self._passed: list[int] = []  # and how many of its samples were correct
         self._lost = 0
 
     @property
@@ -60,6 +61,7 @@ class EvalRun:
         self._attempts_left[row] -= 1
         if scored:
             self._rewards.append([trajectory.reward or 0.0 for trajectory in scored])
+            self._passed.append(sum(map(self._is_correct, scored)))
             for trajectory in scored:
                 self._means.add_trajectory(trajectory)
         elif self._attempts_left[row]:
@@ -70,7 +72,12 @@ class EvalRun:
     def result(self) -> dict[str, Any]:
         """Returns the evals.jsonl line. The standard error is over rows: a row's samples are correlated."""
         line = {"name": self.evaluation.name, "version": self.version, "rows": len(self._rewards)}
-        line |= {"rows_failed": self._lost, **self._means.result()}
+        lost = sum(self.evaluation.group_size - len(rewards) for rewards in self._rewards)
+        line |= {
+            "rows_failed": self._lost,
+            **({"samples_failed": lost} if lost > 0 else {}),
+            **self._means.result(),
+        }
         if (rows := len(self._rewards)) > 1:
             line["reward_stderr"] = statistics.stdev(map(statistics.fmean, self._rewards)) / math.sqrt(rows)
         if rows:
@@ -80,14 +87,19 @@ class EvalRun:
             line |= {f"pass@{k}": self._pass_at(k) for k in ks}
         return line
 
+    def _is_correct(self, trajectory: TrajectorySummary) -> bool:
+        """By `acc`, as in verl, if the reward gave one and the user has set no threshold of their own."""
+        acc, least = trajectory.info.get("acc"), self.evaluation.pass_reward
+        return acc >= 1 if isinstance(acc, int | float) and least == 1 else (trajectory.reward or 0) >= least
+
     def _pass_at(self, k: int) -> float:
         """The unbiased pass@k estimate (k samples without replacement), averaged over rows."""
 
-        def chance(rewards: list[float]) -> float:
-            wrong, drawn = sum(each < self.evaluation.pass_reward for each in rewards), min(k, len(rewards))
-            return 1 - math.comb(wrong, drawn) / math.comb(len(rewards), drawn)
+        def chance(samples: int, passed: int) -> float:
+            drawn = min(k, samples)
+            return 1 - math.comb(samples - passed, drawn) / math.comb(samples, drawn)
 
-        return statistics.fmean(map(chance, self._rewards))
+        return statistics.fmean(map(chance, map(len, self._rewards), self._passed))
 
 
 class EvalPins(Struct, frozen=True):

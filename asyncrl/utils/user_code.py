@@ -18,14 +18,14 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-async def guarded(call: Awaitable[T], seconds: float) -> T:
+async def guarded(call: Awaitable[T], seconds: float, timed_out: type[Exception] = TimeoutError) -> T:
     """Awaits `call` with a timeout. Turns SystemExit and stray cancellations into ordinary exceptions."""
     try:
         async with asyncio.timeout(seconds) as clock:
             return await call
     except TimeoutError as error:
         if clock.expired():
-            raise TimeoutError(f"timed out after {seconds:g} s") from error.__cause__
+            raise timed_out(f"timed out after {seconds:g} s") from error.__cause__
         raise
     except SystemExit as error:  # it would stop the event loop
         raise RuntimeError("it called exit()") from error

@@ -33,6 +33,10 @@ class WorkerError(Exception):
         return str(self).strip().splitlines()[-1]
 
 
+class WorkerTimeout(WorkerError):
+    """The call took too long. This is not a TimeoutError that the function itself raised."""
+
+
 class Worker:
     def __init__(
         self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -75,7 +79,7 @@ class Worker:
                 result, quick = pickle.loads(await self._reader.readexactly(size))
         except TimeoutError:
             await self.kill()
-            return WorkerError(f"it timed out after {seconds:g} s, and its process was killed"), False
+            return WorkerTimeout(f"it timed out after {seconds:g} s, and its process was killed"), False
         except (EOFError, ConnectionError):
             return WorkerError(f"its process ended with exit code {await self.kill()}"), False
         return WorkerError(result) if isinstance(result, str) else result, quick
