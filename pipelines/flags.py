@@ -57,8 +57,10 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
     model: Annotated[str, Setting("task", "a hub name or a folder")] = "Qwen/Qwen2.5-0.5B-Instruct"
     data: Annotated[Names, Setting("task", f"{_DATA}; repeat to mix, as NAME@WEIGHT")] = (GSM8K,)
     reward: Annotated[Names,
-        Setting("task", "FILE.py:NAME, gsm8k (a number) or math; repeat to sum, as NAME@WEIGHT")] = (GSM8K,)
+        Setting("task", "FILE.py:NAME, MODULE:NAME, gsm8k or math; repeat to sum, as NAME@WEIGHT")] = (GSM8K,)
     reward_timeout: Annotated[float | None, Setting("task", "in seconds (default: 30, unless async)")] = None
+    reward_on_timeout: Annotated[float | None,
+        Setting("task", "the score if a reward times out (default: drop the episode)")] = None
 
     data_config: Annotated[str | None, Setting("data", "of a hub data set")] = None
     data_split: Annotated[str | None, Setting("data", "of a hub data set or folder (default: train)")] = None
@@ -67,6 +69,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
     answer_column: Annotated[str | None, Setting("data", "default: answer or the like")] = None
     system_prompt: Annotated[str | None, Setting("data", "for rows that have none")] = None
     prompt_template: Annotated[str | None, Setting("data", "text with {prompt} or {COLUMN} in it")] = None
+    continue_final_message: Annotated[bool,
+        Setting("data", "the model goes on from an assistant's message that ends a prompt")] = False
 
     lora_rank: Annotated[int, Setting("LoRA", "train an adapter of this rank; 0 trains the whole model")] = 0
     lora_targets: Annotated[str | None, Setting("LoRA", "as q_proj,v_proj (default: all linear)")] = None
@@ -98,10 +102,15 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
 
     def env(self) -> SingleTurn:
         """From --reward, and the flags for columns and prompts."""
-        weighted, timeout = map(_weighted, self.reward), self.reward_timeout
-        rewards = [Reward(name, weight=1 if w is None else w, timeout=timeout) for name, w in weighted]
+        reward = partial(Reward, timeout=self.reward_timeout, on_timeout=self.reward_on_timeout)
+        rewards = [reward(name, weight=1 if w is None else w) for name, w in map(_weighted, self.reward)]
         system, template = _unescaped(self.system_prompt), _unescaped(self.prompt_template)
-        prompt = Prompt(column=self.prompt_column, system=system, template=template)
+        prompt = Prompt(
+            column=self.prompt_column,
+            system=system,
+            template=template,
+            continue_final_message=self.continue_final_message,
+        )
         return SingleTurn(rewards, prompt=prompt, answer_column=self.answer_column)
 
     def sources(self) -> list[Source]:

@@ -12,7 +12,7 @@ from asyncrl.data.rows import Rows
 from asyncrl.data.sources import iterators_of
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import ModelShape, read_shape
-from asyncrl.models.prompt_lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes
+from asyncrl.models.prompt_lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes, tools_of
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.placement import require_vllm
 from asyncrl.pipelines.runtime.actor_set import LeftOut, planned_steps
@@ -81,7 +81,7 @@ def inspect_rows(name: str, rows: Sequence[Row], env: Any) -> int:
     for number, row in enumerate(rows if check or prompt else ()):
         try:
             if prompt:
-                longest = max(longest, size_in_bytes(prompt(row)))
+                longest = max(longest, size_in_bytes(prompt(row), tools_of(env, row)))
             if check:
                 check(row)
         except ValueError as error:
@@ -106,8 +106,7 @@ def check_task(
     if context := chosen if isinstance(chosen, int) and chosen > 0 else shape.context:
         require(context > reply, f"max_new_tokens is {reply}, and the model's context only {context}")
         limit = min(context - reply, limit or context)
-    tools = str(getattr(task.env, "tool_schemas", ()))
-    if limit is None or longest + len(tools) + TEMPLATE_ALLOWANCE <= limit:
+    if limit is None or longest + TEMPLATE_ALLOWANCE <= limit:
         return frozenset()
     if numbers := run_to_end(find_too_long(task, generator, limit)):
         shown, total = ", ".join(map(str, numbers[:10])) + ", ..." * (len(numbers) > 10), len(task.rows)

@@ -1,5 +1,6 @@
 """Finds the prompt and answer columns by their common names, ignoring case."""
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -36,11 +37,15 @@ def find(row: Row, names: tuple[str, ...]) -> tuple[str, Any] | None:
     """Returns (name, value) of the first of these columns that has a value. "a.b" is a nested field."""
     for key, inner in _present(tuple(row), names):
         value = row[key]
-        if not inner and value is not None:
+        if not inner and not _is_missing(value):
             return key, value
         if inner and isinstance(value, Mapping) and (found := find(value, (inner,))):
             return f"{key}.{inner}", found[1]
     return None
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # as pandas has it
 
 
 @lru_cache(maxsize=256)
@@ -68,7 +73,7 @@ def require_column(row: Row, names: tuple[str, ...], advice: str) -> tuple[str, 
 
 def answer(row: Row) -> tuple[str, Any]:
     """Returns (column, value) of the row's answer, for the built-in rewards."""
-    if row.get("answer") is not None:
+    if not _is_missing(row.get("answer")):
         return "answer", row["answer"]
     # An empty answer column is an error: do not fall back to a later name.
     columns = {str(key).casefold() for key in row}

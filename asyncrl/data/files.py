@@ -4,13 +4,16 @@ import gzip
 import io
 import itertools
 import re
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from asyncrl.data import text
+from asyncrl.data.nested import arrow_rows
 from asyncrl.data.rows import Rows
 from asyncrl.data.tables import table
 from asyncrl.errors import ConfigError, one_line, require
@@ -30,17 +33,28 @@ def load_rows(
 
     `config` and `split` apply to the last two. Returns a read-only list backed by a temporary file.
     """
+    rows = _load(name, config, split, encoding)
+    rows._verbatim = partial(_load, name, config, split, encoding, verbatim=True)
+    return rows
+
+
+def _load(
+    name: str | Path, config: str | None, split: str | None, encoding: str | None, *, verbatim: bool = False
+) -> Rows:
+    """`verbatim` keeps spaces around CSV cells, and Arrow's JSON values as text."""
     path = Path(name).expanduser()
     try:
         if is_data_set(path):
-            return _store_rows(f"{name}, item", _data_set(str(path), config, split), name)
+            return _store_rows(
+                f"{name}, item", arrow_rows(_data_set(str(path), config, split), verbatim), name
+            )
         require(not config and not split, f"{name} is a file, which has no configs or splits")
         require(path.stat().st_size <= MAX_FILE, f"{name} is larger than the limit of {MAX_FILE >> 30} GiB")
         with ExitStack() as files:
             file: Any = files.enter_context(path.open("rb"))
             if file.peek(2)[:2] == b"\x1f\x8b":
                 file = files.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))
-            unit, numbered = _file(file, path, str(name), encoding)
+            unit, numbered = _file(file, path, str(name), encoding, verbatim)
             return _store_rows(f"{name}, {unit}", numbered, name)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
@@ -64,11 +78,13 @@ def _check_size(rows: int, name: object) -> None:
     require(rows <= MAX_ROWS, f"{name} has more than the limit of {MAX_ROWS:,} rows; pass an iterator")
 
 
-def _file(file: io.BufferedReader, path: Path, name: str, encoding: str | None) -> tuple[str, text.Numbered]:
+def _file(
+    file: io.BufferedReader, path: Path, name: str, encoding: str | None, verbatim: bool
+) -> tuple[str, text.Numbered]:
     """Returns ("line" or "item", rows). Detects the format by content, since ".json" is often JSONL."""
     magic, suffixes = file.peek(4)[:4], {suffix.lower() for suffix in path.suffixes}
     if magic == b"PAR1" or path.suffix == ".parquet":
-        return "item", _numbered(_parquet(file, name))
+        return "item", arrow_rows(_parquet(file, name), verbatim)
     require(magic not in _SPREADSHEETS, f"{name} is a spreadsheet or an archive; save it as CSV")
 
     is_array = file.peek(64)[:64].translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip().startswith(b"[")
@@ -81,7 +97,7 @@ def _file(file: io.BufferedReader, path: Path, name: str, encoding: str | None) 
     filled = [line for line in head if line.strip()]
     lines = itertools.chain(head, rest)
     if suffixes & _TABLES or not (whole or suffixes & _JSON or "".join(filled).lstrip().startswith("{")):
-        return "line", table(lines, name)
+        return "line", table(lines, name, verbatim=verbatim)
     if whole and filled and not (len(filled) == 2 and text.is_object(filled[0])):
         require(fits, too_large)
         return "item", text.json_document(lines, name)
@@ -108,7 +124,7 @@ def _parquet(file: io.BufferedReader, name: str) -> Iterator[Any]:
         raise ConfigError(f"cannot read {name} as Parquet: {one_line(error)}") from None
 
 
-def _data_set(name: str, config: str | None, split: str | None) -> text.Numbered:
+def _data_set(name: str, config: str | None, split: str | None) -> Iterable[Any]:
     import datasets
 
     datasets.disable_progress_bars()
@@ -128,8 +144,9 @@ def _data_set(name: str, config: str | None, split: str | None) -> text.Numbered
         require(split in data, f"{name} has no split {split!r}; it has {', '.join(map(str, data))}")
         data = data[split]
     _check_size(len(data), name)
-    return _numbered(data.with_format("arrow").iter(1024))
-
-
-def _numbered(batches: Iterable[Any]) -> text.Numbered:
-    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    dates = [field.name for field in data.data.schema if str(field.type) == "timestamp[s]"]
+    if dates and data.info.builder_name == "json" and not saved:
+        advice = "to keep their text, name a JSON file instead"
+        warnings.warn(f"`datasets` has turned {dates} of {name} into dates; {advice}", stacklevel=1)
+    batches: Iterable[Any] = data.with_format("arrow").iter(1024)
+    return batches

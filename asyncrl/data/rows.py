@@ -3,7 +3,7 @@
 import itertools
 import pickle
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, overload
 
 from asyncrl.utils.shared_file import SharedFile
@@ -19,6 +19,8 @@ class Rows(Sequence[dict[str, Any]]):
     def __init__(self, place: str = "") -> None:
         """`place` prefixes line numbers in errors, as in "train.csv, line". Empty if rows may be added."""
         self._place = place
+        # Loads the file as the first release did. Its runs have the checksum of those rows.
+        self._verbatim: Callable[[], Rows] | None = None
         self._data, self._index = SharedFile(), SharedFile()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:

@@ -83,20 +83,26 @@ def check_row(row: object, name: str, number: int) -> None:
         raise ConfigError(f"{name}, row {number} is a {type(row).__name__}, not a dict")
 
 
-def fingerprint(rows: Sequence[Row] | RowIterator) -> str:
-    """Returns a checksum of the rows. A value that is not JSON-serializable counts only by its type."""
+def fingerprint(rows: Sequence[Row] | RowIterator, *, as_first_release: bool = False) -> str:
+    """Identifies the rows of a run. The first release read some files differently, and skipped arrays."""
     if isinstance(rows, RowIterator):
         return "an iterator"
-    encoder = msgspec.json.Encoder(enc_hook=_type_name, order="deterministic")
-    checksum = 0
+    if as_first_release and isinstance(rows, Rows) and rows._verbatim:
+        rows = rows._verbatim()
+    return f"{len(rows)} rows with checksum {checksum(rows, arrays=not as_first_release):08x}"
+
+
+def checksum(rows: Iterable[Row], start: int = 0, *, arrays: bool = True) -> int:
+    """A value that is neither JSON-serializable nor an array counts only by its type."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if arrays and hasattr(value, "tolist") else type(value).__name__
+
+    encoder = msgspec.json.Encoder(enc_hook=plain, order="deterministic")
     for row in rows:
         try:
             encoded = encoder.encode(dict(row))
         except (TypeError, ValueError):  # non-string keys, or a lone surrogate
-            encoded = json.dumps(dict(row), skipkeys=True, default=_type_name).encode()
-        checksum = zlib.crc32(encoded, checksum)
-    return f"{len(rows)} rows with checksum {checksum:08x}"
-
-
-def _type_name(value: object) -> str:
-    return type(value).__name__
+            encoded = json.dumps(dict(row), skipkeys=True, default=plain).encode()
+        start = zlib.crc32(encoded, start)
+    return start

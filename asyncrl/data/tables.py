@@ -1,6 +1,7 @@
 """Reads CSV and TSV as spreadsheets save them. Every cell stays a string, so "007" is not 7."""
 
 import csv
+import io
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,23 +14,27 @@ SEPARATORS = ",\t;|"
 _SAMPLE_LINES, _TITLE_ROWS = 200, 10
 _KNOWN_COLUMNS = {*PROMPTS, *ANSWERS}
 
-Record = tuple[int, list[str]]  # the line on which it starts, and its cells
+Record = tuple[int, list[str], str]  # the line on which it starts, its cells, and its text
 
 
-def table(source: Iterator[str], name: str) -> Numbered:
+def table(source: Iterator[str], name: str, *, verbatim: bool = False) -> Numbered:
+    """Unless `verbatim`, drops the spaces that people type after a separator."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     sample = list(itertools.islice(source, _SAMPLE_LINES))
     _, separator, header_line = max((_guess(sample, each) for each in SEPARATORS), key=lambda guess: guess[0])
     # Skip title lines above the header unparsed: their quotes may be unbalanced.
-    below = itertools.chain(["\n"] * (header_line - 1), sample[header_line - 1 :], source)
-    records = _records(below, separator, name)
-    _, header = next(records, (0, []))
+    sample[: header_line - 1] = ["\n"] * (header_line - 1)
+    spaced = not verbatim and _is_spaced(sample, separator)
+    records = _records(itertools.chain(sample, source), separator, name, spaced=spaced)
+    _, header, _ = next(records, (0, [], ""))
     names = [cell.strip() for cell in header]
+    padded = spaced and any(cell.endswith(" ") for cell in header[:-1])
+    answers = [place for place, column in enumerate(names) if column.casefold() in ANSWERS and not verbatim]
     for column, count in Counter(filter(None, names)).items():
         require(count == 1, f"{name}, line {header_line} names the column {column!r} twice")
     named = max((place + 1 for place, column in enumerate(names) if column), default=0)
 
-    for line, cells in records:
+    for line, cells, text in records:
         if len(cells) < named:
             raise ConfigError(f"{name}, line {line} ends before its field {names[len(cells)]!r}")
         if len(cells) > named and any(map(str.strip, cells[named:])):
@@ -37,26 +42,52 @@ def table(source: Iterator[str], name: str) -> Numbered:
             raise ConfigError(f"{fault}; put quotes around text that holds {separator!r}")
         if separator == "\t" and any("\t" in cell for cell in cells) and _holds_rows(cells):
             raise ConfigError(f"{name}, line {line} opens a quote that only a later row closes")
-        if cells != header:  # concatenated files repeat the header
-            yield line, {column: cell for column, cell in zip(names, cells, strict=False) if column}
+        if cells == header:  # concatenated files repeat the header
+            continue
+        for place in range(len(cells)) if padded else answers:
+            if cells[place] != cells[place].strip(" "):
+                cells[place] = _without_spaces(cells[place], text)
+        yield line, {column: cell for column, cell in zip(names, cells, strict=False) if column}
 
 
-def _records(source: Iterable[str], separator: str, name: str, *, strict: bool = True) -> Iterator[Record]:
+def _records(
+    source: Iterable[str], separator: str, name: str, *, strict: bool = True, spaced: bool = False
+) -> Iterator[Record]:
     """Yields the records that are not blank."""
-    reader = csv.reader(source, delimiter=separator, strict=strict)
+    source, copy = itertools.tee(source)
+    reader = csv.reader(source, delimiter=separator, strict=strict, skipinitialspace=spaced)
     line = 1
     try:
         for cells in reader:
+            text = "".join(itertools.islice(copy, reader.line_num + 1 - line))
             if any(map(str.strip, cells)):
-                yield line, cells
+                yield line, cells, text
             line = reader.line_num + 1
     except csv.Error as error:
         raise ConfigError(f"{name}, line {line} has a field whose quotes do not match ({error})") from None
 
 
+def _is_spaced(sample: list[str], separator: str) -> bool:
+    """Whether a space follows a separator in the header, or in each of several rows."""
+    records = _records(sample, separator, "", strict=False, spaced=True)
+    spaced = [
+        cells[1:] != next(csv.reader(io.StringIO(text, newline=""), delimiter=separator))[1:]
+        for _, cells, text in records
+    ]
+    return any(spaced[:1]) or (len(spaced) > 2 and all(spaced[1:]))
+
+
+def _without_spaces(cell: str, record: str) -> str:
+    """Keeps the spaces that are inside quotes."""
+    if '"{}"'.format(cell.replace('"', '""')) in record:
+        return cell
+    cell = cell.strip(" ")
+    return cell[1:-1] if cell.count('"') == 2 and cell[0] == cell[-1] == '"' else cell
+
+
 def _guess(sample: list[str], separator: str) -> tuple[tuple[float, ...], str, int]:
     """Returns (how well this separator fits the sample, the separator, the header's line number)."""
-    records = list(_records(sample, separator, "", strict=False))
+    records = [record[:2] for record in _records(sample, separator, "", strict=False, spaced=True)]
     if not records:
         return (), separator, 1
     start = _find_header([cells for _, cells in records])

@@ -6,7 +6,8 @@ from typing import Protocol
 from msgspec import structs
 
 from asyncrl.data.columns import require_column
-from asyncrl.envs.prompts import Prompt
+from asyncrl.envs.prompts import Prompt, tools_in
+from asyncrl.models.tool_calls import Tools
 from asyncrl.rewards import RewardError, Rewards, RewardSpec
 from asyncrl.rollout.policy import Policy
 from asyncrl.types import Row, Score, Trajectory
@@ -67,7 +68,10 @@ class SingleTurn:
         await self._rewards.close()
 
     async def _play(self, row: Row, policy: Policy) -> None:
-        await policy.chat(self.prompt(row))
+        await policy.chat(self.prompt(row), tools=self._tools_for(row))
+
+    def _tools_for(self, row: Row) -> Tools:
+        return tools_in(row)
 
     async def _score(self, trajectories: Sequence[Trajectory], row: Row) -> Sequence[Score | RewardError]:
         prompt = self._bare_prompt(row) if self._rewards.need_group else ""

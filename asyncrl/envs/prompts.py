@@ -1,21 +1,22 @@
-"""Builds an episode's prompt from a row."""
+"""Builds an episode's prompt and tools from a row."""
 
-import ast
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.data.columns import PROMPTS, find, require_column
+from asyncrl.data.columns import PROMPTS, AnyCase, find, require_column
+from asyncrl.data.nested import as_list, parse_cell, without_nulls
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.chat import Messages, as_messages
+from asyncrl.models.reasoning import opens_reasoning
+from asyncrl.models.tool_calls import Message, Tools, function_of, normalise
 from asyncrl.types import Row
 
 _BRACES = re.compile(r"(\\[a-zA-Z]{2,})?\{([^\W\d][\w .-]*)\}")  # group 1 marks a LaTeX argument, not a field
-_MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content)['"]""")
+_OBJECTS = re.compile(r"""\s*\[\s*['"]?\{\s*\\?['"](\w+)""")  # group 1 is the first key
+_OPENING_TAG = re.compile(r"<\w+>\s*\Z")
 
 
 class Prompt(Struct, frozen=True, kw_only=True):
@@ -28,6 +29,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
     column: str | None = None
     system: str | None = None  # used if the row has no system message
     template: str | None = None
+    continue_final_message: bool = False  # an assistant's message at the end is a prefill, not an answer
 
     def __post_init__(self) -> None:
         valid = self.template is None or any(not latex for latex, _ in _BRACES.findall(self.template))
@@ -38,51 +40,109 @@ class Prompt(Struct, frozen=True, kw_only=True):
         if self.system is None:
             return prompt
         messages = as_messages(prompt)
-        has_own = messages[0]["role"] == "system"
+        has_own = messages[0]["role"] in ("system", "developer")
         return messages if has_own else [{"role": "system", "content": self.system}, *messages]
 
     def _from_column(self, row: Row) -> str | Messages:
         names = (self.column,) if self.column else PROMPTS
         column, prompt = require_column(row, names, "name it with --prompt-column")
-        if isinstance(prompt, str) and _MESSAGES.match(prompt):
+        if isinstance(prompt, str):
             prompt = _parse_messages(column, prompt)
         if isinstance(prompt, str) and prompt.strip():
             more = column.casefold() == "instruction" and find(row, ("input",))  # Alpaca's two columns
             return f"{prompt}\n\n{more[1]}" if more and more[1] else prompt
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if not (isinstance(prompt, list | tuple) and prompt and all(map(_is_message, prompt))):
+        prompt = as_list(prompt)
+        messages = [*map(_message, prompt)] if isinstance(prompt, list | tuple) else []
+        if not (messages and all(messages)):
             raise ConfigError(f"{column!r} must be text or a list of messages of text, not {prompt!r:.60}")
-        require(prompt[-1]["role"] != "assistant", f"{column!r} ends with the assistant's own turn")
-        return prompt
+        if messages[-1]["role"] == "assistant" and not (messages[:-1] and self._is_prefill(messages[-1])):
+            advice = "if the model should go on from it, pass --continue-final-message; if not, remove it"
+            raise ConfigError(f"{column!r} ends with the assistant's own turn; {advice}")
+        return messages
+
+    def _is_prefill(self, message: Message) -> bool:
+        """Unless told, only what is clearly unfinished: a reference answer must not reach the model."""
+        plain = normalise(message)
+        unfinished = opens_reasoning(plain["content"], plain["content"]) or _OPENING_TAG.search(
+            plain["content"]
+        )
+        return "tool_calls" not in plain and bool(
+            plain.get("prefix", self.continue_final_message or unfinished)
+        )
 
     def _fill(self, template: str, row: Row) -> str | Messages:
         own = self._from_column(row) if "{prompt}" in template else ""
+        messages = as_messages(own)
+        place = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=0)
 
         def value(field: re.Match[str]) -> str:
             latex, name = field.groups()
             if latex:
                 return field[0]
-            if name == "prompt":
-                return own if isinstance(own, str) else str(own[-1]["content"])
-            return str(require_column(row, (name,), "the prompt template names it")[1])
+            return normalise(messages[place])["content"] if name == "prompt" else _as_text(row, name)
 
         text = _BRACES.sub(value, template)
-        return text if isinstance(own, str) else [*own[:-1], {**own[-1], "content": text}]
+        messages[place] = {**messages[place], "content": text}
+        return text if isinstance(own, str) else messages
+
+
+def tools_in(row: Row) -> Tools:
+    """Returns the JSON schemas in the row's `tools`. If that holds plain text or names, it is other data."""
+    column, tools = find(row, ("tools",)) or ("", ())
+    if isinstance(tools, str) and (_OBJECTS.match(tools) or _OBJECTS.match(f"[{tools}")):
+        tools = parse_cell(cell := tools)
+        require(tools, f"{column!r} looks like a list of tools, but cannot be read as one: {cell!r:.60}")
+    tools = [tools] if isinstance(tools, Mapping) else as_list(tools)
+    if not isinstance(tools, list | tuple):
+        return ()
+    schemas = [without_nulls(parse_cell(tool) if isinstance(tool, str) else tool) for tool in tools]
+    if not any(isinstance(schema, dict) for schema in schemas):
+        return ()
+    try:
+        return [_with_parsed_parameters(schema) for schema in schemas]
+    except ValueError as error:
+        raise ConfigError(f"in {column!r}, {error}; rename the column if it is not for the model") from None
+
+
+def _with_parsed_parameters(tool: Any) -> Any:
+    """Parquet files often hold a tool's parameters as JSON text."""
+    function: Any = function_of(tool)
+    if isinstance(text := function.get("parameters"), str):
+        function["parameters"] = without_nulls(parse_cell(text) or text)
+    return tool
+
+
+def _as_text(row: Row, name: str) -> str:
+    """A null is empty, as it is in a CSV file."""
+    if name in AnyCase(row) and not find(row, (name,)):
+        return ""
+    return str(as_list(require_column(row, (name,), "the prompt template names it")[1]))
 
 
 def _parse_messages(column: str, cell: str) -> Any:
-    """Parses messages stored in a CSV cell as JSON, or as pandas prints them (possibly without commas)."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-        return ast.literal_eval(re.sub(r"\}\n \{", "}, {", cell))
-    raise ConfigError(f"{column!r} looks like a list of messages, but cannot be read as one: {cell!r:.60}")
+    """Returns the messages that this text holds, as a CSV cell may, or else the text."""
+    if not (found := _OBJECTS.match(cell)):
+        return cell
+    parsed, expected = parse_cell(cell), found[1] in ("role", "content")
+    if isinstance(parsed, list):
+        first = parse_cell(parsed[0]) if isinstance(parsed[0], str) else parsed[0]
+        # With ShareGPT's keys too, so that they are refused as they are in a JSON file.
+        has_roles = isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+        return parsed if expected or has_roles else cell
+    require(
+        not expected, f"{column!r} looks like a list of messages, but cannot be read as one: {cell!r:.60}"
+    )
+    return cell
 
 
-def _is_message(message: object) -> bool:
+def _message(message: Any) -> Message:
+    """Returns a message of plain data, or an empty dict if this is not a message of text."""
+    message = parse_cell(message) if isinstance(message, str) else message
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        return False
-    content = message.get("content")
-    if isinstance(content, list):
-        return all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content)
-    return isinstance(content, str) or bool(message.get("tool_calls"))
+        return {}
+    plain = {key: without_nulls(value) for key, value in message.items()}
+    if isinstance(content := plain.get("content"), list):
+        valid = all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
+    else:
+        valid = isinstance(content, str) or bool(plain.get("tool_calls"))
+    return plain if valid else {}

@@ -16,7 +16,7 @@ from asyncrl.envs.base import SingleTurn
 from asyncrl.envs.prompts import Prompt
 from asyncrl.errors import ConfigError, one_line, require, require_count, require_positive
 from asyncrl.models.chat import as_messages
-from asyncrl.models.tool_calls import ToolCall, has_broken_call
+from asyncrl.models.tool_calls import ToolCall, Tools, function_of, has_broken_call
 from asyncrl.rewards import RewardError, RewardSpec
 from asyncrl.rollout.policy import Policy
 from asyncrl.types import Row, Score, Trajectory
@@ -65,11 +65,11 @@ class ToolUse(SingleTurn):
         self._settings_ |= {"tools": list(self._tools)}
 
     async def _play(self, row: Row, policy: Policy) -> None:
-        messages = as_messages(self.prompt(row))
+        messages, tools = as_messages(self.prompt(row)), self._tools_for(row)
         policy.info |= {"tool_calls": 0, "tool_errors": 0}
         with policy.until_limit():
             while True:
-                reply = await policy.chat(messages, tools=self.tool_schemas)
+                reply = await policy.chat(messages, tools=tools)
                 results = await asyncio.gather(*(self._result(call, policy) for call in reply.tool_calls))
                 if has_broken_call(reply.text):
                     policy.info["tool_calls"] += 1
@@ -79,6 +79,10 @@ class ToolUse(SingleTurn):
                     policy.info["answer"] = reply.text
                     return
                 messages += [reply.message, *results]
+
+    def _tools_for(self, row: Row) -> Tools:
+        more = [tool for tool in super()._tools_for(row) if function_of(tool)["name"] not in self._tools]
+        return [*self.tool_schemas, *more]
 
     async def _score(self, trajectories: Sequence[Trajectory], row: Row) -> Sequence[Score | RewardError]:
         """Scores only the last reply, so that a tool call's arguments cannot pass for an answer."""

@@ -14,7 +14,7 @@ from asyncrl.actors import Generator
 from asyncrl.config.evaluation import resolve_sampling
 from asyncrl.config.graph import Task
 from asyncrl.engines import EngineSettings, build_engine
-from asyncrl.errors import ConfigError, require
+from asyncrl.errors import ConfigError, RunError, require
 from asyncrl.models.hub import read_shape
 from asyncrl.monitoring.progress import Progress, evaluation_line
 from asyncrl.pipelines import preflight
@@ -32,7 +32,7 @@ from asyncrl.utils.tasks import gather_or_cancel
 FLAGS = """model reward reward_timeout data_config encoding prompt_column answer_column system_prompt
 prompt_template max_prompt_tokens max_new_tokens temperature seed eval_data eval_split eval_samples engine
 dtype tensor_parallel top_p top_k stop eval_pass_reward episode_timeout engine_options
-template_options""".split()
+template_options continue_final_message reward_on_timeout""".split()
 
 EPISODES_AT_ONCE = 512
 
@@ -56,7 +56,10 @@ def main(argv: Sequence[str]) -> None:
     for name, value in LOOPBACK_ONLY.items():
         os.environ.setdefault(name, value)
     settings = EngineSettings(spec=generator, adapter=adapter, dtype=flags.dtype, gpu=gpu)
-    print(json.dumps(run_to_end(_score(settings, runs, flags.seed, progress))))
+    lines = run_to_end(_score(settings, runs, flags.seed, progress))
+    print(json.dumps(lines))
+    if failed := [line["name"] for line in lines if not line["rows"]]:
+        raise RunError(f"every row of {', '.join(failed)} failed")
 
 
 def _resolve(model: str) -> tuple[str, str | None]:
