@@ -133,6 +133,14 @@ class BufferActor(Actor):
             await self._write_out()
             return await asyncio.to_thread(lambda: (saved.encode(), self._folder.mark()))
 
+    async def exported(self, version: int, path: str) -> None:
+        await self._write()  # so that the step's metrics come first
+        self._news.append(("exports", {"version": version, "path": path}))
+        self._changed.fire()
+
+    async def failed_source(self) -> str | None:
+        return self._scheduler.failures.at_end() if self._scheduler.done else None
+
     async def request_stop(self) -> None:
         """Releases no more batches, so that the learner saves and ends."""
         self._stopping = True

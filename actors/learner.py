@@ -62,9 +62,9 @@ class LearnerActor(TrainerActor[Trainer]):
             pins = await buffer.end_step(await self.step(batch))
             # It is saved before the new weights go out, which makes a synchronous run resume exactly.
             saved = await buffer.save() if state.checkpoint_due() else None
-            await self._publish(pins)
-            if state.export_due():
+            if state.export_due():  # first, so that the export exists when its evaluation is logged
                 await self._export(self._folder.exports / f"step-{batch.step:06}")
+            await self._publish(pins)
             if saved:
                 await self._commit(*saved)
         if batch == "trained":  # first: if the disk has room for only one of them, let it be the model
@@ -86,7 +86,7 @@ class LearnerActor(TrainerActor[Trainer]):
 
     async def step(self, batch: Batch) -> dict[str, Any]:
         async with self._stepping:
-            lr = self._state.lr_for(batch.step)
+            lr = self._state.lr_for(batch.step, batch.length_by_data)
             shares, entropy = await self._compute(split_batch, self._spec, batch, self._settings.token_budget)
             async with self._gpu.of("training"):
                 pairs = zip(self._ranks, shares, strict=True)
@@ -153,7 +153,10 @@ class LearnerActor(TrainerActor[Trainer]):
         await self._peers.broadcaster.publish(version, self._snapshots[version].layout, pins)
 
     async def _export(self, folder: Path) -> None:
-        await gather_or_cancel(*(rank.export(str(folder)) for rank in self._ranks))
+        draft = await self._compute(self._folder.begin_export)
+        await gather_or_cancel(*(rank.export(str(draft)) for rank in self._ranks))
+        await self._compute(self._folder.commit_export, draft, folder)
+        await self._peers.buffer.exported(self._state.version, str(folder))
 
     async def _commit(self, scheduler_state: bytes, logs: dict[str, int]) -> None:
         """Writes a checkpoint. The generators go on meanwhile, as far as the staleness bound lets them."""

@@ -98,3 +98,4 @@ class Batch(Struct, frozen=True):
     step: int
     max_staleness: int
     results: list[GroupResult]
+    length_by_data: float | None = None  # of the run, in steps, if it ends with its epochs

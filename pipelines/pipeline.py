@@ -5,18 +5,22 @@ import json
 import secrets
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from asyncrl.actors import Buffer, Learner
+from asyncrl.config.changes import changes
 from asyncrl.config.graph import Condition, Graph
 from asyncrl.config.job import Job
 from asyncrl.config.node import Node, Port
 from asyncrl.config.serialize import describe
 from asyncrl.data.sources import fingerprint
+from asyncrl.errors import ConfigError
 from asyncrl.models.hub import fingerprint_model
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
@@ -91,7 +95,9 @@ class Pipeline:
         shape = preflight.check_model(self._graph)
         left_out = preflight.check_rows(self._graph, shape, progress)
         record = _record(self._graph, job, left_out)
-        finished = is_finished(folder.stored(record["identity"]), job)
+        stored = _find_stored(folder, record, partial(_identity, self._graph, job, left_out))
+        if finished := is_finished(stored, job):
+            _require_same_settings(folder, stored, record)
         if dry_run or not finished:
             preflight.try_envs(self._graph.tasks())
         check_loggers(loggers)
@@ -100,7 +106,8 @@ class Pipeline:
             return Result(folder.path, [], [])
 
         if finished:
-            progress.say(f"this run has finished already; the model is in {folder.model}")
+            step = stored["finished"]["steps"]
+            progress.say(f"this run has finished already, at step {step}; the model is in {folder.model}")
         else:
             from asyncrl.pipelines.launch import launch  # Ray is slow to import
 
@@ -117,6 +124,25 @@ def _progress(steps: int | None, quiet: bool, loggers: Sequence[Logger]) -> Prog
     return on_terminal(steps, loggers)
 
 
+def _find_stored(
+    folder: RunFolder, record: dict[str, Any], identity: Callable[..., dict[str, Any]]
+) -> dict[str, Any]:
+    """Returns the folder's run.json, or {}. A run from the first release keeps the identity that it has."""
+    try:
+        return folder.stored(record["identity"]) or {}
+    except ConfigError:
+        with suppress(ConfigError):
+            record["identity"] = identity(as_first_release=True)
+            return folder.stored(record["identity"]) or {}
+        raise
+
+
+def _require_same_settings(folder: RunFolder, stored: dict[str, Any], record: dict[str, Any]) -> None:
+    if changed := changes(stored.get("settings", {}), record["settings"], results_only=True):
+        advice = "choose another --out, or ask for more steps or epochs"
+        raise ConfigError(f"{folder.path} holds a finished run whose {'; '.join(changed)}; {advice}")
+
+
 def _record(graph: Graph, job: Job, left_out: LeftOut) -> dict[str, Any]:
     return {"identity": _identity(graph, job, left_out), "settings": _settings(graph, job)}
 
@@ -128,7 +154,7 @@ def _settings(graph: Graph, job: Job) -> dict[str, Any]:
     return {**describe(job), "nodes": nodes, "edges": graph.arrows()}
 
 
-def _identity(graph: Graph, job: Job, left_out: LeftOut) -> dict[str, Any]:
+def _identity(graph: Graph, job: Job, left_out: LeftOut, *, as_first_release: bool = False) -> dict[str, Any]:
     """What a resume may not change: the model, and what fixes the order of the rows."""
     buffer, learner = graph.the(Buffer), graph.the(Learner)
     lora, adapted = learner.lora, ""
@@ -136,7 +162,7 @@ def _identity(graph: Graph, job: Job, left_out: LeftOut) -> dict[str, Any]:
         targets = ", ".join(sorted(lora.targets or ["all layers"]))
         adapted = f" with LoRA of rank {lora.rank} and alpha {lora.alpha:g} on {targets}"
     sources = (
-        f"{source.name}: {fingerprint(source.rows)}"
+        f"{source.name}: {fingerprint(source.rows, as_first_release=as_first_release)}"
         + (f" at weight {source.weight:g}" if source.weight and len(buffer.sources) > 1 else "")
         + (f", less {len(left_out[source.name])} that are too long" if source.name in left_out else "")
         for source in buffer.sources

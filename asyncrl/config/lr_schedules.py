@@ -12,7 +12,7 @@ SCHEDULES: dict[str, Schedule] = {
 }
 
 
-def rate_at(step: int, steps: int | None, warmup_steps: int, schedule: str | Schedule) -> float:
+def rate_at(step: int, steps: float | None, warmup_steps: int, schedule: str | Schedule) -> float:
     """Returns the factor for this step, counted from 1. It is 1 for the first step after the warm-up."""
     if step <= warmup_steps:
         return step / (warmup_steps + 1)

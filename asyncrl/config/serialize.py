@@ -39,7 +39,9 @@ def describe(value: Any, name: str = "") -> Any:
         value = msgspec.structs.asdict(value)
     if isinstance(value, Mapping):
         return {str(key): describe(item, str(key)) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, set | frozenset):  # sorted, since its order differs between processes
+        return sorted(map(describe, value), key=repr)
+    if isinstance(value, list | tuple):
         return [describe(item) for item in value]
     if isinstance(value, partial):  # its other arguments could be secrets under any name
         numbers = {key: item for key, item in value.keywords.items() if isinstance(item, int | float)}

@@ -3,6 +3,7 @@
 import copy
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from asyncrl.errors import one_line, require
 
 BACKLOG = 1000  # lines that a logger may fall behind
 CLOSE_SECONDS = 30.0
+EXPORT_SECONDS = 3600.0  # for a logger that is busy with an export, which it may be uploading
 
 
 class Logger(Protocol):
@@ -22,7 +24,7 @@ class Logger(Protocol):
     """
 
     def log(self, kind: str, line: dict[str, Any]) -> None:
-        """`kind` is "metrics", "evals" or "samples". Ignore one that you do not know."""
+        """`kind` is "metrics", "evals", "samples" or "exports". Ignore one that you do not know."""
 
 
 def check_loggers(loggers: Sequence[Logger]) -> None:
@@ -60,13 +62,16 @@ class _LoggerThread:
     def __init__(self, logger: Logger, warn: Callable[[str], None], out: Path, settings: Any) -> None:
         self._logger, self._warn = logger, warn
         self._warned: set[str] = set()
+        self._exports: deque[str] = deque()  # the paths of those that it has yet to finish with
+        self._patient_until = 0.0  # then the call that it is in counts as hung
         self._lines: SimpleQueue[tuple[str, dict[str, Any]] | None] = SimpleQueue()
         # A daemon thread, so that a hung call does not keep the process alive.
         self._thread = threading.Thread(target=partial(self._deliver, out, settings), daemon=True)
         self._thread.start()
 
     def send(self, kind: str, line: dict[str, Any]) -> None:
-        if self._lines.qsize() < BACKLOG:
+        if self._lines.qsize() < BACKLOG or kind == "exports":
+            self._exports.extend([line["path"]] if kind == "exports" else ())
             self._lines.put((kind, line))
         elif self._thread.is_alive():
             self._warn_once("is too slow, and misses lines; the run's folder has them all")
@@ -76,13 +81,21 @@ class _LoggerThread:
 
     def join(self, deadline: float) -> None:
         self._thread.join(max(0, deadline - time.monotonic()))
+        while self._exports and time.monotonic() < self._patient_until:
+            self._warn_once("has yet to finish with an export, and is waited for")
+            self._thread.join(CLOSE_SECONDS)
         if self._thread.is_alive():
             self._warn_once(f"did not finish in {CLOSE_SECONDS:g} s, and is left behind")
 
     def _deliver(self, out: Path, settings: dict[str, Any]) -> None:
         if self._call("start", "could not start, and the run goes on without it", out, settings):
             for kind, line in iter(self._lines.get, None):
+                self._patient_until = time.monotonic() + (
+                    EXPORT_SECONDS if kind == "exports" else CLOSE_SECONDS
+                )
                 self._call("log", "failed (later failures are not shown)", kind, copy.deepcopy(line))
+                if kind == "exports":
+                    self._exports.popleft()
             self._call("close", "failed to close")
 
     def _call(self, method: str, complaint: str, *arguments: Any) -> bool:

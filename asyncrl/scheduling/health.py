@@ -1,12 +1,48 @@
 """Detects a run that makes no progress: what to warn about, and when to stop it."""
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.wire import GroupResult, TrajectorySummary
 
 FLAT_GROUPS_WARNING = 32  # warn if the first this many trained groups each have equal rewards
 GAP_WARNING = 0.2  # mean logprob gap; ten times what bf16 rounding explains
+DROPPED_SHARE_WARNING, DROPPED_LEAST = 0.1, 16  # of recent episodes; and their least number
+
+
+class SourceFailures:
+    """Detects a source that only fails. In a mix, the other sources would keep the run going."""
+
+    def __init__(self, sizes: Mapping[str, int], patience: int, unproven: dict[str, tuple[int, str]]) -> None:
+        """`unproven`, which checkpoints keep, has each source that has had nothing but failures so far: how
+        many rows of its first epoch, and the last error. `sizes` leaves out iterators."""
+        self._sizes, self._patience, self._unproven = sizes, patience, unproven
+        self._streaks: Counter[str] = Counter()  # failed groups in a row
+
+    def arrived(self, result: GroupResult, *, settled: bool) -> str | None:
+        """Returns why the run must end, if it must. `settled` means that the row will not be retried."""
+        source = result.lease.source
+        if result.verdict != "failed":
+            self._streaks[source] = 0
+            self._unproven.pop(source, None)
+            return None
+        self._streaks[source] += 1
+        last = f"The last, row {result.lease.index}: {result.reason}"
+        if source in self._unproven:
+            rows = self._unproven[source][0] + (settled and result.lease.epoch == 0)
+            self._unproven[source] = rows, last
+            if rows == self._sizes.get(source):
+                return f"every row of the source {source} failed. {last}"
+        too_many = self._streaks[source] == self._patience
+        return f"{self._patience} groups in a row of the source {source} failed. {last}" if too_many else None
+
+    def at_end(self) -> str | None:
+        """Returns why a run that has taken its last step has not done what was asked, if so."""
+        for source, (rows, last) in self._unproven.items():
+            if rows:
+                return f"every row that was taken from the source {source} failed. {last}"
+        return None
 
 
 class Health:
@@ -16,6 +52,7 @@ class Health:
         self.stuck: str | None = None  # why the run cannot go on
         self._patience, self._max_error_rate = patience, max_error_rate
         self._error_rates: deque[float] = deque(maxlen=window)
+        self._dropped: deque[int] = deque(maxlen=window)  # episodes of each row
         self._first_error = ""
         self._untrained = 0  # consecutive groups
         self._warned: set[str] = set()
@@ -27,13 +64,14 @@ class Health:
             self._warned.add(kind)
             self.warnings.append(text)
 
-    def arrived(self, result: GroupResult, *, retried: bool, hopeless: bool) -> None:
+    def arrived(self, result: GroupResult, *, usable: int, retried: bool, hopeless: bool) -> None:
         """Records a group's result. `hopeless` means that the data ran out with nothing trained."""
         row = f"{result.lease.source} row {result.lease.index}"
         if result.reason and result.verdict != "filtered":
             self.warn("error", f"{row} met an error (later ones are only counted): {result.reason}")
         if not retried:  # count each row once, however often it is retried
             self._count_errors(result)
+            self._count_dropped(result, usable)
 
         self._untrained = 0 if result.verdict == "finished" else self._untrained + 1
         if self._untrained == self._patience or hopeless:
@@ -63,6 +101,17 @@ class Health:
                 f"the reward failed in {rate:.0%} of the episodes of the last {len(rates)} rows "
                 f"(max_error_rate is {self._max_error_rate:g}). The first failure: {self._first_error}"
             )
+
+    def _count_dropped(self, result: GroupResult, usable: int) -> None:
+        """An episode that is dropped is never penalised, so the model may learn to cause such errors."""
+        size, failed = result.lease.group_size, result.reason and result.verdict != "filtered"
+        self._dropped.append(max(0, size - usable) if failed else 0)
+        dropped, total = sum(self._dropped), size * len(self._dropped)
+        if self._dropped[-1] and dropped >= max(DROPPED_LEAST, DROPPED_SHARE_WARNING * total):
+            count = (
+                f"{dropped} of the last {total} episodes were dropped, so the model is not penalised for them"
+            )
+            self.warn("dropped", f"{count}. The last: {result.reason.strip().splitlines()[-1]}")
 
 
 def _show(sample: TrajectorySummary) -> str:

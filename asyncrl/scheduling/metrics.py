@@ -63,6 +63,11 @@ class Counts(Struct):
     stale_episodes: int = 0
     reward_errors: int = 0
     rewards_invalid: int = 0
+    unproven_sources: dict[str, tuple[int, str]] = {}  # see SourceFailures
+
+    @property
+    def rows_settled(self) -> int:
+        return sum(self.outcomes.get(name, 0) for name in _OUTCOMES)
 
     @property
     def drop_shortening(self) -> float:

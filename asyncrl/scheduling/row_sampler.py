@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from msgspec import Struct
 
+from asyncrl.data.sources import checksum
 from asyncrl.scheduling.ledger import RowId
 from asyncrl.types import Row
 from asyncrl.utils.seeds import derive_seed
@@ -39,6 +40,7 @@ class RowSampler:
         """Without a seed, rows are not shuffled."""
         self.rows = {source.name: source.rows for source in sources}
         self.drawn: Counter[str] = Counter()  # rows taken from each iterator
+        self.checksums: Counter[str] = Counter()  # of those rows
         self.growing = {source.name for source in sources if source.growing and not source.ended}
         self._sources, self._epochs, self._seed = sources, epochs, seed
 
@@ -72,12 +74,15 @@ class RowSampler:
     def _stream(self, source: SourceRows) -> Iterator[RowId]:
         while (number := self.drawn[source.name]) < len(source.rows):
             self.drawn[source.name] += 1
+            self.checksums[source.name] = checksum([source.rows[number]], self.checksums[source.name])
             yield RowId(0, number, source.name)
         assert source.name not in self.growing, "the order went on while it was waiting for a row"
 
 
-def count_rows(lists: Sequence[SourceRows], epochs: int) -> int:
-    """Estimates how many rows a RowSampler over these lists will yield."""
+def count_rows(lists: Sequence[SourceRows], epochs: int | None) -> int | None:
+    """Estimates how many rows a RowSampler will yield. None if it never ends, or an iterator decides."""
+    if epochs is None or any(source.growing for source in lists):
+        return None
     if all(source.weight is None for source in lists):
         return epochs * sum(source.size for source in lists)
     longest = max(source.size / (source.weight or 1) for source in lists)

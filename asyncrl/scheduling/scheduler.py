@@ -15,10 +15,10 @@ from msgspec import Struct
 from asyncrl.config.buffer import Buffer
 from asyncrl.config.job import Job
 from asyncrl.scheduling.evaluation import EvalRun, Evaluator
-from asyncrl.scheduling.health import Health
+from asyncrl.scheduling.health import Health, SourceFailures
 from asyncrl.scheduling.ledger import Ledger, Rules, Settled
 from asyncrl.scheduling.metrics import Counts, StepMetrics, StepTimes, by_source
-from asyncrl.scheduling.row_sampler import RowSampler, SourceRows
+from asyncrl.scheduling.row_sampler import RowSampler, SourceRows, count_rows
 from asyncrl.scheduling.state import LeaseState, SavedGroup, SchedulerState, group_line
 from asyncrl.storage.run_folder import Log
 from asyncrl.types import Lease, is_valid
@@ -74,7 +74,11 @@ class Scheduler:
         groups = saved.groups if saved else {}
         rows = self.row_sampler.rows
         self._leased = {t.id: groups[t.id].restore(rows, t.deadline) for t in self._ledger.finished}
-        self._metrics = StepMetrics(saved.counts, saved.elapsed) if saved else StepMetrics(Counts(), 0)
+        counts = saved.counts if saved else Counts(unproven_sources=dict.fromkeys(rows, (0, "")))
+        self._metrics = StepMetrics(counts, saved.elapsed if saved else 0)
+        sizes = {source.name: source.size for source in config.sources if not source.growing}
+        self.failures = SourceFailures(sizes, patience, counts.unproven_sources)
+        self._rows = count_rows(config.sources, job.epochs)
         self._times = StepTimes()
         self._evaluation_ids = itertools.count(-1, -1)  # the ledger's count up
         self._dropped: set[int] = set()  # cancelled as stale, and have not yet reported their tokens
@@ -181,7 +185,7 @@ class Scheduler:
                 self._metrics.dropped(leased.result)
         self._write(stale)
         results = [result for ticket in tickets if (result := self._leased[ticket.id].result)]
-        return Batch(self._ledger.released, self._config.rules.max_staleness, results)
+        return Batch(self._ledger.released, self._config.rules.max_staleness, results, self._length_by_data())
 
     def end_step(self, learner_metrics: dict[str, Any], now: float) -> None:
         assert self._step_started is not None
@@ -210,7 +214,7 @@ class Scheduler:
         groups = {ticket.id: SavedGroup.of(self._leased[ticket.id]) for ticket in saved.finished}
         evaluating = [(eval_run.evaluation.name, eval_run.version) for eval_run in self.evaluator.runs]
         counts, drawn = copy.deepcopy(self._metrics.counts), dict(self.row_sampler.drawn)
-        return SchedulerState(saved, groups, counts, now, drawn, evaluating)
+        return SchedulerState(saved, groups, counts, now, drawn, evaluating, dict(self.row_sampler.checksums))
 
     def describe(self) -> str:
         running = [leased for leased in self._leased.values() if leased.result is None]
@@ -232,6 +236,17 @@ class Scheduler:
             "behind": (sum(map(self._is_behind, self._generators)), len(self._generators)),
             "evaluating": (len(self.evaluator.pins.generators), len(self._generators)),
         }
+
+    def _length_by_data(self) -> float | None:
+        """The run's length in steps, if each took as many rows as those so far did on average.
+
+        So a schedule follows the data when groups are filtered, or when a resume changes the batch size.
+        """
+        settled, size = self._metrics.counts.rows_settled, self._config.rules.groups_per_step
+        if self._rows is None or not settled:
+            return None
+        left = size * max(1, math.ceil((self._rows - settled) / size))
+        return self._ledger.version * (settled + left) / settled
 
     def _shortage(self) -> str:
         """Why there is no batch."""
@@ -302,16 +317,19 @@ class Scheduler:
             result = result.ended("filtered", "its rewards have no variance")
         leased.result = result
 
+        settled: list[Settled] = []
         if result.verdict == "finished":
             self._ledger.finish(lease.id)
         else:
             # A row that waits for a retry keeps no record here; its ticket is enough to settle it.
             settle = self._ledger.filter if result.verdict == "filtered" else self._ledger.fail
-            self._write(settle(lease.id))
+            self._write(settled := settle(lease.id))
             self._leased.pop(lease.id, None)
             self._evaluate()
         hopeless = self._ledger.done and not self._ledger.version
-        self.health.arrived(result, retried=leased.retried, hopeless=hopeless)
+        self.health.arrived(result, usable=len(usable), retried=leased.retried, hopeless=hopeless)
+        if len(self._config.sources) > 1:
+            self.health.stuck = self.health.stuck or self.failures.arrived(result, settled=bool(settled))
 
     def _receive_evaluation(self, leased: LeaseState, result: GroupResult, eval_run: EvalRun) -> None:
         del self._leased[leased.lease.id]

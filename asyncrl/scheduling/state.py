@@ -98,7 +98,7 @@ class SavedGroup(Struct, frozen=True):
 
 
 class SchedulerState(Struct, frozen=True):
-    """A checkpoint's ledger.msgpack. Changing this or any type in it changes the checkpoint format."""
+    """A checkpoint's ledger.msgpack. Fields with defaults may be added; any other change is a new format."""
 
     ledger: LedgerState
     groups: dict[int, SavedGroup]  # the finished ones, by lease
@@ -106,6 +106,7 @@ class SchedulerState(Struct, frozen=True):
     elapsed: float
     drawn: dict[str, int] = {}  # rows taken from each iterator source
     evaluating: list[tuple[str, int]] = []  # (name, version) pairs
+    checksums: dict[str, int] = {}  # of the rows that `drawn` counts; the first release saved none
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

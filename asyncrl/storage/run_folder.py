@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -86,7 +87,9 @@ class RunFolder:
         for name in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 packages[name] = metadata.version(name)
-        self._write_record({"format": FORMAT, **record, "packages": packages})
+        earlier = self._earlier_settings(record, checkpoint.version if checkpoint else 0)
+        self._write_record({"format": FORMAT, **record, "earlier_settings": earlier, "packages": packages})
+        atomic.recover(self.path, "exports")
         if self._config:
             path = self.path / "config.toml"
             if path.exists() and not path.read_bytes().startswith(_CONFIG_HEAD.encode()):  # the user's own
@@ -100,6 +103,16 @@ class RunFolder:
 
     def end(self, finished: Mapping[str, Any]) -> None:
         self._write_record(json.loads((self.path / "run.json").read_bytes()) | {"finished": finished})
+
+    def begin_export(self) -> Path:
+        """Returns an empty draft. It is outside exports/, which users may watch."""
+        shutil.rmtree(draft := self.path / "export.draft", ignore_errors=True)
+        draft.mkdir()
+        return draft
+
+    def commit_export(self, draft: Path, folder: Path) -> None:
+        folder.parent.mkdir(exist_ok=True)
+        atomic.commit(draft, folder)
 
     def append(self, log: Log, lines: Sequence[object]) -> None:
         text = msgspec.json.Encoder().encode_lines(lines)
@@ -149,6 +162,16 @@ class RunFolder:
                 size += len(line)
                 names.append((result["name"], result["version"]))
         return size, names
+
+    def _earlier_settings(self, record: Mapping[str, Any], version: int) -> list[dict[str, Any]]:
+        """Returns the settings other than `record`'s that the steps up to `version` were trained with."""
+        stored = json.loads(path.read_bytes()) if (path := self.path / "run.json").exists() else {}
+        earlier = stored.get("earlier_settings", [])
+        if stored.get("settings") != json.loads(json.dumps(record.get("settings"))):
+            first = earlier[-1]["last_step"] + 1 if earlier else 1
+            earlier.append({"first_step": first, "last_step": version, "settings": stored.get("settings")})
+        kept = (each for each in earlier if each["first_step"] <= version)
+        return [each | {"last_step": min(each["last_step"], version)} for each in kept]
 
     def _check_free(self, advice: str) -> None:
         taken = next((name for name in _CONTENTS if (self.path / name).exists()), None)

@@ -1,7 +1,6 @@
 """Writing the trained model or adapter. In fp32, which keeps the small updates that bf16 would round away."""
 
 import copy
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from torch import Tensor
 from asyncrl.models import loading
 from asyncrl.models.chat import load_tokenizer
 from asyncrl.models.lora import lora_tensors, merge_lora, write_adapter
-from asyncrl.storage import atomic
 from asyncrl.training import TrainerSettings
 
 
@@ -30,13 +28,11 @@ def export(wrapper: Any, settings: TrainerSettings, gather: Callable[[Tensor], T
     if settings.rank != 0:
         return
 
-    shutil.rmtree(partial := folder.with_name(f"{folder.name}.partial"), ignore_errors=True)
     if state:
         plain = loading.skeleton(copy.deepcopy(model.config), torch.float32, settings.spec.options)
-        plain.save_pretrained(partial, state_dict=state)
+        plain.save_pretrained(folder, state_dict=state)
         # `save_pretrained` refuses many published generation configs, so that file is written apart.
-        model.generation_config.to_json_file(partial / "generation_config.json")
+        model.generation_config.to_json_file(folder / "generation_config.json")
     else:
-        write_adapter(partial, wrapper.adapter_config, adapter)
-    load_tokenizer(settings.spec.model, settings.spec.options).save_pretrained(partial)
-    atomic.commit(partial, folder)
+        write_adapter(folder, wrapper.adapter_config, adapter)
+    load_tokenizer(settings.spec.model, settings.spec.options).save_pretrained(folder)

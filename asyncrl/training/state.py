@@ -10,15 +10,16 @@ MAX_SKIPPED_STEPS = 5  # in a row
 
 class LearnerState:
     def __init__(self, spec: Learner, steps: int | None, version: int) -> None:
-        """`steps` is the length of the run, for the schedule."""
+        """`steps` is the most that the run may take, for the schedule."""
         self._spec, self._steps = spec, steps
         self.version = self.saved_version = version
         self._skipped = 0
 
-    def lr_for(self, step: int) -> float:
+    def lr_for(self, step: int, length_by_data: float | None = None) -> float:
         if step != self.version + 1:
             raise RuntimeError(f"was given step {step} at version {self.version}")
-        return (self._spec.lr or 0) * rate_at(step, self._steps, self._spec.warmup_steps, self._spec.schedule)
+        steps = min(filter(None, (self._steps, length_by_data)), default=None)
+        return (self._spec.lr or 0) * rate_at(step, steps, self._spec.warmup_steps, self._spec.schedule)
 
     def was_skipped(self, grad_norm: float) -> bool:
         """Call once a step. Raises if too many in a row had a gradient that was not finite."""

@@ -3,7 +3,9 @@
 import itertools
 import math
 import sys
-from typing import Any
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, get_args
 
 from msgspec import Struct, structs
 
@@ -28,6 +30,7 @@ from asyncrl.scheduling.row_sampler import SourceRows, count_rows
 from asyncrl.scheduling.scheduler import SchedulerConfig
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import RunFolder
+from asyncrl.types import Outcome
 from asyncrl.weights.transport import resolve_transport
 
 LeftOut = dict[str, frozenset[int]]  # rows, by the name of their source or evaluation
@@ -42,7 +45,9 @@ class Plan(Struct, frozen=True):
 
     @property
     def steps(self) -> int | None:
-        return planned_steps(self.graph.the(Buffer), self.job, self.left_out)
+        """Counts on from the steps in the log."""
+        last = deque(self.folder.lines("metrics"), maxlen=1)
+        return planned_steps(self.graph.the(Buffer), self.job, self.left_out, *last)
 
     @property
     def transport(self) -> str:
@@ -116,7 +121,7 @@ class ActorSet:
     def _rank(self, rank: int) -> ActorSpec:
         learner, placement = self._plan.graph.the(Learner), self._plan.placement
         settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
-        arguments = (settings, self._plan.folder, self._checkpoint, self._plan.steps)
+        arguments = (settings, self._plan.folder, self._checkpoint, self._plan.job.steps)
         return ActorSpec(learner, LearnerActor, arguments, placement.learner_gpus)
 
 
@@ -141,12 +146,14 @@ def _source_rows(source: Source, left_out: LeftOut) -> SourceRows:
     return SourceRows(source.name, source.rows, source.weight, left_out.get(source.name, frozenset()))
 
 
-def planned_steps(buffer: Buffer, job: Job, left_out: LeftOut) -> int | None:
-    """The run's length if no group is lost, or None if that depends on an iterator."""
-    if job.epochs is None or iterators_of(buffer.sources):
+def planned_steps(buffer: Buffer, job: Job, left_out: LeftOut, last: Mapping[str, Any] = {}) -> int | None:
+    """The run's length if no group is lost after the `last` step, or None if that depends on an iterator."""
+    rows = count_rows([_source_rows(source, left_out) for source in buffer.sources], job.epochs)
+    if rows is None:
         return job.steps
-    sources = [_source_rows(source, left_out) for source in buffer.sources]
-    return min(math.ceil(count_rows(sources, job.epochs) / buffer.groups_per_step), job.steps or sys.maxsize)
+    left = rows - sum(last.get(f"groups_{outcome}", 0) for outcome in get_args(Outcome))
+    steps: int = last.get("step", 0) + math.ceil(left / buffer.groups_per_step)
+    return min(steps, job.steps or sys.maxsize)
 
 
 def resolve_rules(buffer: Buffer, steps: int | None, *, takes_turns: bool = False) -> Rules:

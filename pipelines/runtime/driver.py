@@ -47,7 +47,16 @@ class Driver:
         self._running = True
         feeds = (feed(name, iterator, self._set.buffer) for name, iterator in self._set.iterators.items())
         polls = [queue_depths.poll(self._set, self._progress.gauge)] if self._progress.wants_depths else []
-        await first_completed(self._finished.wait(), *map(self._supervise, self._set.actors), *feeds, *polls)
+        await first_completed(self._end(), *map(self._supervise, self._set.actors), *feeds, *polls)
+
+    async def _end(self) -> None:
+        await self._finished.wait()
+        try:
+            failure = await self._set.buffer.failed_source()  # only now, when the model has been saved
+        except PeerLost as error:
+            raise Crash(_failure("the buffer", error)) from None
+        if failure:
+            raise RunError(escape_control_chars(uncoloured(failure)))
 
     async def _stop_on(self, stop: asyncio.Event) -> None:
         await stop.wait()

@@ -1,6 +1,7 @@
 """An iterator cannot leave the driver, so the driver draws its rows, a little ahead of the leases."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
@@ -8,7 +9,7 @@ from typing import NoReturn
 from asyncrl.actors.buffer import BufferActor
 from asyncrl.actors.peers import PeerLost
 from asyncrl.data import Source
-from asyncrl.data.sources import RowIterator, iterators_of
+from asyncrl.data.sources import RowIterator, checksum, iterators_of
 from asyncrl.errors import RunError, require
 from asyncrl.scheduling.state import SchedulerState
 from asyncrl.storage.checkpoints import Checkpoint
@@ -22,10 +23,14 @@ async def catch_up(sources: Sequence[Source], checkpoint: Checkpoint | None) -> 
     iterators = iterators_of(sources)
     if not iterators or not checkpoint:
         return
-    for name, count in SchedulerState.decode(checkpoint.scheduler_state.read_bytes()).drawn.items():
+    saved = SchedulerState.decode(checkpoint.scheduler_state.read_bytes())
+    for name, count in saved.drawn.items():
         await _draw(name, iterators[name], count + 1)
         given = len(iterators[name].rows)
         require(given >= count, f"the iterator of {name} ended after {given} rows, and the run had {count}")
+        found = await asyncio.to_thread(checksum, itertools.islice(iterators[name].rows, count))
+        fault = f"the iterator of {name} gives other rows than the {count} that the run took from it"
+        require(found == saved.checksums.get(name, found), f"{fault}; seed it, or choose another --out")
 
 
 async def feed(name: str, iterator: RowIterator, buffer: BufferActor) -> NoReturn:

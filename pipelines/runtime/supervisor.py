@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.actors import Buffer
+from asyncrl.config.changes import changes
 from asyncrl.config.job import Job
 from asyncrl.errors import require
 from asyncrl.monitoring.progress import Progress
@@ -57,7 +58,14 @@ class Supervisor:
         elif stored:
             require("finished" not in stored, f"the run in {folder.path} kept no checkpoint to go on from")
             self._progress.warn(f"the run in {folder.path} has no checkpoint; starting again from version 0")
+        self._tell_changes((stored or {}).get("settings", {}), 1 + (checkpoint.version if checkpoint else 0))
         return checkpoint
+
+    def _tell_changes(self, before: Mapping[str, Any], step: int) -> None:
+        now = self._record.get("settings", {})
+        if changed := changes(before, now):
+            tell = self._progress.warn if changes(before, now, results_only=True) else self._progress.say
+            tell(f"the settings change from step {step}: {'; '.join(changed)}")
 
     async def _attempt(self, checkpoint: Checkpoint | None) -> None:
         began, folder = time.monotonic(), self._plan.folder

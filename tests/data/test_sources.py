@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 
 import datasets
+import msgspec
 import pandas
 import pytest
 from hypothesis import given
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from asyncrl import ConfigError, RunError, SingleTurn, Source
 from asyncrl.scheduling.row_sampler import RowSampler, SourceRows
+from asyncrl.scheduling.state import SchedulerState
 from tests.helpers.runs import UNEVEN, Run, crash_at, pipeline, rows, varied
 
 
@@ -139,6 +141,56 @@ async def test_an_iterator_that_gives_less_on_a_resume_is_refused(tmp_path):
     await Run(pipeline(endless()), tmp_path, steps=3)
     with pytest.raises(ConfigError, match="ended after 2 rows"):
         await Run(pipeline(iter(rows(2))), tmp_path, steps=6)
+
+
+async def test_an_iterator_that_gives_other_rows_on_a_resume_is_refused(tmp_path):
+    await Run(pipeline(endless()), tmp_path, steps=3)
+    other = (row | {"n": -1} if row["n"] == 4 else row for row in endless())
+    with pytest.raises(ConfigError, match="iterator of train gives other rows"):
+        await Run(pipeline(other), tmp_path, steps=6)
+    assert len((await Run(pipeline(endless()), tmp_path, steps=6)).metrics) == 6
+
+
+async def test_a_checkpoint_without_checksums_takes_the_iterator_on_trust(tmp_path, monkeypatch):
+    def as_first_release(state):
+        return msgspec.msgpack.encode(
+            {k: v for k, v in msgspec.structs.asdict(state).items() if k != "checksums"}
+        )
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SchedulerState, "encode", as_first_release)
+        await Run(pipeline(endless()), tmp_path, steps=3)
+    assert len((await Run(pipeline(endless()), tmp_path, steps=6)).metrics) == 6
+
+
+def mix(bad, fails=lambda row: True, **settings):
+    async def rollout(row, policy):
+        reply = await policy.chat(row["prompt"])
+        return row["missing"] if fails(row) else await varied(reply.text, row)
+
+    return pipeline([Source(rows(30), "good", 3), Source(bad, "bad", 1, env=rollout)], **settings)
+
+
+@pytest.mark.parametrize(
+    ("bad", "steps", "cause"),
+    [
+        (lambda: rows(10), None, "every row of the source bad failed"),
+        (lambda: rows(500), 6, "every row that was taken from the source bad failed"),
+        (endless, 10_000, "100 groups in a row of the source bad failed"),
+    ],
+)
+async def test_a_source_that_fails_on_every_row_ends_the_run_with_its_error(tmp_path, bad, steps, cause):
+    for _ in range(2):  # starting it again does not make it done
+        with pytest.raises(RunError, match=f"(?s){cause}.*KeyError: 'missing'"):
+            await (run := Run(mix(bad(), learner={"checkpoint_every": 6}), tmp_path, steps=steps))
+        assert "finished" not in run.folder.record()
+
+
+async def test_a_source_that_starts_to_fail_ends_the_run_and_one_with_some_bad_rows_does_not(tmp_path):
+    with pytest.raises(RunError, match="in a row of the source bad failed"):
+        await Run(mix(endless(), lambda row: row["n"] > 3), tmp_path / "later", steps=10_000)
+    run = await Run(mix(rows(10), lambda row: row["n"] < 9), tmp_path / "some")
+    assert run.outcomes == {"trained": 31, "failed": 9}
 
 
 async def test_a_schedule_reaches_its_end_when_rows_are_left_out(tmp_path):

@@ -7,12 +7,15 @@ import struct
 import subprocess
 import sys
 import threading
+import time
+from pathlib import Path
 
 import pytest
 
 from asyncrl import ConfigError, Evaluation
 from asyncrl.monitoring import loggers
 from asyncrl.pipelines import Wandb, parse_flags
+from asyncrl.testing.fakes import ScriptedTrainer
 from tests.helpers.commands import TRAIN, call, make_project
 from tests.helpers.docs import run_page
 from tests.helpers.runs import Run, pipeline, rows
@@ -89,6 +92,47 @@ async def test_a_logger_that_hangs_holds_up_neither_the_run_nor_its_end(tmp_path
     slow, left = run.warnings
     assert "misses lines" in slow
     assert "is left behind" in left
+
+
+async def test_a_logger_hears_of_each_export_once_it_is_whole_and_before_its_evaluation(tmp_path):
+    class SlowExport(ScriptedTrainer):
+        def export(self, folder):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            seen.update(path.name for path in tmp_path.glob("exports/*") if not any(path.iterdir()))
+            time.sleep(0.1)
+            Path(folder, "weights").touch()
+
+    class Uploader:
+        def log(self, kind, line):
+            if kind == "exports" or (kind == "evals" and line["version"]):
+                folder = Path(line.get("path", tmp_path / f"exports/step-{line['version']:06}"))
+                heard.append((kind, line["version"], folder.name, (folder / "weights").exists()))
+
+    seen, heard = set(), []
+    graph = pipeline(
+        8, learner={"trainer": SlowExport, "export_every": 2}, evaluations=[Evaluation(rows(2), every=2)]
+    )
+    await Run(graph, tmp_path, loggers=[Uploader()])
+    assert heard[:3] == [
+        ("exports", 2, "step-000002", True),
+        ("evals", 2, "step-000002", True),
+        ("exports", 4, "step-000004", True),
+    ]
+    assert sorted(heard[3:]) == [("evals", 4, "step-000004", True), ("exports", 4, "model", True)]
+    assert seen == set(), "a draft was in exports/"
+
+
+async def test_a_slow_logger_misses_no_export_and_may_finish_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(loggers, "BACKLOG", 1)
+    monkeypatch.setattr(loggers, "CLOSE_SECONDS", 0.1)
+
+    class Uploader(Recorder):
+        def log(self, kind, line):
+            time.sleep(0.3 * (kind == "exports"))
+            super().log(kind, line)
+
+    await Run(pipeline(8, learner={"export_every": 2}), tmp_path, loggers=[uploader := Uploader()])
+    assert [line["version"] for line in uploader.lines("exports")] == [2, 4, 4]
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,9 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
         other = call([*kept, flag], tmp_path)
         assert other.returncode == 1
         assert f"already holds a run: its {difference}" in other.stderr
+    other = call([*command, "--lr=0.5", "--loss=cispo"], tmp_path)
+    assert other.returncode == 1
+    assert "learner.lr was 3e-06, and is now 0.5; learner.loss.function was ppo(" in other.stderr
     assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
     assert out / "model/model.safetensors" in before
 
