@@ -153,7 +153,7 @@ class LearnerActor(TrainerActor[Trainer]):
         await self._peers.broadcaster.publish(version, self._snapshots[version].layout, pins)
 
     async def _export(self, folder: Path) -> None:
-        draft = await self._compute(self._folder.begin_export)
+        draft = await self._compute(self._folder.begin_export, folder)
         await gather_or_cancel(*(rank.export(str(draft)) for rank in self._ranks))
         await self._compute(self._folder.commit_export, draft, folder)
         await self._peers.buffer.exported(self._state.version, str(folder))

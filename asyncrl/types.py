@@ -22,6 +22,8 @@ Outcome = Literal["trained", "filtered", "stale", "failed", "unused"]
 Spans = tuple[tuple[int, int], ...]
 Score = float | Mapping[str, float] | None
 
+ACCURACY_KEY = "accuracy_key"  # in `Trajectory.info`, names the entry that says whether it was correct
+
 
 class Sampling(Settings, frozen=True, kw_only=True):
     """How to sample tokens. Only the end tokens are read from the model's generation_config.json."""

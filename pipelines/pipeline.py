@@ -5,9 +5,7 @@ import json
 import secrets
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -95,7 +93,15 @@ class Pipeline:
         shape = preflight.check_model(self._graph)
         left_out = preflight.check_rows(self._graph, shape, progress)
         record = _record(self._graph, job, left_out)
-        stored = _find_stored(folder, record, partial(_identity, self._graph, job, left_out))
+        try:
+            stored = folder.stored(record["identity"]) or {}
+        except ConfigError as error:
+            try:  # a run from the first release keeps the identity that it has
+                left_out = preflight.without_row_tools(self._graph, shape, left_out, progress)
+                record["identity"] = _identity(self._graph, job, left_out, as_first_release=True)
+                stored = folder.stored(record["identity"]) or {}
+            except ConfigError:
+                raise error from None
         if finished := is_finished(stored, job):
             _require_same_settings(folder, stored, record)
         if dry_run or not finished:
@@ -122,19 +128,6 @@ def _progress(steps: int | None, quiet: bool, loggers: Sequence[Logger]) -> Prog
     from asyncrl.monitoring.live import on_terminal  # rich would slow --help down
 
     return on_terminal(steps, loggers)
-
-
-def _find_stored(
-    folder: RunFolder, record: dict[str, Any], identity: Callable[..., dict[str, Any]]
-) -> dict[str, Any]:
-    """Returns the folder's run.json, or {}. A run from the first release keeps the identity that it has."""
-    try:
-        return folder.stored(record["identity"]) or {}
-    except ConfigError:
-        with suppress(ConfigError):
-            record["identity"] = identity(as_first_release=True)
-            return folder.stored(record["identity"]) or {}
-        raise
 
 
 def _require_same_settings(folder: RunFolder, stored: dict[str, Any], record: dict[str, Any]) -> None:

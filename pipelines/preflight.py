@@ -1,7 +1,10 @@
 """The checks that run before Ray starts or a model loads."""
 
 from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
 from typing import Any
+
+from msgspec import structs
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.config.generator import check_env
@@ -65,6 +68,19 @@ def check_rows(graph: Graph, shape: ModelShape | None, progress: Progress) -> Le
         if numbers := check_task(task, generator, measured, limit, buffer.on_too_long, progress):
             left_out[task.name] = numbers
     return left_out
+
+
+def without_row_tools(
+    graph: Graph, shape: ModelShape | None, left_out: LeftOut, progress: Progress
+) -> LeftOut:
+    """Returns the rows that the first release left out: it did not show the model a row's tools."""
+    generator, limit, found = graph.the(Generator), graph.the(Buffer).max_prompt_tokens, {}
+    for task in (task for task in graph.tasks() if task.name in left_out):
+        env = SimpleNamespace(prompt=task.env.prompt, tool_schemas=getattr(task.env, "tool_schemas", ()))
+        found[task.name] = check_task(
+            structs.replace(task, env=env), generator, shape, limit, "skip", progress
+        )
+    return {name: numbers for name, numbers in found.items() if numbers}
 
 
 def try_envs(tasks: Iterable[Task]) -> None:

@@ -10,6 +10,7 @@ _HOW_IT_RUNS = {
     *("steps", "epochs", "max_restarts", "stall_timeout", "node_timeout", "patience", "max_error_rate"),
     *("replicas", "engine", "ranks", "token_budget", "compile", "activation_checkpointing", "take_turns"),
     *("offload_optimizer", "checkpoint_every", "keep_checkpoints", "transport", "concurrency", "rate_limit"),
+    *("tensor_parallel_size", "gpu_memory_utilization", "max_num_seqs", "enforce_eager"),  # engine options
 }
 
 Path = tuple[str, ...]
@@ -24,7 +25,7 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any], *, results_only: 
     return [
         f"{'.'.join(path)} was {_show(old)}, and is now {_show(new)}"
         for path, old, new in found
-        if not (len(path) <= 2 and path[-1] in ignored)
+        if not (path[-1] in ignored and path[1:-1] in ((), ("options",)))
     ]
 
 

@@ -27,21 +27,26 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def load_rows(
-    name: str | Path, *, config: str | None = None, split: str | None = None, encoding: str | None = None
+    name: str | Path,
+    *,
+    config: str | None = None,
+    split: str | None = None,
+    encoding: str | None = None,
+    verbatim: bool = False,
 ) -> Rows:
     """Read JSONL, JSON, CSV, TSV or Parquet; a data set's folder; or a data set of the Hugging Face hub.
 
-    `config` and `split` apply to the last two. Returns a read-only list backed by a temporary file.
+    `config` and `split` apply to the last two. `verbatim` keeps the spaces around CSV cells, and Arrow's
+    JSON values as text. Returns a read-only list backed by a temporary file.
     """
-    rows = _load(name, config, split, encoding)
+    rows = _load(name, config, split, encoding, verbatim=verbatim)
     rows._verbatim = partial(_load, name, config, split, encoding, verbatim=True)
     return rows
 
 
 def _load(
-    name: str | Path, config: str | None, split: str | None, encoding: str | None, *, verbatim: bool = False
+    name: str | Path, config: str | None, split: str | None, encoding: str | None, *, verbatim: bool
 ) -> Rows:
-    """`verbatim` keeps spaces around CSV cells, and Arrow's JSON values as text."""
     path = Path(name).expanduser()
     try:
         if is_data_set(path):

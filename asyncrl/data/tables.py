@@ -1,8 +1,8 @@
 """Reads CSV and TSV as spreadsheets save them. Every cell stays a string, so "007" is not 7."""
 
 import csv
-import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -24,12 +24,13 @@ def table(source: Iterator[str], name: str, *, verbatim: bool = False) -> Number
     _, separator, header_line = max((_guess(sample, each) for each in SEPARATORS), key=lambda guess: guess[0])
     # Skip title lines above the header unparsed: their quotes may be unbalanced.
     sample[: header_line - 1] = ["\n"] * (header_line - 1)
-    spaced = not verbatim and _is_spaced(sample, separator)
+    typed = not verbatim and separator != "\t"
+    spaced = typed and _is_spaced(sample, separator)
     records = _records(itertools.chain(sample, source), separator, name, spaced=spaced)
     _, header, _ = next(records, (0, [], ""))
     names = [cell.strip() for cell in header]
     padded = spaced and any(cell.endswith(" ") for cell in header[:-1])
-    answers = [place for place, column in enumerate(names) if column.casefold() in ANSWERS and not verbatim]
+    answers = [place for place, column in enumerate(names) if column.casefold() in ANSWERS and typed]
     for column, count in Counter(filter(None, names)).items():
         require(count == 1, f"{name}, line {header_line} names the column {column!r} twice")
     named = max((place + 1 for place, column in enumerate(names) if column), default=0)
@@ -45,7 +46,7 @@ def table(source: Iterator[str], name: str, *, verbatim: bool = False) -> Number
         if cells == header:  # concatenated files repeat the header
             continue
         for place in range(len(cells)) if padded else answers:
-            if cells[place] != cells[place].strip(" "):
+            if cells[place] != cells[place].strip(" ") and not cells[place].startswith("  "):  # indented code
                 cells[place] = _without_spaces(cells[place], text)
         yield line, {column: cell for column, cell in zip(names, cells, strict=False) if column}
 
@@ -68,13 +69,17 @@ def _records(
 
 
 def _is_spaced(sample: list[str], separator: str) -> bool:
-    """Whether a space follows a separator in the header, or in each of several rows."""
+    """Whether a space follows a separator of the header, or one follows every separator of several rows."""
     records = _records(sample, separator, "", strict=False, spaced=True)
-    spaced = [
-        cells[1:] != next(csv.reader(io.StringIO(text, newline=""), delimiter=separator))[1:]
-        for _, cells, text in records
+    header, *rows = [re.sub(r'"[^"]*"', "q", text).rstrip().split(separator) for _, _, text in records] or [
+        []
     ]
-    return any(spaced[:1]) or (len(spaced) > 2 and all(spaced[1:]))
+
+    def is_typed(cells: list[str]) -> bool:
+        spaced = all(re.match(r" [^ ]|$", cell) for cell in cells[1:])
+        return spaced and any(cells[1:]) and not cells[0].startswith(" ")
+
+    return any(cell.startswith(" ") for cell in header[1:]) or (len(rows) > 1 and all(map(is_typed, rows)))
 
 
 def _without_spaces(cell: str, record: str) -> str:

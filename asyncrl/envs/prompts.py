@@ -1,6 +1,7 @@
 """Builds an episode's prompt and tools from a row."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,9 @@ from asyncrl.types import Row
 
 _BRACES = re.compile(r"(\\[a-zA-Z]{2,})?\{([^\W\d][\w .-]*)\}")  # group 1 marks a LaTeX argument, not a field
 _OBJECTS = re.compile(r"""\s*\[\s*['"]?\{\s*\\?['"](\w+)""")  # group 1 is the first key
-_OPENING_TAG = re.compile(r"<\w+>\s*\Z")
+_OPENING_TAG = re.compile(r"<(answer|solution|reasoning)>\s*\Z")
+_TAG_AT_LINE_START = re.compile(r"^\s*(<[^<>\s]+>|\[\w+\])", re.MULTILINE)
+_ROLES = ("system", "developer", "user", "human")  # with which a conversation may start
 
 
 class Prompt(Struct, frozen=True, kw_only=True):
@@ -61,14 +64,9 @@ class Prompt(Struct, frozen=True, kw_only=True):
         return messages
 
     def _is_prefill(self, message: Message) -> bool:
-        """Unless told, only what is clearly unfinished: a reference answer must not reach the model."""
         plain = normalise(message)
-        unfinished = opens_reasoning(plain["content"], plain["content"]) or _OPENING_TAG.search(
-            plain["content"]
-        )
-        return "tool_calls" not in plain and bool(
-            plain.get("prefix", self.continue_final_message or unfinished)
-        )
+        told = plain.get("prefix", self.continue_final_message or _is_unfinished(plain["content"]))
+        return bool(told) and "tool_calls" not in plain
 
     def _fill(self, template: str, row: Row) -> str | Messages:
         own = self._from_column(row) if "{prompt}" in template else ""
@@ -98,6 +96,11 @@ def tools_in(row: Row) -> Tools:
     schemas = [without_nulls(parse_cell(tool) if isinstance(tool, str) else tool) for tool in tools]
     if not any(isinstance(schema, dict) for schema in schemas):
         return ()
+    if not any(isinstance(schema, dict) and {"name", "function"} & schema.keys() for schema in schemas):
+        warnings.warn(
+            f"{column!r} holds no JSON schemas with names, so the model is not shown it", stacklevel=1
+        )
+        return ()
     try:
         return [_with_parsed_parameters(schema) for schema in schemas]
     except ValueError as error:
@@ -110,6 +113,12 @@ def _with_parsed_parameters(tool: Any) -> Any:
     if isinstance(text := function.get("parameters"), str):
         function["parameters"] = without_nulls(parse_cell(text) or text)
     return tool
+
+
+def _is_unfinished(text: str) -> bool:
+    """Only if there is no doubt: a reference answer must not reach the model."""
+    in_reasoning = opens_reasoning(text, text) and any(map(opens_reasoning, _TAG_AT_LINE_START.findall(text)))
+    return in_reasoning or opens_reasoning(text) or bool(_OPENING_TAG.search(text))
 
 
 def _as_text(row: Row, name: str) -> str:
@@ -127,7 +136,10 @@ def _parse_messages(column: str, cell: str) -> Any:
     if isinstance(parsed, list):
         first = parse_cell(parsed[0]) if isinstance(parsed[0], str) else parsed[0]
         # With ShareGPT's keys too, so that they are refused as they are in a JSON file.
-        has_roles = isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
+        has_roles = isinstance(first, dict) and any(
+            first.get(role) in _ROLES and text in first
+            for role, text in (("role", "content"), ("from", "value"))
+        )
         return parsed if expected or has_roles else cell
     require(
         not expected, f"{column!r} looks like a list of messages, but cannot be read as one: {cell!r:.60}"

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
-from asyncrl.models.reasoning import opens_reasoning
+from asyncrl.models.reasoning import ends_reasoning, opens_reasoning
 from asyncrl.models.tool_calls import Message, Tools, describe_tools, function_of, spell_out
 
 _EMPTY_BLOCK = re.compile(r"(<[^<>/\s]+>|\[\w+\])\s*(</[^<>\s]+>\s*|\[/\w+\]\s*)?\Z")  # open or closed
@@ -38,8 +38,13 @@ class Template:
         self._native_tools = lru_cache(maxsize=256)(self._find_native_tools)
 
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
-        """Ends with the generation prompt and any prefill. With no template, joins the contents."""
+        """Ends with the generation prompt, or with the prefill. With no template, joins the contents."""
         messages, prefill = split_prefill(messages)
+        if prefill and not (opens_reasoning(prefill, prefill) or ends_reasoning(prefill)):
+            # It starts the answer, for which a template may skip its reasoning or name a channel.
+            marked = self._render_turns([*messages, {"role": "assistant", "content": _MARK}], tools)
+            if _MARK in marked:
+                return marked.rpartition(_MARK)[0] + prefill
         text = self._render_turns(messages, tools)
         if prefill and (tag := _EMPTY_BLOCK.search(text)) and opens_reasoning(tag[1]) and tag[1] in prefill:
             text = text[: tag.start()]  # the prefill opens the reasoning itself

@@ -12,7 +12,7 @@ import numpy as np
 from asyncrl.errors import ConfigError, one_line
 from asyncrl.models.chat import Messages
 from asyncrl.rewards.reward import Reward
-from asyncrl.types import Row, TokenSequence, Trajectory, as_reward
+from asyncrl.types import ACCURACY_KEY, Row, TokenSequence, Trajectory, as_reward
 from asyncrl.utils.user_code import explain
 from asyncrl.utils.worker_process import WorkerError, WorkerTimeout
 
@@ -42,6 +42,8 @@ class Rewards:
         self.need_group = any(reward.per_group for reward in self.all)
         names = [reward.name for reward in self.all]
         self._names = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
+        verl = [n for n, reward in enumerate(self.all) if reward.style == "verl"]
+        self._verl_prefixes = {n: f"{self._names[n]}/" if len(verl) > 1 else "" for n in verl}
 
     def check(self, row: Row) -> None:
         for reward in self.all:
@@ -55,6 +57,8 @@ class Rewards:
             results = [await self._apply(self.all[0], trajectories, row, prompt)]
         else:
             results = await asyncio.gather(*(self._apply(r, trajectories, row, prompt) for r in self.all))
+        for trajectory in trajectories:  # only now: a worker writes back the `info` that it was sent
+            self._complete_info(trajectory.info)
         return [self._combine(each) for each in zip(*results, strict=True)]
 
     async def trial(self, rows: Sequence[tuple[Row, str | Messages]]) -> None:
@@ -86,8 +90,6 @@ class Rewards:
         count = len(trajectories)
         if not reward.per_group and count > 1:
             return await self._apply_singly(reward, trajectories, row, prompt)
-        for trajectory in trajectories if reward._on_timeout is not None else ():
-            trajectory.info.setdefault(_TIMED_OUT, False)
         failed = f"the reward {reward.name}"
         try:
             values = await reward._call(trajectories, row, prompt)
@@ -126,10 +128,14 @@ class Rewards:
             trajectory.info[_TIMED_OUT] = True
         return [_parts(reward, reward._on_timeout)] * len(trajectories)
 
+    def _complete_info(self, info: dict[str, Any]) -> None:
+        if any(reward._on_timeout is not None for reward in self.all):
+            info.setdefault(_TIMED_OUT, False)
+        if found := [name for prefix in self._verl_prefixes.values() if (name := f"{prefix}acc") in info]:
+            info[ACCURACY_KEY] = found[0]
+
     def _other_numbers(self, reward: Reward, result: Mapping[Any, Any]) -> Parts:
-        several = sum(each.style == "verl" for each in self.all) > 1
-        prefix = f"{self._names[self.all.index(reward)]}/" if several else ""
-        numbers = {}
+        prefix, numbers = self._verl_prefixes[self.all.index(reward)], {}
         for name in result.keys() - {"score"}:
             with suppress(ValueError):
                 numbers[f"{prefix}{name}"] = as_reward(result[name])

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -27,14 +27,15 @@ class FileFunction:
         require(place and self._name, f"a reward is given as {forms}, not {source!r}")
         is_module = not place.endswith(".py") and all(map(str.isidentifier, place.split(".")))
         self._module_name = place if is_module else None
-        file = Path(place).expanduser().resolve()
-        module = _import_module(place, root or Path.cwd()) if is_module else _import_file(file)
+        if is_module:
+            module, self._root = _import_module(place, root or Path.cwd())
+        else:
+            module, self._root = _import_file(Path(place).expanduser().resolve())
         found: Any = getattr(module, self._name, None)
         require(callable(found), f"{getattr(module, '__file__', place)} has no function named {self._name}")
         self.function: Callable[..., Any] = found
-        self._file = Path(module.__file__ or place).resolve()
-        # The folder that holds its outermost package, or its own if it is in none.
-        self._root = _root_of(self._file, (module.__package__ or "").count(".") + bool(module.__package__))
+        self._file = Path(module.__file__ or place)
+        self._packages = {module.__name__.partition(".")[0], self._file.relative_to(self._root).parts[0]}
 
     def __str__(self) -> str:
         return f"{self._module_name or self._file}:{self._name}"
@@ -44,21 +45,21 @@ class FileFunction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers cannot import a file's function by name, so they load the file again."""
-        loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        paths = (Path(file) for file in loaded if isinstance(file, str) and file.endswith(".py"))
-        own = [*filter(self._is_own, paths)]
-        markers = (
-            folder / "__init__.py" for folder in self._file.parents if folder.is_relative_to(self._root)
+        own = {folder / "__init__.py" for folder in self._file.parents}
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            in_package = name.partition(".")[0] in self._packages
+            if isinstance(file, str) and (in_package or Path(file).parent == self._file.parent):
+                own.add(Path(file))
+        own = {path for path in own if path.is_relative_to(self._root) and path.is_file()}
+        files = {path.relative_to(self._root): path.read_bytes() for path in sorted(own)}
+        return _unpickle, (
+            self._root,
+            self._file.relative_to(self._root),
+            self._module_name,
+            self._name,
+            files,
         )
-        files = {
-            path.relative_to(self._root): path.read_bytes() for path in (*own, *markers) if path.is_file()
-        }
-        file = self._file.relative_to(self._root)
-        return _unpickle, (self._root, file, self._module_name, self._name, files)
-
-    def _is_own(self, path: Path) -> bool:
-        outermost = self._root / self._file.relative_to(self._root).parts[0]
-        return path.parent == self._file.parent or path.is_relative_to(outermost)
 
 
 def _unpickle(
@@ -80,53 +81,59 @@ def _copies(files: tuple[tuple[Path, bytes], ...]) -> Path:
     return root
 
 
-def _import_module(name: str, root: Path) -> ModuleType:
-    _search(root)
+def _import_module(name: str, folder: Path) -> tuple[ModuleType, Path]:
+    """Returns the module, and the folder that holds its outermost package."""
+    _search(folder)
     importlib.invalidate_caches()
     with _named_errors(f"the reward module {name}"):
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
+    file = getattr(module, "__file__", None)
+    return module, Path(file).parents[name.count(".") + hasattr(module, "__path__")] if file else folder
 
 
 @cache
-def _import_file(path: Path) -> ModuleType:
-    """Imports the file's package only for relative imports: it may need more than the file does."""
+def _import_file(path: Path) -> tuple[ModuleType, Path]:
+    """Returns the module, and the folder that holds all that it may import by a relative name."""
     require(path.is_file(), f"the reward file {path} does not exist")
     require(path.suffix == ".py", f"the reward file {path} is not a Python file")
-    with _named_errors(f"the reward file {path}"):
-        nodes = ast.walk(ast.parse(path.read_bytes(), path))
-    dots = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
-    root = _root_of(path, dots)
-    if not dots:
-        return _import_alone(path, root)
-    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
-    _search(root)
-    top = name.partition(".")[0]
-    spec = importlib.util.find_spec(top)
-    folders = [Path(each).resolve() for each in (spec and spec.submodule_search_locations) or ()]
-    require(root / top in folders, f"{root / top} has the name of another package or module; rename it")
-    return _import_module(name, root)
-
-
-def _import_alone(path: Path, root: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(
-        f"asyncrl_reward_{derive_seed(str(path)):x}", path, submodule_search_locations=None
-    )
-    assert spec and spec.loader
     for sibling in path.parent.glob("*.py"):
         taken = getattr(sys.modules.get(sibling.stem), "__file__", None)
         clashes = taken and Path(taken).parent in _FOLDERS - {path.parent}
         require(not clashes, f"{sibling} has the name of {taken}, which another reward imports; rename one")
     _FOLDERS.add(path.parent)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    _search(path.parent, root)  # for its sibling files, and for its package by name
     with _named_errors(f"the reward file {path}"):
-        spec.loader.exec_module(module)
-    return module
+        nodes = ast.walk(ast.parse(path.read_bytes(), path))
+        dots = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+        root = next(folder for folder in path.parents[max(0, dots - 1) :] if not _is_package(folder))
+        _search(path.parent, root)  # for its sibling files, and for its package by name
+        # Only relative imports need its package, which may import more than the file does.
+        name = _import_package(path, root) if dots else f"asyncrl_reward_{derive_seed(str(path)):x}"
+        if name not in sys.modules:
+            spec = importlib.util.spec_from_file_location(name, path)
+            assert spec and spec.loader
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+            try:
+                spec.loader.exec_module(sys.modules[name])
+            except BaseException:
+                del sys.modules[name]
+                raise
+    return sys.modules[name], root
 
 
-def _root_of(path: Path, packages: int) -> Path:
-    """Returns the folder above the file's packages, of which there are at least this many."""
-    return next(folder for folder in path.parents[packages:] if not (folder / "__init__.py").exists())
+def _is_package(folder: Path) -> bool:
+    return (folder / "__init__.py").exists() and "." not in folder.name
+
+
+def _import_package(path: Path, root: Path) -> str:
+    """Returns the file's module name. `root` gets a unique name, so that no installed package hides it."""
+    top = f"asyncrl_rewards_{derive_seed(str(root)):x}"
+    sys.modules.setdefault(top, ModuleType(top)).__path__ = [str(root)]
+    package = ".".join([top, *path.parent.relative_to(root).parts])
+    with suppress(ImportError):  # the file may be written to do without
+        importlib.import_module(package)
+    return (
+        package if path.stem == "__init__" and package != top else f"{package}.{path.stem.replace('.', '_')}"
+    )
 
 
 def _search(*folders: Path) -> None:

@@ -63,7 +63,23 @@ class Turn(Struct, frozen=True):
         )
 
 
-def join_prefills(messages: list[Message], turns: Sequence[Turn]) -> list[Message]:
+def ask(messages: list[Message], tools: Tools, turns: Sequence[Turn], chat: Chat) -> Asked:
+    """Renders the conversation. A prefill that extends an earlier reply keeps that reply's prompt."""
+    messages = _join_prefills(messages, turns)
+    finished, prefill = split_prefill(messages)
+    for turn in reversed(turns) if prefill else ():
+        extends = turn.reply.text and prefill.startswith(turn.reply.prefill + turn.reply.text)
+        if (
+            extends
+            and turn.asked
+            and turn.asked.tools == tools
+            and _same(finished, split_prefill(turn.asked.messages)[0])
+        ):
+            return Asked(messages, tools, turn.asked.rendered + prefill.removeprefix(turn.reply.prefill))
+    return Asked(messages, tools, chat.render(messages, tools))
+
+
+def _join_prefills(messages: list[Message], turns: Sequence[Turn]) -> list[Message]:
     """Makes one message of each prefill and the reply after it, and marks a turn that the model ended."""
     joined: list[Message] = []
     for message in messages:

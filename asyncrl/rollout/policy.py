@@ -19,8 +19,8 @@ from asyncrl.rollout.conversation import (
     Asked,
     Reply,
     Turn,
+    ask,
     extend_prefix,
-    join_prefills,
     sequences,
     text_versions,
 )
@@ -77,8 +77,7 @@ class Policy:
         plain = [*map(normalise, as_messages(messages))]
         if not plain:
             raise ValueError("the conversation has no messages")
-        plain = join_prefills(plain, self._turns)
-        asked = Asked(plain, list(tools), chat.render(plain, tools))
+        asked = ask(plain, list(tools), self._turns, chat)
         prompt = extend_prefix(self._turns, asked, chat) or chat.start(asked.rendered)
         return await self._take_turn(prompt, asked, max_new_tokens, stop)
 

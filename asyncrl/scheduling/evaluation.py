@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from asyncrl.config.evaluation import Evaluation, resolve_sampling
 from asyncrl.scheduling.metrics import Means
-from asyncrl.types import Lease, Sampling, is_valid
+from asyncrl.types import ACCURACY_KEY, Lease, Sampling, is_valid
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.wire import TrajectorySummary
 
@@ -88,8 +88,8 @@ class EvalRun:
         return line
 
     def _is_correct(self, trajectory: TrajectorySummary) -> bool:
-        """By `acc`, as in verl, if the reward gave one and the user has set no threshold of their own."""
-        acc, least = trajectory.info.get("acc"), self.evaluation.pass_reward
+        """By a verl-style reward's `acc`, if there is one and the user has set no threshold."""
+        acc, least = trajectory.info.get(trajectory.info.get(ACCURACY_KEY, "")), self.evaluation.pass_reward
         return acc >= 1 if isinstance(acc, int | float) and least == 1 else (trajectory.reward or 0) >= least
 
     def _pass_at(self, k: int) -> float:

@@ -40,7 +40,7 @@ class SourceFailures:
     def at_end(self) -> str | None:
         """Returns why a run that has taken its last step has not done what was asked, if so."""
         for source, (rows, last) in self._unproven.items():
-            if rows:
+            if rows > 1:  # one may be chance
                 return f"every row that was taken from the source {source} failed. {last}"
         return None
 

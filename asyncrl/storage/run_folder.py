@@ -104,9 +104,10 @@ class RunFolder:
     def end(self, finished: Mapping[str, Any]) -> None:
         self._write_record(json.loads((self.path / "run.json").read_bytes()) | {"finished": finished})
 
-    def begin_export(self) -> Path:
-        """Returns an empty draft. It is outside exports/, which users may watch."""
-        shutil.rmtree(draft := self.path / "export.draft", ignore_errors=True)
+    def begin_export(self, folder: Path) -> Path:
+        """Returns an empty draft outside exports/, which users may watch, unless that is on another disk."""
+        elsewhere = folder.parent.exists() and folder.parent.stat().st_dev != self.path.stat().st_dev
+        shutil.rmtree(draft := (folder.parent if elsewhere else self.path) / ".draft", ignore_errors=True)
         draft.mkdir()
         return draft
 

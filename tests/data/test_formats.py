@@ -97,7 +97,7 @@ async def test_empty_cells_and_lists_fill_a_template_alike(tmp_path):
 def test_messages_in_a_cell_are_known_whatever_key_comes_first():
     messages = [{"name": "Ann", "role": "user", "content": "hi"}]
     assert Prompt()({"prompt": f" {json.dumps(messages)}"}) == messages
-    for text in ('[{"name": "Ann"}]', '[{"name": "Ann"}] Who is this?'):
+    for text in ('[{"name": "Ann", "role": "admin"}]', '[{"name": "Ann"}] Who is this?'):
         assert Prompt()({"prompt": text}) == text
     with pytest.raises(ConfigError, match="must be text or a list of messages"):
         Prompt()({"prompt": '[{"from": "human", "value": "hi"}]'})
@@ -128,6 +128,21 @@ def test_spaces_that_are_data_stay(tmp_path, content):
     assert load_rows(tmp_path / "a.csv")[0] == {"id": "1", "prompt": "  x = 1", "answer": " a "}
 
 
+@pytest.mark.parametrize("separator", ",\t")
+def test_indented_code_and_leading_spaces_come_back_from_pandas(tmp_path, separator):
+    rows = [
+        {"id": str(n), "prompt": f"    x = {n}", "completion": " Paris", "solution": "    return 1"}
+        for n in range(3)
+    ]
+    pandas.DataFrame(rows).to_csv(tmp_path / "a.csv", sep=separator, index=False)
+    assert load_rows(tmp_path / "a.csv") == rows
+
+
+def test_verbatim_keeps_typed_spaces(tmp_path):
+    (tmp_path / "a.csv").write_text('prompt, answer\nQuote Bob, "Hi" said Bob\n')
+    assert load_rows(tmp_path / "a.csv", verbatim=True)[0]["answer"] == ' "Hi" said Bob'
+
+
 def test_a_folder_keeps_mixed_types_and_warns_of_dates(tmp_path):
     rows = [{"answer": 7, "day": "2024-01-01"}, {"answer": "seven", "day": "2024-01-02"}]
     (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -145,3 +160,10 @@ async def test_a_run_of_the_first_release_opens_though_its_file_is_read_differen
     as_read_then = pipeline([{"prompt": "Australia", "answer": " Canberra"}])
     await Run(as_read_then, tmp_path / "run", record=record_of(as_read_then))
     assert len(pipeline(load_rows(tmp_path / "a.csv")).run(out=tmp_path / "run", quiet=True).metrics) == 1
+
+
+async def test_a_run_of_the_first_release_keeps_the_rows_that_only_their_tools_make_too_long(tiny, tmp_path):
+    rows = [{"prompt": "hi"}, {"prompt": "hi", "tools": [{"name": "f", "description": "x" * 600}]}]
+    record = record_of(graph := pipeline(rows, model=tiny()))  # with no row left out
+    (tmp_path / "run.json").write_text(json.dumps({"format": 1, **record}))
+    assert graph.run(out=tmp_path, dry_run=True, quiet=True).out == tmp_path

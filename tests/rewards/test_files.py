@@ -24,7 +24,9 @@ PROJECT = {
     "heavy/__init__.py": "import not_installed",
     "heavy/light.py": "SEVEN = 7" + SCORE,
     "alone.py": "SEVEN = 7" + SCORE,
-    "json/__init__.py": "",
+    "v1.0/sibling.py": "SEVEN = 7",
+    "v1.0/either.py": "try: from .sibling import SEVEN\nexcept ImportError: pass\nimport sibling" + SCORE,
+    "json/__init__.py": "SEVEN = 7\nfrom .relative import score",
     "json/relative.py": "from . import SEVEN" + SCORE,
 }
 
@@ -37,7 +39,9 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
     yield tmp_path / "project"
-    for name in [name for name in sys.modules if name.partition(".")[0] in ("grading", "no_init", "alone")]:
+    for name in [
+        name for name in sys.modules if name.partition(".")[0] in ("grading", "no_init", "alone", "sibling")
+    ]:
         del sys.modules[name]
 
 
@@ -46,7 +50,7 @@ def project(tmp_path, monkeypatch):
     [
         *("grading.tasks.relative", "grading.tasks", "no_init.relative", "alone"),
         *(f"grading/tasks/{name}.py" for name in ("relative", "absolute", "late", "__init__")),
-        *("no_init/relative.py", "heavy/light.py"),
+        *("no_init/relative.py", "heavy/light.py", "v1.0/either.py", "json/relative.py"),
     ],
 )
 def test_a_reward_in_a_package_scores_here_and_on_a_node_that_lacks_it(project, tmp_path, place):
@@ -72,7 +76,6 @@ def test_an_installed_module_may_be_named():
         ("grading.nothing:score", "No module named 'grading.nothing'"),
         ("grading.values:score", "values.py has no function named score"),
         ("heavy.light:score", "No module named 'not_installed'"),
-        ("json/relative.py:score", "json has the name of another package"),
         ("sys:score", "sys has no function named score"),
     ],
 )

@@ -92,6 +92,20 @@ async def test_a_verl_rewards_acc_is_the_accuracy_and_its_other_numbers_are_logg
         }
 
 
+async def own_acc(completion, row, trajectory):
+    trajectory.info["acc"] = 30
+    return 0
+
+
+@pytest.mark.parametrize(
+    ("rewards", "accuracy"), [([own_acc], 0), ([Reward(compute_score, weight=0.1)] * 2, 0.75)]
+)
+async def test_only_a_verl_rewards_acc_is_the_accuracy(tmp_path, rewards, accuracy):
+    data = [row | {"answer": row["n"]} for row in rows(4)]
+    run = await Run(pipeline(data, env=SingleTurn(rewards), evaluations=[Evaluation(data)]), tmp_path)
+    assert run.folder.read("evals")[0]["accuracy"] == accuracy
+
+
 async def test_an_evaluation_says_how_many_samples_it_could_not_score(tmp_path):
     scores = iter([1, None, 1, 1])
 

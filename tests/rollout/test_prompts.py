@@ -58,7 +58,13 @@ async def test_a_call_is_read_among_special_tokens(form):
         (TEMPLATE.replace("m.content", "m.content | trim"), "It is ", "[assistant]It is "),
         (OPENS_REASONING, PREFILL, f"[assistant]{PREFILL}"),
         (OPENS_REASONING.replace("<think>", "<think>\n</think>"), PREFILL, f"[assistant]{PREFILL}"),
-        (OPENS_REASONING, "Well,", "[assistant]<think>\nWell,"),
+        (OPENS_REASONING, "<answer>", "[assistant]<answer>"),
+        (OPENS_REASONING, "Well.</think>", "[assistant]<think>\nWell.</think>"),
+        (
+            TEMPLATE.replace("{{ m.content }}", "{{ '(final)' * (m.role == 'assistant') }}{{ m.content }}"),
+            "It is ",
+            "[assistant](final)It is ",
+        ),
         (None, PREFILL, f"hi{PREFILL}"),
     ],
 )
@@ -81,11 +87,12 @@ async def test_a_conversation_goes_on_after_a_prefill_in_one_sequence(history):
     assert engine.chat.decode(sequence.tokens[sequence.mask], special=True) == "7</s>8</s>"
 
 
-async def test_an_environment_may_write_into_the_models_turn():
-    engine = engine_saying("<q>a</q>", "7</s>")
+@pytest.mark.parametrize(("template", "start"), [(TEMPLATE, ""), (OPENS_REASONING, "<think>\n")])
+async def test_an_environment_may_write_into_the_models_turn(template, start):
+    engine = engine_saying("<q>a</q>", "7</s>", template=template)
     reply = await engine.policy.chat("hi", stop=["</q>"])
     await engine.policy.chat(conversation("hi", f"{reply.text} found "))
-    assert prompt_of(engine) == "<s>[user]hi</s>[assistant]<q>a</q> found "
+    assert prompt_of(engine) == f"<s>[user]hi</s>[assistant]{start}<q>a</q> found "
     [sequence] = engine.policy.trajectory().sequences
     assert engine.chat.decode(sequence.tokens[sequence.mask]) == "<q>a</q>7"
 
@@ -118,7 +125,7 @@ def test_a_row_may_end_with_a_prefill_but_not_with_an_answer(monkeypatch):
     monkeypatch.setattr("sys.excepthook", None)
     for unfinished in (PREFILL, "<think>Well,", "<think>a</think><answer>"):
         assert Prompt()({"prompt": conversation("hi", unfinished)}) == conversation("hi", unfinished)
-    for unclear in ("It is", "<think>a</think>7", "<answer>7</answer>"):
+    for unclear in ("It is", "<think>a</think>7", "<answer>7</answer>", "7<eos>", "A <think> tag. So 7"):
         row = {"prompt": conversation("hi", unclear)}
         with pytest.raises(ConfigError, match=r"assistant's own turn.*--continue-final-message"):
             Prompt()(row)
@@ -210,7 +217,12 @@ async def test_a_tools_column_of_other_data_is_left_alone_and_a_broken_one_is_re
         engine = engine_saying("</s>")
         await SingleTurn().rollout({"prompt": "hi", "tools": other}, engine.policy)
         assert prompt_of(engine) == "<s>[user]hi</s>[assistant]"
-    for broken, cause in (([{"title": "f"}], "a JSON schema with a name"), ('[{"name": ', "cannot be read")):
+    with pytest.warns(UserWarning, match="'tools' holds no JSON schemas"):
+        run_scripted(pipeline([{"prompt": "hi", "tools": [{"kind": "hammer"}]}]))
+    for broken, cause in (
+        ([WEATHER, {"title": "f"}], "a JSON schema with a name"),
+        ('[{"name": ', "cannot be read"),
+    ):
         with pytest.raises(ConfigError, match=f"row 0: .*'tools'.*{cause}"):
             run_scripted(pipeline([{"prompt": "hi", "tools": broken}]))
     with pytest.raises(ValueError, match="a JSON schema with a name"):

@@ -67,7 +67,11 @@ async def test_a_finished_run_with_other_settings_is_refused(tmp_path, settings,
 
 async def test_a_finished_run_may_be_asked_for_on_other_hardware(tmp_path):
     await start(tmp_path)
-    graph = pipeline(24, generator={"replicas": 3}, learner={"ranks": 2, "checkpoint_every": 7})
+    graph = pipeline(
+        24,
+        generator={"replicas": 3, "options": {"gpu_memory_utilization": 0.5}},
+        learner={"ranks": 2, "checkpoint_every": 7},
+    )
     assert len(graph.run(out=tmp_path, stall_timeout=9, quiet=True).metrics) == 12
 
 
