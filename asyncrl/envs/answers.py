@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncrl.models.reasoning import REASONING_ENDED, after_reasoning
 from asyncrl.types import Trajectory
@@ -35,12 +35,13 @@ _SYMBOLS = str.maketrans({
     "⅔": r"\frac{2}{3}", "\N{FULLWIDTH COMMA}": ",", "\N{FULLWIDTH COLON}": ":", "。": ".",
 })  # fmt: skip
 _ARGUMENT = r"(\{[^{}]*\}|\\[a-z]+|\w)"
-_REWRITES = [
+_REWRITES: list[tuple[re.Pattern[str], Any]] = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
         r"(?<=\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))": "",  # 1{,}000
         r"(?<=\d)\{,\}(?=\d)": ".",
         r"(?<=[\d)xyz])\*\*(?=[\d(])": "^",
+        r"(?s)\A(?!.*\\begin).*\\\\[a-z{].*": lambda found: found[0].replace("\\\\", "\\"),  # escaped twice
         r"\\\\": r"\\\\ ",  # so that the end of a matrix row cannot start a command
         r"\\(?:left|right|[bB]igg?[lr]?|displaystyle|boxed|rm|bf)(?![a-zA-Z])|\\?[$€£¥]|\*\*|`": "",
         r"(?<!\\)\\(?:[ ,;:!()\[\]]|q?quad)": " ",

@@ -22,7 +22,9 @@ _UNORDERED = ("list", "set", "union")
 _DECIMAL = re.compile(
     r"([+-]? ?(?:\d+\.?\d*|\.\d+))(?:\.\.\.)?(?:(?:[eE]| ?(?:\\times|\\cdot|\*) ?10\^\{?)([+-]?\d{1,4})\}?)?"
 )
-_NAME = re.compile(r"(?:[^\W\d]|[\\ |]|(?<=_)(?:\d|\{[^{}]*\}))+(?:\^\{-1\})?(?:\([^()]*\))?")
+_NAME = re.compile(
+    r"(?:[^\W\d]|[\\ |]|(?<=_)(?:\d|\{[^{}]*\}))+(?:\^\{-1\})?(?:\([^()]*\))?|\\frac(?:\{[A-Z]+\}){2}"
+)
 
 
 def same(gold: Answer, given: Answer) -> bool:
@@ -90,10 +92,10 @@ def _same_collection(gold: Answer, given: Answer) -> bool:
 
 
 def _name(answer: Answer) -> Answer | None:
-    """The `x` of `x = 5`, the `f(x)` of `f(x) = 2x`, or the `(x, y)` of `(x, y) = (1, 2)`."""
+    """The `x` of `x = 5`, the `f(x)` of `f(x) = 2x`, the `(x, y)` of `(x, y) = (1, 2)`, or `AB : BC`."""
     if not isinstance(answer, Relation) or not set(answer.signs) <= {"=", "~"}:
         return None
-    names = _items(answer.sides[0], "()")
+    names = _items(answer.sides[0], "()", "ratio")
     return answer.sides[0] if all(isinstance(n, Term) and _NAME.fullmatch(n.text) for n in names) else None
 
 

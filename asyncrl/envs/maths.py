@@ -18,7 +18,7 @@ _LONGEST = 2000  # characters of an answer; the parser takes seconds over a long
 _STATEMENT = re.compile(r"(?i)\banswers?\b(?: is| are|[ *]{0,3}:)[\s:*]*")
 _SENTENCE_END = re.compile(r"(?<![ap]\.m)\.(?: |$)")
 _MATHS = r"\$\$.+?\$\$|(?<!\\)\$(?! )[^$\n]+\$(?!\d)|\\\[.{1,999}?\\\]|\\\(.{1,999}?\\\)"
-_KEPT = rf"{_MATHS}|\\(?:text|begin|end)\w*\{{[^{{}}]*\}}|\\[a-zA-Z]+"
+_KEPT = rf"{_MATHS}|\\(?:text|begin|end)\w*\{{[^{{}}]*\}}(?:\{{[lcr]+\}})?|\\[a-zA-Z]+"
 _NOT_PROSE = "|".join([notation.FUNCTIONS, *answers.SCALES, "and|or|not|percent|degrees|[ap]m"])
 _PROSE = re.compile(
     rf"(?s)({_KEPT})|\n|[.:!?](?: |$)|(?<![\w^])(?!(?:{_NOT_PROSE})\b)[^\W\d_]{{2,}}(?:'\w+)?"
@@ -80,6 +80,9 @@ def _stated(text: str, in_words: bool) -> str:
     sentence = _SENTENCE_END.split(text.partition("\n")[0])[0]
     if in_words or re.match(r"\(?[A-H](?:\)|[.:]? ?$)", sentence):
         return sentence
+    subject, verb, rest = sentence.rpartition(" is ")
+    if verb and not re.search(r"\d", subject) and _formulas(rest):  # "The largest $n$ is 34"
+        text = sentence = rest
     formulas = _formulas(text if text.startswith(("$$", "\\[")) else sentence)
     return sentence if re.search(r"\d.*\bor\b.*\d", sentence) and len(formulas) > 1 else [*formulas, ""][0]
 

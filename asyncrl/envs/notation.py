@@ -47,7 +47,7 @@ _UNITS = {
 _SYNONYMS = {
     r"(?i)\\(?:emptyset|varnothing)|^(?:none|no (?:real )?solutions?|(?:the )?empty set)$": r"\\{\\}",
     r"^\\mathbb ?\{?R\}? ?(?:\\setminus|\\backslash|-) ?\\\{([^,]+)\\\}$": r"(-\\infty,\1)\\cup(\1,\\infty)",
-    r"^([a-z]) ?\\neq? ?(-?[\d.]+)$": r"\1=(-\\infty,\2)\\cup(\2,\\infty)",
+    r"^([a-z]) ?(?:\\neq?| !=) ?(-?[\d.]+)$": r"\1=(-\\infty,\2)\\cup(\2,\\infty)",
     r"\\mathbb ?\{?R\}?|^[Aa]ll real(?:s| numbers)$": r"(-\\infty,\\infty)",
     r"(?i)\+?(?<![a-z\\])inf(?:inity)?\b|(?<![\w)}])\+ ?\\infty": r"\\infty",
     r"(?i)^true$": "yes",
@@ -92,7 +92,7 @@ _QUALIFIER = re.compile(
     r"\d|\b(?:or|and|not?|more|less|least|most|half|halves|thirds?|(?!month)[a-z]+ths|squared|cubed|[eixyz]|pi)\b"
 )
 _LETTER = re.compile(r"(?<![a-zA-Z\\])[a-df-zA-Z]")  # outside a command, and not Euler's number
-_VARIABLE = re.compile(r"(?:[a-df-zA-Z]|\\(?!pi|infty)[a-z]+)(?:_\{?\w+\}?)?")
+_VARIABLE = re.compile(r"(?:[a-df-zA-Z]|\\(?!pi|infty)[a-z]+)(?:_\{?\w+\}?)?(?:\([a-z]\))?")
 
 
 def read(text: str) -> Answer:

@@ -11,6 +11,10 @@ from asyncrl.envs import maths
 # A line holds a gold answer, then after == answers that pay, then after != answers that do not.
 # An indented line continues the one above.
 KINDS = r"""
+V_1:V_2=11:21 == 11:21 != 21:11
+\frac{AB}{BC}=\frac12 == 0.5 != 2
+0<f(x)<1 == (0,1) != [0,1]
+\\left(\\frac{1}{5},3\\right) == (0.2,3) != (3,0.2)
 \frac{1}{2^{61}} == 2^{-61} != \frac{1}{2^{60}} ;; 0
 0.0000001 == 10^{-7} ;; 1e-7 ;; 1 \times 10^{-7} != 0.0000002 ;; 0
 2^{2009} == 2 \cdot 2^{2008} != 2^{2009} + 1 ;; 2^{2009} + \sqrt{2}
@@ -117,6 +121,7 @@ def test_each_kind_of_answer(line):
         (r"$x=\boxed{1}$ and $y=\boxed{2}$", "(1, 2)", "2"),
         (r"\boxed{\frac12}, that is \boxed{0.5}", "0.5", "2"),
         (r"The final answer is 12. I hope so. No: \boxed{15}", "15", "12"),
+        ("Final Answer: The largest $n$ is 34.", "34", "n"),
         (r"It is 12, so \boxed{\frac{1}{}}", None, "12"),
         (r"It is 12, so \boxed{12", None, "12"),
         (r"$\boxed 7$ after 2 steps", "7", "2"),
