@@ -53,7 +53,9 @@ async def test_rows_that_raise_or_hang_cost_only_themselves(tmp_path):
     assert "timed out after 0.5 s" in lines[5]["reason"]
     assert "1 of 4 episodes have a valid reward" in lines[8]["reason"]
     assert len(lines[7]["trajectories"]) == 3
-    assert len(run.warnings) == 1
+    first_error, dropped = run.warnings
+    assert "later ones are only counted" in first_error
+    assert dropped.startswith("16 of the last")
 
 
 @pytest.mark.parametrize(("steps", "said"), [(5, "100 groups in a row"), (None, "data ran out")])
