@@ -16,9 +16,10 @@ class Actor:
     def __init__(self) -> None:
         self._changed = Signal()
 
-    async def start(self, peers: Peers) -> None:
-        """Loads whatever is slow to load."""
+    async def start(self, peers: Peers) -> str | None:
+        """Loads whatever is slow to load. May return a line for the user."""
         self._peers = peers
+        return None
 
     async def run(self) -> None:
         """Runs all of the actor's loops. The driver waits on this call, so no failure goes unseen."""
@@ -45,6 +46,10 @@ class Actor:
 
     def describe(self) -> str:
         raise NotImplementedError
+
+
+def describe_path(who: str, why_plain: str | None) -> str:
+    return f"the {who} takes the " + (f"plain path ({why_plain})" if why_plain else "fast path")
 
 
 def freeze_gc() -> None:

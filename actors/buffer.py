@@ -116,11 +116,11 @@ class BufferActor(Actor):
         self._changed.fire()
         return found
 
-    async def end_step(self, metrics: dict[str, Any]) -> EvalPins:
+    async def end_step(self, metrics: dict[str, Any], is_fp32: bool = False) -> EvalPins:
         if not self._open:
             raise PeerLost("the buffer has closed")
         self._moves += 1
-        self._scheduler.end_step(metrics, self._now)
+        self._scheduler.end_step(metrics, self._now, is_fp32)
         self._changed.fire()
         return self._scheduler.evaluator.pins
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from typing import Any
 
+from asyncrl.actors.base import describe_path
 from asyncrl.actors.engine_base import EngineActor
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.router import Router
@@ -28,7 +29,7 @@ class GeneratorActor(EngineActor):
         self._rollouts: dict[int, GroupRollout] = {}
         self._failures = Queue[Exception](1)
 
-    async def start(self, peers: Peers) -> None:
+    async def start(self, peers: Peers) -> str | None:
         await super().start(peers)
         self._router = Router(peers)
         self._endpoints = Endpoints()
@@ -36,6 +37,8 @@ class GeneratorActor(EngineActor):
         if self._settings.sleeps:
             await peers.learners[0].wait_until_offloaded()
         await self._build()
+        why_plain = getattr(self._engine, "why_plain", None)
+        return describe_path("engine", why_plain) if why_plain and not self._index else None
 
     async def run(self) -> None:
         loops = self._engine.run(), self._router.run(), self._endpoints.run()

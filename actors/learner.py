@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from asyncrl.actors.base import describe_path
 from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.trainer_base import TrainerActor
 from asyncrl.scheduling.evaluation import EvalPins
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import RunFolder
-from asyncrl.training import Trainer, TrainerSettings, build_trainer
+from asyncrl.training import Trainer, TrainerSettings, build_trainer, path_of
 from asyncrl.training.metrics import Totals, summarise
 from asyncrl.training.state import LearnerState
 from asyncrl.training.step import Share, split_batch, train_share
@@ -39,16 +40,19 @@ class LearnerActor(TrainerActor[Trainer]):
         self._stepping = asyncio.Lock()  # one step at a time, so every rank gets its calls in the same order
         self._snapshots: dict[int, Snapshot] = {}
 
-    async def start(self, peers: Peers) -> None:
+    async def start(self, peers: Peers) -> str | None:
         await super().start(peers)
         self._folder.check_shared()
         await self._build(build_trainer, peers.learners[0])
+        self._path = path_of(self._trainer, self._settings)
         if self._checkpoint:
             await self._compute(self._trainer.load, str(self._checkpoint.trainer))
             await self._take_snapshot()
         await self._gpu.hand_to("sampling")
         self._senders = ThreadPoolExecutor(MAX_SENDERS)
         self._ranks = [self, *peers.learners[1:]]
+        is_silent = self._settings.rank or self._spec.trainer
+        return None if is_silent else describe_path("learner", self._path.why_plain)
 
     async def run(self) -> None:
         """Rank 0 waits for batches. The other ranks only answer its calls."""
@@ -59,7 +63,7 @@ class LearnerActor(TrainerActor[Trainer]):
             await self._publish(EvalPins())
         while isinstance(batch := await buffer.next_batch(), Batch):
             # The ledger is told first, so that no generator names a version that it does not know.
-            pins = await buffer.end_step(await self.step(batch))
+            pins = await buffer.end_step(await self.step(batch), self._path.is_fp32)
             # It is saved before the new weights go out, which makes a synchronous run resume exactly.
             saved = await buffer.save() if state.checkpoint_due() else None
             if state.export_due():  # first, so that the export exists when its evaluation is logged
@@ -87,7 +91,7 @@ class LearnerActor(TrainerActor[Trainer]):
     async def step(self, batch: Batch) -> dict[str, Any]:
         async with self._stepping:
             lr = self._state.lr_for(batch.step, batch.length_by_data)
-            shares, entropy = await self._compute(split_batch, self._spec, batch, self._settings.token_budget)
+            shares, entropy = await self._compute(split_batch, self._spec, batch, self._path)
             async with self._gpu.of("training"):
                 pairs = zip(self._ranks, shares, strict=True)
                 results = await gather_or_cancel(*(rank.train(share, lr) for rank, share in pairs))

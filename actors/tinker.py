@@ -17,7 +17,7 @@ from asyncrl.tinker_api import forward_backward
 from asyncrl.tinker_api.forward_backward import RankResult
 from asyncrl.tinker_api.schemas import AdamParams
 from asyncrl.tinker_api.slots import Adapter, Slots
-from asyncrl.training import TrainerSettings
+from asyncrl.training import TrainerPath, TrainerSettings
 from asyncrl.training.packing import Pack
 from asyncrl.types import Array
 from asyncrl.utils.tasks import gather_or_cancel
@@ -72,6 +72,9 @@ class TinkerTrainerActor(TrainerActor["MultiLoraTrainer"]):
 
     async def run(self) -> None:
         await self.wait_forever()
+
+    async def path(self) -> TrainerPath:
+        return self._trainer.path
 
     async def add(self, model: str, lora: Lora, seed: int, state: Path | None, moments: bool) -> None:
         await self._compute(self._trainer.add, model, lora, seed)

@@ -1,7 +1,7 @@
 """What asyncrl raises, and the checks that settings share."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 
 class ConfigError(ValueError):
@@ -14,6 +14,10 @@ class RunError(RuntimeError):
 
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def require(condition: object, message: str) -> None:

@@ -53,6 +53,7 @@ class TokenSequence(Struct, frozen=True, eq=False):
     versions: Spans  # (version, count) runs over the sampled tokens, in order
     finish: Finish
     extras: dict[str, Array] = {}
+    experts: bytes = b""  # for router replay: the engine's `Sample.experts`, in NumPy's .npy format
 
     def __post_init__(self) -> None:
         for name, values in (("mask", self.mask), ("logprobs", self.logprobs), *self.extras.items()):

@@ -73,7 +73,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         Setting("data", "the model goes on from an assistant's message that ends a prompt")] = False
 
     lora_rank: Annotated[int, Setting("LoRA", "train an adapter of this rank; 0 trains the whole model")] = 0
-    lora_targets: Annotated[str | None, Setting("LoRA", "as q_proj,v_proj (default: all linear)")] = None
+    lora_targets: Annotated[str | None, Setting("LoRA", "as q_proj,v_proj (default: all but experts)")] = None
 
     loss: Annotated[LossName, Setting("algorithm", "the objective; see docs/algorithms.md")] = "ppo"
     advantage: Annotated[AdvantageName, Setting("algorithm", "how a group's rewards are compared")] = "grpo"

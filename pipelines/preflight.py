@@ -54,7 +54,7 @@ def check_model(graph: Graph) -> ModelShape | None:
         require_vllm()
     if callable(generator.engine) and learner.trainer:
         return None
-    return read_shape(learner.model, learner.options)
+    return read_shape(learner.model, learner.options, learner.lora)
 
 
 def check_rows(graph: Graph, shape: ModelShape | None, progress: Progress) -> LeftOut:

@@ -46,7 +46,7 @@ class Learner(Node, frozen=True, eq=False):
         int | None, Setting("running", "tokens in a micro-batch (default: what fits the GPU)", COUNT)
     ] = None
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], Setting("running", "to compute in")] = "auto"
-    compile: Annotated[bool | None, Setting("running", "torch.compile (default: on a GPU in bf16)")] = None
+    compile: Annotated[bool | None, Setting("running", "torch.compile (default: where it helps)")] = None
     activation_checkpointing: bool | None = None  # None: only if the activations do not fit
     offload_optimizer: Annotated[bool, Setting("running", "keep Adam's moments in CPU memory")] = False
     take_turns: bool | None = None  # None: only if the engine and the learner do not fit one GPU together
@@ -57,6 +57,8 @@ class Learner(Node, frozen=True, eq=False):
     keep_checkpoints: Annotated[int, Setting("output", "how many of the newest are kept", COUNT)] = 2
     options: Annotated[dict[str, Any], Setting("running", "for from_pretrained", flag="model_options")] = {}
     trainer: Callable[..., Any] | None = None
+    router_replay: Annotated[bool, Setting("algorithm", "use the experts that the engine chose")] = True
+    fast_path: Annotated[bool, Setting("running", "pack sequences, if the model passes the check")] = True
 
     def __post_init__(self) -> None:
         require(self.lora is None or isinstance(self.lora, Lora), f"lora must be a Lora, not {self.lora!r}")

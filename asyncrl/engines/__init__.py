@@ -28,6 +28,8 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     slots: int = 0  # for the server's adapters, in place of `lora`
     slot_rank: int = 0  # the highest rank that those may have
     sleeps: bool = False
+    reports_experts: bool = False  # if it can
+    fast_path: bool = True
 
 
 class Request(Struct, eq=False):
@@ -44,6 +46,7 @@ class Sample(Struct, frozen=True):
     logprobs: list[float]  # under the distribution that was really drawn from
     versions: Spans  # may name an older version than the true one, never a newer one
     finish: Finish
+    experts: Array | None = None  # a mixture's choices: (all tokens but the last, layers, experts per token)
 
 
 class Engine(Protocol):

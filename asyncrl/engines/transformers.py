@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from asyncrl.engines import EngineSettings, Request, Sample
-from asyncrl.engines.decoder import Decoder, DecodeState
+from asyncrl.engines.decoder import DecodeState
+from asyncrl.engines.decoder_check import choose_decoder
 from asyncrl.engines.drain import Drain
 from asyncrl.models import loading
 from asyncrl.models.chat import Chat, load_tokenizer
@@ -21,6 +22,7 @@ from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
 
 T = TypeVar("T")
+UNLIMITED_CONTEXT = 1 << 20
 
 
 class _Job(DecodeState):
@@ -47,10 +49,10 @@ class TransformersEngine:
 
         self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens)
         self.device = loading.locate(device)
-        self.context_length: int = self._model.config.max_position_embeddings
-        self.vocab_size: int = self._model.config.vocab_size
+        self.context_length = loading.context_length(self._model.config) or UNLIMITED_CONTEXT
+        self.vocab_size = len(self._model.get_output_embeddings().weight)
         self.version = 0
-        self._decoder = Decoder(self._model)
+        self._decoder, self.why_plain = choose_decoder(self._model, may_be_fast=settings.fast_path)
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         self._changed = Signal()
@@ -155,6 +157,6 @@ def _changing_weights(model: Any, settings: EngineSettings) -> dict[str, Any]:
     if settings.adapter:
         model.load_adapter(settings.adapter)
     if not settings.lora:
-        return dict(model.named_parameters())
+        return loading.text_parameters(model)
     attach_lora(model, settings.lora, model.dtype)
     return lora_tensors(model.requires_grad_(False))

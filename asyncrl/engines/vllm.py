@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import os
+import pickle
 import tempfile
 import time
 from collections import Counter
@@ -27,8 +28,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.engines.drain import Drain
-from asyncrl.engines.vllm_worker import EXPERTS_BY_NAME, WorkerExtension
-from asyncrl.errors import ConfigError, require
+from asyncrl.engines.vllm_options import engine_options
+from asyncrl.errors import ConfigError, first_few, one_line, require
 from asyncrl.models import loading, lora
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.types import Array, Sampling, merge_spans
@@ -36,7 +37,6 @@ from asyncrl.utils.queues import Signal
 from asyncrl.weights import Device, Weights
 from asyncrl.weights.receive import receive
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 # Requests name no folder that exists, so vLLM could never quietly read an old adapter again.
 _LOADED = "/asyncrl/has/loaded/this/adapter"
 
@@ -47,25 +47,20 @@ class VllmEngine:
     supports_lora = True
 
     def __init__(self, settings: EngineSettings) -> None:
-        spec, arguments = settings.spec, _arguments(settings)
+        spec = settings.spec
+        model = loading.skeleton(spec.model, torch.float32, spec.options)
+        arguments = _arguments(settings, model)
         # A pipeline's adapter is slot 0. Each version replaces it there, so requests in flight move on to it.
         self._live_slot = 0 if settings.lora or settings.adapter else None
         self._fixed_adapter = settings.adapter
-        self._shapes: dict[str, tuple[int, ...]] = {}  # of the tensors that a version replaces
-        if settings.adapter:
-            _enable_lora(arguments, lora.read_adapter_config(settings.adapter)["r"], slots=1)
-        else:
-            model = loading.skeleton(spec.model, torch.float32, spec.options)
-            if settings.lora:
-                self._lora_config = lora.attach_lora(model, settings.lora, torch.float32)
-                self._shapes = loading.shapes(lora.lora_tensors(model))
-                _enable_lora(arguments, settings.lora.rank, slots=1)
-            elif settings.slots:
-                _enable_lora(arguments, settings.slot_rank, settings.slots)
-                # Not the head: there, vLLM's CPU kernels cannot score a prompt beside another request.
-                arguments.lora_target_modules = lora.adaptable_layers(model)
-            else:
-                self._shapes = _full_shapes(model)
+        self._adapts_experts = arguments.enable_mixed_moe_lora_format
+        self._source: bytes | None = pickle.dumps(
+            (model.config, spec.model, spec.options)
+        )  # until it is sent
+        if settings.lora:
+            self._lora_config = lora.attach_lora(model, settings.lora, torch.float32)
+        replaced = lora.lora_tensors(model) if arguments.enable_lora else loading.text_parameters(model)
+        self._shapes = loading.shapes(replaced)
         tokenizer = load_tokenizer(spec.model, spec.options)
         self._llm = AsyncLLM.from_engine_args(arguments)
         listed = self._llm.model_config.try_get_generation_config().get("eos_token_id")
@@ -115,16 +110,15 @@ class VllmEngine:
             try:
                 # vLLM runs one call between two decode steps, so there is nothing to pause and resume.
                 if self._live_slot is not None:
-                    seconds = [await self._load_live_adapter(receive(weights, torch.device("cpu")))]
+                    seconds = await self._load_live_adapter(receive(weights, torch.device("cpu")))
                 else:
-                    encoded = msgspec.json.encode(weights).decode()
-                    seconds = await self._llm.collective_rpc("asyncrl_load", args=(encoded,))
+                    seconds = await self._load_whole(weights)
             except BaseException as error:
                 self._break(error)
                 raise
             self.version, self._adapting = weights.version, False
         self._changed.fire()
-        return max(seconds)
+        return seconds
 
     async def load_adapter(self, slot: int, folder: str) -> None:
         async with self._drain.passing():
@@ -143,12 +137,29 @@ class VllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
 
+    async def _load_whole(self, weights: Weights) -> float:
+        if source := self._source:
+            await self._llm.collective_rpc("asyncrl_prepare", args=(source,))
+            self._source = None
+        encoded = msgspec.json.encode(weights).decode()
+        seconds, unread = zip(*await self._llm.collective_rpc("asyncrl_load", args=(encoded,)), strict=True)
+        _require_all_taken(unread, "pass --engine transformers, or train with LoRA")
+        return float(max(seconds))
+
     async def _fill_slot(self, slot: int, folder: str) -> float:
         """Always in place: after a removal, vLLM could move an adapter into the gap under a running batch."""
         began = time.monotonic()
-        await self._llm.add_lora(LoRARequest(f"slot-{slot}", slot + 1, folder, load_inplace=True))
+        await self._llm.add_lora(self._lora_request(slot, folder, load_inplace=True))
         self._loads[slot] += 1
-        return time.monotonic() - began
+        seconds = time.monotonic() - began
+        unused = await self._llm.collective_rpc("asyncrl_unused_lora", args=(slot + 1,))
+        _require_all_taken(unused, "leave those layers out with --lora-targets")
+        return seconds
+
+    def _lora_request(self, slot: int, folder: str, **options: bool) -> LoRARequest:
+        return LoRARequest(
+            f"slot-{slot}", slot + 1, folder, is_3d_lora_weight=self._adapts_experts, **options
+        )
 
     async def _load_live_adapter(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> float:
         """vLLM reads adapters only from a folder."""
@@ -179,7 +190,10 @@ class VllmEngine:
         flat = completion.logprobs  # the sampled token comes first at each position
         logprobs = [flat.logprobs[start] for start in flat.start_indices]
         logprobs = [math.nan if logprob is None else logprob for logprob in logprobs]
-        return Sample(list(completion.token_ids), logprobs, merge_spans(spans), completion.finish_reason)
+        tokens, experts = list(completion.token_ids), completion.routed_experts
+        if experts is not None:  # vLLM may have sampled past a stop string
+            experts = experts[: len(request.prompt) + len(tokens) - 1]
+        return Sample(tokens, logprobs, merge_spans(spans), completion.finish_reason, experts)
 
     async def _mark_updates(self) -> None:
         """Waits for an update, and then finds the place in vLLM's output where it took effect.
@@ -203,7 +217,7 @@ class VllmEngine:
         # The salt keeps a request away from prefixes that older weights computed.
         salt = f"v{self.version}.{self._loads[slot]}"
         prompt = {"type": "token", "prompt_token_ids": list(tokens), "cache_salt": salt}
-        adapter = None if slot is None else LoRARequest(f"slot-{slot}", slot + 1, _LOADED)
+        adapter = None if slot is None else self._lora_request(slot, _LOADED)
         return self._llm.generate(prompt, parameters, next(self._ids), lora_request=adapter)
 
     async def _admit(self) -> None:
@@ -216,45 +230,31 @@ class VllmEngine:
         self._changed.fire()
 
 
-def _enable_lora(arguments: AsyncEngineArgs, rank: int, slots: int) -> None:
+def check_supported(settings: EngineSettings) -> None:
+    """Raises ConfigError if vLLM cannot serve the model like this. It loads no weights."""
+    _arguments(settings, loading.skeleton(settings.spec.model, torch.float32, settings.spec.options))
+
+
+def _require_all_taken(left_by_worker: Sequence[Sequence[str]], advice: str) -> None:
+    """A worker of several may have no use for a tensor."""
+    if left := sorted(set.intersection(*map(set, left_by_worker))):
+        raise RuntimeError(f"vLLM did not take {first_few(left)}; {advice}")
+
+
+def _arguments(settings: EngineSettings, model: Any) -> AsyncEngineArgs:
     from vllm.model_executor.models import supports_lora
 
-    arguments.enable_lora, arguments.max_loras = True, slots
-    arguments.max_lora_rank = next(allowed for allowed in _LORA_RANKS if allowed >= rank)
-    config = arguments.create_model_config()
-    kind, name = config.registry.resolve_model_cls(config.architectures, config)
-    if not supports_lora(kind):
-        advice = "train without it, or pass --engine transformers"
-        raise ConfigError(f"vLLM does not support LoRA for {name}; {advice}")
-
-
-def _full_shapes(model: Any) -> dict[str, tuple[int, ...]]:
-    shapes = loading.parameter_shapes(model)
-    known = model.config.model_type in EXPERTS_BY_NAME or not any(".experts." in name for name in shapes)
-    require(known, f"asyncrl cannot send the experts of {type(model).__name__} to vLLM; train it with LoRA")
-    return shapes
-
-
-def _arguments(settings: EngineSettings) -> AsyncEngineArgs:
-    device = torch.device("cuda" if settings.gpu else "cpu")
-    chosen: dict[str, Any] = {"disable_log_stats": True, "stream_interval": 16, "use_tqdm_on_load": False}
-    if settings.gpu:
-        # CUDA graphs give a decode step most of what compiling would, and start minutes sooner.
-        chosen["compilation_config"] = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
-        chosen |= {"max_model_len": -1, "max_num_seqs": 512, "enable_sleep_mode": settings.sleeps}
-    else:
-        chosen["enforce_eager"] = True
-    if settings.cache_bytes and "gpu_memory_utilization" not in settings.spec.options:
-        # Profiling free memory goes wrong while other engines start. The fraction is then only a check.
-        chosen |= {"kv_cache_memory_bytes": settings.cache_bytes, "gpu_memory_utilization": 0.01}
-    return AsyncEngineArgs(
-        **chosen | settings.spec.options,
-        model=settings.spec.model,
-        dtype=str(loading.compute_dtype(settings.dtype, device)).removeprefix("torch."),
-        generation_config="vllm",
-        logprobs_mode="processed_logprobs",
-        worker_extension_cls=f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
-    )
+    arguments, advice = AsyncEngineArgs(**engine_options(settings, model)), "pass --engine transformers"
+    try:
+        config = arguments.create_model_config()
+    except ValueError as error:
+        raise ConfigError(
+            f"vLLM cannot serve {type(model).__name__} ({one_line(error)}); {advice}"
+        ) from error
+    if arguments.enable_lora:
+        kind, name = config.registry.resolve_model_cls(config.architectures, config)
+        require(supports_lora(kind), f"vLLM does not support LoRA for {name}; train without it, or {advice}")
+    return arguments
 
 
 def _params(request: Request) -> SamplingParams:

@@ -1,53 +1,70 @@
 """Loads new weights into the model, inside each vLLM worker."""
 
+import pickle
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import torch
+from torch import Tensor
 
+from asyncrl.engines.read_tracker import ReadTracker
+from asyncrl.models import loading
+from asyncrl.models.stored_weights import StoredWeights
 from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
-
-EXPERTS_BY_NAME = ("qwen2_moe", "qwen3_moe", "olmoe")  # MoE types that `_as_stored` can unstack
 
 
 class WorkerExtension:
     """vLLM mixes this into each of its workers."""
 
-    def asyncrl_load(self: Any, encoded: str) -> float:
+    def asyncrl_prepare(self: Any, pickled: bytes) -> None:
+        """The config comes from the engine, since vLLM replaces some of transformers' config classes here."""
+        config, name, options = pickle.loads(pickled)
+        self._asyncrl_stored = StoredWeights.of(
+            loading.skeleton(config, torch.float32, options), name, options
+        )
+
+    def asyncrl_load(self: Any, encoded: str) -> tuple[float, list[str]]:
+        """Returns the seconds, and the tensors that this worker did not read."""
         began = time.monotonic()
-        _load(self, _as_stored(receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank)))
-        return time.monotonic() - began
+        received = receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank)
+        with torch.no_grad(), ReadTracker() as tracker:
+            _load(self, tracker.watch(self._asyncrl_stored.convert(received)))
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # the learner may reuse the memory once we return
+        return time.monotonic() - began, list(tracker.unread)
+
+    def asyncrl_unused_lora(self: Any, adapter: int) -> list[str]:
+        """Returns the adapter's layers that this worker does not have. vLLM silently leaves them out."""
+        manager = self.get_model().lora_manager
+        layers = manager.get_adapter(adapter).loras
+        return [name for name in layers if name.removesuffix(".base_layer") not in manager.modules]
 
 
-def _load(worker: Any, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+def _load(worker: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
     config, model = worker.vllm_config.model_config, worker.get_model()
-    if worker.device.type == "cuda" and not config.is_moe and config.quantization is None:
-        with torch.no_grad():
-            model.load_weights(tensors)  # these kernels need no repacking
+    if worker.device.type == "cuda" and not config.is_moe and not _derives_weights(config, model):
+        model.load_weights(tensors)
         return
     worker.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
-    if worker.device.type != "cpu":
-        return
+    if worker.device.type == "cpu":
+        _repack_for_cpu(config, model)
+
+
+def _derives_weights(config: Any, model: Any) -> bool:
+    """Whether the model computes anything from its weights once they are loaded."""
+    hooks = ("process_weights_after_loading", "finalize_model_weights")
+    return bool(config.quantization or config.use_mla or any(hasattr(model, hook) for hook in hooks))
+
+
+def _repack_for_cpu(config: Any, model: Any) -> None:
     for layer in model.modules():  # reload_weights leaves experts unpacked, which their kernel misreads
         if hasattr(layer, "w13_weight"):
             layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
     if getattr(config.hf_text_config, "tie_word_embeddings", False):
         # reload_weights skips a tied head, which would keep sampling from its packed copy of version 0.
-        head = getattr(model, "lm_head", None) or model.model.embed_tokens
+        text = getattr(model, "language_model", model)
+        head = getattr(text, "lm_head", None) or text.model.embed_tokens
         head.quant_method.process_weights_after_loading(head)
-
-
-def _as_stored(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Unstacks MoE experts: transformers stacks them, but vLLM loads them one by one, as in checkpoints."""
-    for name, tensor in tensors:
-        layer, stacked, kind = name.partition(".experts.")
-        if not stacked or tensor.ndim != 3:
-            yield name, tensor
-            continue
-        kinds = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
-        for number, expert in enumerate(tensor):
-            for part, weight in zip(kinds, expert.chunk(len(kinds)), strict=True):
-                yield f"{layer}.experts.{number}.{part}.weight", weight

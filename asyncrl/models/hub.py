@@ -1,4 +1,4 @@
-"""Finds a model before any actor starts, and estimates its size from config.json alone."""
+"""Finds a model before any actor starts, and has it inspected. This file imports no torch."""
 
 import json
 import zlib
@@ -8,10 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.errors import ConfigError, one_line, require
+from asyncrl.config.lora import Lora
+from asyncrl.errors import ConfigError, one_line
+from asyncrl.models.torch_process import call_with_torch
 
 
 class ModelShape(Struct, frozen=True):
+    """Widths are means over the layers."""
+
     layers: int
     hidden: int
     inner: int  # the MLP's width, summed over a token's active experts
@@ -19,32 +23,32 @@ class ModelShape(Struct, frozen=True):
     vocabulary: int
     parameters: int
     context: int | None = None
+    frozen: int = 0  # the parameters of vision and audio towers
+    adapter_parameters: int = 0
+    recurrent_state: int = 0  # the values that recurrent layers keep for a sequence
+
+    def activations(self, *, recompute: bool, lora: bool = False) -> int:
+        """Returns how many values the learner keeps of each token, for the backward pass."""
+        layer = (14 * self.hidden + 4 * self.inner) * (2 if lora else 1)
+        return 2 * layer + self.layers * self.hidden if recompute else self.layers * layer
 
 
-def read_shape(model: str, options: Mapping[str, Any]) -> ModelShape:
+def read_shape(
+    model: str, options: Mapping[str, Any], lora: Lora | None = None, *, trains: bool = True
+) -> ModelShape:
+    """Raises ConfigError if the model cannot be trained or, without `trains`, cannot be sampled from."""
     path = _config_file(model, options)
     try:
-        config = json.loads(path.read_bytes())
+        json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise ConfigError(f"the model {model} has no readable config.json ({type(error).__name__})") from None
-    config |= config.get("text_config") or {}
 
-    def size(*names: str, default: int = 0) -> int:
-        value: int = next((config[name] for name in names if isinstance(config.get(name), int)), default)
-        require(value, f"{model} does not look like a causal language model: its config has no {names[0]}")
-        return value
+    def inspect() -> ModelShape:
+        from asyncrl.models.inspection import inspect_model
 
-    layers, hidden = size("num_hidden_layers", "n_layer"), size("hidden_size", "n_embd")
-    heads, vocabulary = size("num_attention_heads", "n_head"), size("vocab_size")
-    head = size("head_dim", default=hidden // heads)
-    kv_width = head * size("num_key_value_heads", default=heads)
-    inner = size("moe_intermediate_size", "intermediate_size", default=4 * hidden)
-    experts = size("num_experts", "num_local_experts", default=1)
-    layer = hidden * (2 * heads * head + 2 * kv_width + 3 * inner * experts)
-    embeddings = vocabulary * hidden * (1 if config.get("tie_word_embeddings", True) else 2)
-    active = inner * size("num_experts_per_tok", default=1)
-    context = config.get("max_position_embeddings") or config.get("n_positions")
-    return ModelShape(layers, hidden, active, kv_width, vocabulary, layers * layer + embeddings, context)
+        return inspect_model(model, options, lora, trains)
+
+    return call_with_torch(inspect, f"the model {model} cannot be inspected")
 
 
 def fingerprint_model(model: str, options: Mapping[str, Any]) -> str:

@@ -1,54 +1,92 @@
-"""Loads transformers models for the learner and the transformers engine.
+"""Loads transformers models for the learner and the transformers engine."""
 
-Each passes its own attention (over packed sequences, or over a KV cache) to the model's forward pass as
-`attend=`. So neither depends on how a release of transformers builds masks or caches.
-"""
-
+import copy
 import threading
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging
 
+from asyncrl.errors import ConfigError, one_line, require
 from asyncrl.models.chat import hub_options
 from asyncrl.weights import Device, Shape
 
-ATTENTION = "asyncrl"
 _LOADING = threading.Lock()  # from_pretrained patches globals, so it is not thread-safe
 
 
-class Attend(Protocol):
-    def __call__(
-        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> Tensor:
-        """Takes (batch, heads, tokens, head size) and returns (batch, tokens, heads, head size)."""
-
-
-def causal_window_mask(age: Tensor, window: int | None) -> Tensor:
-    """Whether a query attends to a key `age` positions before it."""
-    return age >= 0 if window is None else (age >= 0) & (age < window)
-
-
-def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, _mask: None, *, attend: Attend, **options: Any
-) -> tuple[Tensor, None]:
-    if options.get("softcap") is not None or options.get("s_aux") is not None:
-        raise NotImplementedError("its attention has soft capping or sinks")
-    scale = options.get("scaling") or q.shape[-1] ** -0.5
-    return attend(module, q, k, v, scale, options.get("sliding_window")), None
-
-
-AttentionInterface.register(ATTENTION, _attention)
+def read_config(name: str, options: Mapping[str, Any]) -> Any:
+    try:
+        # Left unset, `trust_remote_code` would ask on the terminal.
+        return AutoConfig.from_pretrained(name, **{"trust_remote_code": False} | hub_options(options))
+    except Exception as error:  # its validation errors have no common base
+        advice = "upgrade transformers, or set trust_remote_code in the model's and the engine's options"
+        cause = one_line(error).partition(". ")[0]
+        raise ConfigError(f"transformers cannot read the model {name} ({cause}); {advice}") from error
 
 
 def load_model(name: str, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
     logging.disable_progress_bar()
-    # Eval mode even for training: dropout would make the learner's logprobs differ from the engine's.
+    config = read_config(name, options)
     with _LOADING:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options).eval()
+        model = _auto_class(config).from_pretrained(name, dtype=dtype, **_attention(config) | dict(options))
+    # Eval mode even for training: dropout would make the learner's logprobs differ from the engine's.
+    return model.eval()
+
+
+def skeleton(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
+    """Builds the model on the meta device. `config` may be a model name."""
+    config = read_config(config, options) if isinstance(config, str) else copy.deepcopy(config)
+    trust = options.get("trust_remote_code", False)
+    with _LOADING, torch.device("meta"):
+        build = _auto_class(config).from_config
+        return build(config, dtype=dtype, trust_remote_code=trust, **_attention(config)).eval()
+
+
+def _auto_class(config: Any) -> Any:
+    """A vision-language checkpoint is loaded whole, so its tensors have the names that engines know."""
+    if type(config) in AutoModelForImageTextToText._model_mapping and has_towers(config):
+        return AutoModelForImageTextToText
+    is_remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ())
+    fault = f"{config.name_or_path} is of the type {config.model_type}, which is not a causal language model"
+    require(is_remote or type(config) in AutoModelForCausalLM._model_mapping, fault)
+    return AutoModelForCausalLM
+
+
+def _attention(config: Any) -> dict[str, Any]:
+    """transformers' default, sdpa, silently leaves out a soft cap on attention scores."""
+    return {"attn_implementation": "eager"} if text_setting(config, "attn_logit_softcapping") else {}
+
+
+def has_towers(config: Any) -> bool:
+    return hasattr(config, "text_config") and not config.is_encoder_decoder
+
+
+def text_setting(config: Any, *names: str) -> Any:
+    """Returns the first of these settings that the language model has, or None."""
+    text = config.get_text_config()
+    return next((value for name in names if (value := getattr(text, name, None))), None)
+
+
+def text_modules(model: Any) -> dict[str, nn.Module]:
+    """Returns the language model's modules by name: all but those of vision and audio towers."""
+    roots = (model.get_decoder(), model.get_output_embeddings()) if has_towers(model.config) else (model,)
+    inside = {module for root in roots for module in root.modules()}
+    return {name: module for name, module in model.named_modules() if module in inside}
+
+
+def text_parameters(model: Any) -> dict[str, nn.Parameter]:
+    """Returns what full training changes. A tied LM head is listed only as the embedding."""
+    inside = {each for module in text_modules(model).values() for each in module.parameters(recurse=False)}
+    return {name: each for name, each in model.named_parameters() if each in inside}
+
+
+def context_length(config: Any) -> int | None:
+    """A recurrent model may have no limit."""
+    length: int | None = text_setting(config, "max_position_embeddings", "max_seq_len")
+    return length
 
 
 def claim_device(gpu: bool, threads: int | None) -> torch.device:
@@ -76,20 +114,6 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def shapes(tensors: Mapping[str, Tensor]) -> dict[str, Shape]:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-
-def parameter_shapes(model: nn.Module) -> dict[str, Shape]:
-    """A tied LM head is listed only as the embedding."""
-    return shapes(dict(model.named_parameters()))
-
-
-def skeleton(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
-    """Builds the model on the meta device. `config` may be a model name."""
-    if isinstance(config, str):
-        config = AutoConfig.from_pretrained(config, **hub_options(options))
-    with _LOADING, torch.device("meta"):
-        trust = options.get("trust_remote_code", False)
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust).eval()
 
 
 def end_tokens(listed: int | list[int] | None, tokenizer: Any) -> frozenset[int]:

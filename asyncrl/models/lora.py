@@ -1,5 +1,6 @@
 """LoRA adapters, built on peft. Tensors are named as in PEFT's files."""
 
+import copy
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,27 +10,27 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from asyncrl.config.lora import Lora
 from asyncrl.errors import require
+from asyncrl.models import loading
+from asyncrl.models.experts import expert_modules
 
 PREFIX = "base_model.model."
 WEIGHTS_FILE = "adapter_model.safetensors"
-_MOE_ROUTERS = ("gate", "router", "shared_expert_gate")  # engines cannot apply LoRA to these
+# Engines cannot apply LoRA to routers, and they read the weight of latent attention's kv_b_proj directly.
+_NEVER_ADAPTED = {"experts", "gate", "router", "shared_expert_gate", "kv_b_proj"}
+_NOT_IN_MAMBA = ("out_proj", "dt_proj")  # its kernels read these weights directly
+_FUSED_EXPERTS = "gate_up_proj"
 
 
 def attach_lora(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
     """Freezes the model and adds an adapter that starts as a no-op. Returns its peft config."""
-    from peft import LoraConfig, inject_adapter_in_model  # it is slow to import
+    from peft import inject_adapter_in_model  # it is slow to import
 
-    names = adaptable_layers(model)
-    kind = type(model).__name__
-    require(names, f"{kind} has no linear layers for LoRA to adapt")
-    for target in lora.targets or ():
-        require(target in names, f"LoRA cannot adapt {target!r} in {kind}; it can adapt {', '.join(names)}")
-    targets = sorted(lora.targets or names)
-    config = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type="CAUSAL_LM")
-    inject_adapter_in_model(config, model.requires_grad_(False))
+    config = adapter_config(model, lora)
+    inject_adapter_in_model(copy.deepcopy(config), model.requires_grad_(False))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in lora_tensors(model).items():
         if parameter.is_cpu:
@@ -39,11 +40,59 @@ def attach_lora(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> An
     return config
 
 
-def adaptable_layers(model: Any) -> list[str]:
-    """Returns the short names (such as q_proj) of the linear layers, except the LM head and MoE routers."""
-    head = model.get_output_embeddings()
-    linear = (name for name, m in model.named_modules() if isinstance(m, nn.Linear) and m is not head)
-    return sorted({name.rpartition(".")[2] for name in linear} - {*_MOE_ROUTERS})
+def adapter_config(model: Any, lora: Lora) -> Any:
+    from peft import LoraConfig
+
+    layers, kind = adaptable_layers(model), type(model).__name__
+    names = sorted({short_name(path) for path in layers})
+    require(names, f"{kind} has no linear layers for LoRA to adapt; train it without LoRA")
+    for target in lora.targets or ():
+        require(target in names, f"LoRA cannot adapt {target!r} in {kind}; it can adapt {', '.join(names)}")
+    targets = sorted(lora.targets or names)
+    paths = [path for path in layers if short_name(path) in targets]
+    # peft takes a short name to mean experts and towers too, and would not notice a base of another class.
+    has_towers = loading.has_towers(model.config)
+    named = sum(short_name(path) in targets for path, _ in model.named_modules())
+    ambiguous = has_towers or expert_modules(model) or len(paths) < named
+    base_class = {"base_model_class": kind, "parent_library": type(model).__module__}
+    return LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=paths if ambiguous else targets,
+        fan_in_fan_out=all(isinstance(layers[path], Conv1D) for path in paths),
+        # With a task type, peft's Auto classes may load the language model alone, under other names.
+        **{"auto_mapping": base_class} if has_towers else {"task_type": "CAUSAL_LM"},
+        **_for_experts(model, lora) if lora.experts else {},
+    )
+
+
+def _for_experts(model: Any, lora: Lora) -> dict[str, Any]:
+    """The gate and up projections are one matrix, which gets the rank of both, as peft would give it."""
+    names = {name for each in expert_modules(model).values() for name, _ in each.named_parameters()}
+    fault = f"{type(model).__name__} has no experts of the kind that LoRA can adapt; leave out --lora-experts"
+    require({_FUSED_EXPERTS, "down_proj"} <= names, fault)
+    pattern = rf".*\.experts\.{_FUSED_EXPERTS}"
+    return {
+        "target_parameters": [f"experts.{_FUSED_EXPERTS}", "experts.down_proj"],
+        "rank_pattern": {pattern: 2 * lora.rank},
+        "alpha_pattern": {pattern: 2 * lora.alpha},
+    }
+
+
+def adaptable_layers(model: Any) -> dict[str, nn.Module]:
+    """Returns the language model's linear layers, except the LM head, routers and routed experts."""
+    modules, layers = loading.text_modules(model), {}
+    for path, module in modules.items():
+        parent, _, name = path.rpartition(".")
+        is_linear = isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+        in_mamba = name in _NOT_IN_MAMBA and "Mixer" in type(modules.get(parent)).__name__
+        if is_linear and not in_mamba and _NEVER_ADAPTED.isdisjoint(path.split(".")):
+            layers[path] = module
+    return layers
+
+
+def short_name(path: str) -> str:
+    return path.rpartition(".")[2]
 
 
 def initial_value(name: str, shape: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -85,11 +134,20 @@ def read_adapter_config(folder: str) -> Any:
     return json.loads(Path(folder, "adapter_config.json").read_bytes())
 
 
-def merge_lora(name: str, base: Tensor, adapter: Mapping[str, Tensor], lora: Lora) -> tuple[str, Tensor]:
-    """Returns a base tensor's original name, and an fp32 copy with the adapter merged in."""
-    layer, wrapped, kind = name.partition(".base_layer.")
-    whole = base.to(torch.float32, copy=True)
-    if wrapped and kind == "weight":
-        a, b = (adapter[f"{PREFIX}{layer}.lora_{side}.weight"] for side in "AB")
-        whole += lora.alpha / lora.rank * (b @ a)
-    return name.replace(".base_layer.", "."), whole
+def weight_changes(
+    config: Any, options: Mapping[str, Any], lora: Lora, adapter: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields what merging the adapter adds to each weight, in fp32."""
+    from peft.tuners.lora import LoraLayer
+
+    model = loading.skeleton(config, torch.float32, options)
+    attach_lora(model, lora, torch.float32)
+    for path, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            for side in ("lora_A", "lora_B"):
+                getattr(layer, side)["default"].weight = nn.Parameter(
+                    adapter[f"{PREFIX}{path}.{side}.weight"]
+                )
+            name = getattr(layer, "parameter_name", "weight")
+            setattr(layer.get_base_layer(), name, nn.Parameter(torch.empty(0)))  # peft computes on its device
+            yield f"{path.replace('.base_layer', '')}.{name}", layer.get_delta_weight("default")

@@ -1,5 +1,6 @@
 """Multi-turn episodes: reuses the tokens of earlier turns, and builds the training sequences."""
 
+import io
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -168,4 +169,16 @@ def _sequence(turns: Sequence[Turn]) -> TokenSequence:
         mask[sampled] = True
         logprobs[sampled] = array("f", turn.sample.logprobs)
     versions = merge_spans([span for turn in turns for span in turn.sample.versions])
-    return TokenSequence(tokens, mask, logprobs, versions, turns[-1].sample.finish)
+    return TokenSequence(tokens, mask, logprobs, versions, last.sample.finish, experts=_experts(turns))
+
+
+def _experts(turns: Sequence[Turn]) -> bytes:
+    """A later turn may compute a token again. Its experts are those of the turn that first did."""
+    parts, done = [], 0
+    for turn in turns:
+        if turn.sample.experts is None:
+            return b""
+        parts.append(turn.sample.experts[done:])
+        done = len(turn.sample.experts)
+    np.save(file := io.BytesIO(), np.concatenate(parts))
+    return file.getvalue()

@@ -7,7 +7,8 @@ from typing import Any
 from asyncrl.wire import GroupResult, TrajectorySummary
 
 FLAT_GROUPS_WARNING = 32  # warn if the first this many trained groups each have equal rewards
-GAP_WARNING = 0.2  # mean logprob gap; ten times what bf16 rounding explains
+FP32_GAP, BF16_GAP = 0.001, 0.05  # mean logprob gaps that rounding does not explain
+STALE_CACHE_GAP = 0.2  # nor this, a KV cache that older weights have computed
 DROPPED_SHARE_WARNING, DROPPED_LEAST = 0.1, 16  # of recent episodes; and their least number
 
 
@@ -81,9 +82,16 @@ class Health:
             last = f"{result.verdict}: {result.reason}" + "".join(f". {_show(each)}" for each in shown)
             self.stuck = self.stuck or f"{why}. The last, {row}, was {last}"
 
+    def check_gap(self, line: dict[str, Any], *, is_fp32: bool) -> None:
+        gap = line.get("logprob_gap_by_lag", {}).get("0", 0)
+        if gap > (STALE_CACHE_GAP if line["lag_max"] else FP32_GAP if is_fp32 else BF16_GAP):
+            found = f"on the same weights, the engine's and learner's logprobs differ by {gap:.2g}"
+            self.warn(
+                "gap",
+                f"{found}, which is more than rounding explains; try --no-fast-path or another --engine",
+            )
+
     def stepped(self, line: dict[str, Any], sample: TrajectorySummary, *, compares_rewards: bool) -> None:
-        if line["lag_max"] == 0 and (gap := line["logprob_gap_mean"]) > GAP_WARNING:
-            self.warn("gap", f"on the same weights, the engine's and learner's logprobs differ by {gap:.2f}")
         self._varied |= line["groups_varied"] > 0 or not compares_rewards
         self._seen += line["groups"]
         if not self._varied and self._seen >= FLAT_GROUPS_WARNING:

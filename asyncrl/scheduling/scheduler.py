@@ -187,7 +187,7 @@ class Scheduler:
         results = [result for ticket in tickets if (result := self._leased[ticket.id].result)]
         return Batch(self._ledger.released, self._config.rules.max_staleness, results, self._length_by_data())
 
-    def end_step(self, learner_metrics: dict[str, Any], now: float) -> None:
+    def end_step(self, learner_metrics: dict[str, Any], now: float, is_fp32: bool = False) -> None:
         assert self._step_started is not None
         settled = self._ledger.end_step()
         groups = [self._usable(self._leased[ticket.id].trajectories) for ticket, _ in settled]
@@ -200,6 +200,7 @@ class Scheduler:
         self._times.wait("saving", now)  # until the learner asks for a batch
         self.lines.append(("metrics", line := line | learner_metrics))
         self._step_started = None
+        self.health.check_gap(line, is_fp32=is_fp32)
         self.health.stepped(line, groups[0][0], compares_rewards=self._config.rewards_needed > 1)
         self._evaluate()
         for number, holder in self._generators.items():

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from asyncrl.losses import Loss, MicroBatch
-from asyncrl.training import Trainer
+from asyncrl.training import Trainer, TrainerPath
 from asyncrl.training.packing import Datum, Pack, pack_for_ranks
 from asyncrl.types import Array
 
@@ -38,8 +38,9 @@ class ForwardBackward(Struct, frozen=True):
     loss: Loss
     backward: bool
 
-    def split(self, token_budget: int, ranks: int) -> list[list[Pack]]:
-        return pack_for_ranks(list(map(_datum, self.examples, self._starts[:-1])), token_budget, ranks)
+    def split(self, path: TrainerPath, ranks: int) -> list[list[Pack]]:
+        data = list(map(_datum, self.examples, self._starts[:-1]))
+        return pack_for_ranks(data, path.token_budget, ranks, padded=bool(path.why_plain))
 
     def gather(self, parts: Sequence[RankResult]) -> tuple[float, Array, Array]:
         """Returns the loss, all logprobs in example order, and the offset of each example's logprobs."""

@@ -38,6 +38,14 @@ class TrainerSettings(Struct, frozen=True, kw_only=True):
     takes_turns: bool = False  # with an engine, on one GPU
 
 
+class TrainerPath(Struct, frozen=True):
+    """The path that a trainer has chosen for its model, and what follows from it."""
+
+    token_budget: int
+    why_plain: str | None = None
+    is_fp32: bool = False
+
+
 class Trainer(Protocol):
     device: Device
 
@@ -76,6 +84,12 @@ class Trainer(Protocol):
         """Write a model or an adapter that `from_pretrained` loads."""
 
     def close(self) -> None: ...
+
+
+def path_of(trainer: Trainer, settings: TrainerSettings) -> TrainerPath:
+    """A user's own trainer need not have one."""
+    path = getattr(trainer, "path", None)
+    return path if isinstance(path, TrainerPath) else TrainerPath(settings.token_budget)
 
 
 def build_trainer(settings: TrainerSettings) -> Trainer:

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from asyncrl.models.loading import Attend, causal_window_mask
+from asyncrl.models.fast_path import Attend, causal_window_mask
 from asyncrl.training.packing import Pack
 from asyncrl.types import Array
+
+FLASH_HEAD_SIZE = 256  # the widest that the kernel takes
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:

@@ -1,5 +1,6 @@
 """Turns a batch of groups into training data: checks lags, and computes advantages and loss weights."""
 
+import io
 from collections.abc import Iterator, Sequence
 from numbers import Real
 
@@ -110,7 +111,9 @@ def _datum(sequence: TokenSequence, advantages: Array, temperature: float, versi
         "lags": _lags(sequence, mask, targets, version),
     }
     extras = {name: extra[mask] for name, extra in sequence.extras.items()}
-    return Datum(sequence.tokens, mask, columns, extras)
+    experts = np.load(io.BytesIO(sequence.experts)) if sequence.experts else None
+    fits = experts is not None and len(experts) == len(mask) - 1  # a stage may have changed the tokens
+    return Datum(sequence.tokens, mask, columns, extras, experts=experts if fits else None)
 
 
 def _lags(sequence: TokenSequence, mask: Array, targets: int, version: int) -> Array:

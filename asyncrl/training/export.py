@@ -1,38 +1,68 @@
 """Writing the trained model or adapter. In fp32, which keeps the small updates that bf16 would round away."""
 
-import copy
-from collections.abc import Callable
+import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils import cached_file
 
+from asyncrl.config.learner import Learner
+from asyncrl.config.lora import Lora
+from asyncrl.errors import RunError, first_few
 from asyncrl.models import loading
-from asyncrl.models.chat import load_tokenizer
-from asyncrl.models.lora import lora_tensors, merge_lora, write_adapter
-from asyncrl.training import TrainerSettings
+from asyncrl.models.chat import hub_options, load_tokenizer
+from asyncrl.models.lora import adapter_config, weight_changes, write_adapter
+from asyncrl.models.stored_weights import StoredWeights
+
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
-@torch.no_grad()
-def export(wrapper: Any, settings: TrainerSettings, gather: Callable[[Tensor], Tensor], folder: Path) -> None:
-    """Every rank calls it, and rank 0 writes."""
-    model, lora = wrapper.model, settings.spec.lora
-    adapter, state = {name: gather(each).cpu() for name, each in lora_tensors(model).items()}, {}
-    for name, parameter in model.named_parameters() if not lora or lora.merge else ():
-        if ".lora_" not in name:
-            whole = gather(parameter)
-            if settings.rank == 0:
-                name, whole = merge_lora(name, whole.cpu(), adapter, lora) if lora else (name, whole)
-                state[name] = whole.cpu()
-    if settings.rank != 0:
-        return
+class Exporter:
+    """Made at the start, so that a model that cannot be exported is refused before it is trained."""
 
-    if state:
-        plain = loading.skeleton(copy.deepcopy(model.config), torch.float32, settings.spec.options)
-        plain.save_pretrained(folder, state_dict=state)
-        # `save_pretrained` refuses many published generation configs, so that file is written apart.
-        model.generation_config.to_json_file(folder / "generation_config.json")
-    else:
-        write_adapter(folder, wrapper.adapter_config, adapter)
-    load_tokenizer(settings.spec.model, settings.spec.options).save_pretrained(folder)
+    def __init__(self, model: Any, spec: Learner) -> None:
+        self._model, self._spec = model, spec
+        self._skeleton = loading.skeleton(model.config, torch.float32, spec.options)
+        self._source = StoredWeights.of(self._skeleton, spec.model, spec.options)
+
+    @torch.no_grad()
+    def export(self, trained: Mapping[str, Tensor], folder: Path) -> None:
+        spec = self._spec
+        if spec.lora and not spec.lora.merge:
+            self.write_adapter(spec.lora, trained, folder)
+        else:
+            changes = (
+                weight_changes(self._model.config, spec.options, spec.lora, trained) if spec.lora else None
+            )
+            self._write_model(changes or trained.items(), folder, add=bool(changes))
+        load_tokenizer(spec.model, spec.options).save_pretrained(folder)
+
+    def write_adapter(self, lora: Lora, trained: Mapping[str, Tensor], folder: Path) -> None:
+        config, base = adapter_config(self._skeleton, lora), Path(self._spec.model)
+        config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else self._spec.model
+        write_adapter(folder, config, trained)
+
+    def _write_model(self, tensors: Iterable[tuple[str, Tensor]], folder: Path, *, add: bool) -> None:
+        """What was not trained comes from the source's files: transformers does not even load all of it."""
+        source, state = self._source.read(), {}
+        for name, tensor in self._source.convert(tensors):
+            if name not in source or source[name].shape != tensor.shape:
+                raise RunError(f"the export would not load: {self._spec.model} has no {name} of this shape")
+            state[name] = source[name].float() + tensor if add else tensor.contiguous()
+        if lost := [name for name in self._source.shapes if name not in source]:
+            raise RunError(
+                f"the export would not be whole: {self._spec.model} no longer has {first_few(lost)}"
+            )
+        copies = {name: state[first].clone() for name, first in self._source.tied.items() if first in state}
+        self._skeleton._keys_to_ignore_on_save = None
+        self._skeleton.save_pretrained(folder, state_dict=source | copies | state, save_original_format=False)
+        if self._model.can_generate():
+            # `save_pretrained` refuses many published generation configs, so that file is written apart.
+            self._model.generation_config.to_json_file(folder / "generation_config.json")
+        where = hub_options(self._spec.options) | {"_raise_exceptions_for_missing_entries": False}
+        for name in _PROCESSOR_FILES if hasattr(self._model.config, "vision_config") else ():
+            if path := cached_file(self._spec.model, name, **where):
+                shutil.copyfile(path, folder / name)

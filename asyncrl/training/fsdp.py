@@ -16,21 +16,24 @@ from torch.distributed.tensor import DTensor
 from asyncrl.config.learner import needs_reference
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.models import loading
+from asyncrl.models.experts import expert_modules
 from asyncrl.models.lora import lora_disabled, lora_tensors
-from asyncrl.training import TrainerSettings
+from asyncrl.models.sizes import shape_of
+from asyncrl.training import TrainerPath, TrainerSettings
 from asyncrl.training.accumulator import Accumulator
 from asyncrl.training.attention import has_flash, to_device
-from asyncrl.training.export import export
+from asyncrl.training.export import Exporter
 from asyncrl.training.metrics import Totals
 from asyncrl.training.offload import CpuOffload, trim_cache
 from asyncrl.training.optimizer import Adam, Optimizer, local
 from asyncrl.training.packing import Datum, Pack, pack_for_ranks
-from asyncrl.training.sharding import load_sharded
+from asyncrl.training.sharding import load_checked, load_sharded, wrap_blocks
 from asyncrl.types import Array
 from asyncrl.weights.snapshot import Snapshot, plan_layout
 from asyncrl.weights.transport import needs_cpu_copy
 
 TIMEOUT = timedelta(minutes=30)
+PLAIN_LOGIT_COPIES = 5  # with their gradients, and the steps of a soft cap
 
 
 class FsdpTrainer:
@@ -40,15 +43,28 @@ class FsdpTrainer:
         self._device = device = loading.claim_device(settings.gpu, settings.threads)
         dtype = loading.compute_dtype(spec.dtype, device)
         self.device = loading.locate(device)
-        compiled = has_flash(device, dtype) if spec.compile is None else spec.compile
         self._store = _join_ranks(settings, device)
 
-        self._logprob_model = load_sharded(settings, device, dtype, compiled)
+        self._logprob_model, why_plain = load_checked(settings, device, dtype)
+        model = self._logprob_model.model
+        budget = _plain_budget(model, settings) if why_plain else settings.token_budget
+        self.path = TrainerPath(budget, why_plain, dtype == torch.float32)
+        self._exporter = Exporter(model, spec) if settings.rank == 0 else None
         self._reference = None  # under LoRA the base model serves as the reference
         if needs_reference(spec) and not spec.lora:
-            self._reference = load_sharded(settings, device, dtype, compiled).requires_grad_(False)
-        model = self._logprob_model.model
-        self._masters: dict[str, Any] = lora_tensors(model) or dict(model.named_parameters())
+            self._reference = load_sharded(settings, device, dtype).requires_grad_(False)
+            self._reference.take_path(fast=not why_plain)
+        # Router replay cannot be compiled, and neither can all the code that the plain path runs.
+        compiles_well = has_flash(device, dtype) and not why_plain and not expert_modules(model)
+        compiled = compiles_well if spec.compile is None else spec.compile
+        # Eager attention would keep a score for each pair of tokens, in every layer.
+        is_eager = model.config.get_text_config()._attn_implementation == "eager"
+        recomputed = settings.activation_checkpointing or (
+            settings.gpu and is_eager and spec.activation_checkpointing is None
+        )
+        for logprob_model in filter(None, (self._logprob_model, self._reference)):
+            wrap_blocks(logprob_model, compiled=compiled, recomputed=recomputed)
+        self._masters: dict[str, Any] = lora_tensors(model) or loading.text_parameters(model)
         self._layout = plan_layout({name: tuple(each.shape) for name, each in self._masters.items()}, dtype)
         adam = Adam(spec.betas, spec.weight_decay)
         self._optimizer = Optimizer(self._masters, adam, offload=spec.offload_optimizer)
@@ -125,16 +141,24 @@ class FsdpTrainer:
         _on_every_rank(dcp.load, self._state(), folder)
 
     def export(self, folder: str) -> None:
-        export(self._logprob_model, self._settings, self._gather, Path(folder))
+        trained = self._collect()
+        if self._exporter:
+            self._exporter.export(trained, Path(folder))
 
     def close(self) -> None:
         dist.destroy_process_group()
 
     def _score_reference(self, pack: Pack) -> Tensor:
         if self._reference:
-            return _score(self._reference, pack)
+            return _score(self._reference, pack, replay=False)
         with lora_disabled(self._logprob_model):
-            return _score(self._logprob_model, pack)
+            return _score(self._logprob_model, pack, replay=False)
+
+    @torch.no_grad()
+    def _collect(self) -> dict[str, Tensor]:
+        """Returns what is trained, in CPU memory, on rank 0."""
+        gathered = ((name, self._gather(master)) for name, master in self._optimizer.masters.items())
+        return {name: tensor.cpu() for name, tensor in gathered if self._settings.rank == 0}
 
     def _held(self) -> Iterator[Tensor]:
         for logprob_model in filter(None, (self._logprob_model, self._reference)):
@@ -153,9 +177,9 @@ class FsdpTrainer:
 
     def _warm_up(self) -> None:
         """Compile now, while the engines are starting too, and for packs of the size that will come."""
-        budget = self._settings.token_budget
+        budget = self.path.token_budget
         datum = Datum(np.ones(211, np.int32), np.arange(211) >= 50, {"temperature": np.ones(161, np.float32)})
-        pack = pack_for_ranks([datum] * max(2, budget // 170), budget, ranks=1)[0][0]
+        pack = pack_for_ranks([datum] * max(2, budget // 170), budget, 1, bool(self.path.why_plain))[0][0]
         self._logprob_model(pack)[0].sum().backward()
         self._optimizer.zero_grad()
 
@@ -166,6 +190,15 @@ class FsdpTrainer:
 
     def _tensors(self, arrays: dict[str, Array]) -> dict[str, Tensor]:
         return {name: to_device(array, self._device) for name, array in arrays.items()}
+
+
+def _plain_budget(model: Any, settings: TrainerSettings) -> int:
+    """The plain path holds several copies of a pack's logits, for which placement has left no room."""
+    if settings.spec.token_budget or not settings.gpu:
+        return settings.token_budget
+    shape = shape_of(loading.skeleton(model.config, torch.float32, settings.spec.options))
+    kept = shape.activations(recompute=settings.activation_checkpointing)
+    return settings.token_budget * kept // (kept + PLAIN_LOGIT_COPIES * shape.vocabulary)
 
 
 def _on_every_rank(operation: Callable[..., Any], state: dict[str, Any], folder: str) -> None:
@@ -200,8 +233,8 @@ def _join_ranks(settings: TrainerSettings, device: torch.device) -> Any:
 
 
 @torch.no_grad()
-def _score(logprob_model: Any, pack: Pack) -> Tensor:
-    logprobs: Tensor = logprob_model(pack)[0]
+def _score(logprob_model: Any, pack: Pack, *, replay: bool = True) -> Tensor:
+    logprobs: Tensor = logprob_model(pack, replay=replay)[0]
     _reshard(logprob_model)
     return logprobs
 

@@ -1,18 +1,24 @@
-"""Computes the logprobs of a pack's targets in chunks, so that the full logits are never in memory."""
+"""Computes the logprobs of a pack's targets, on the fast path or on the plain one."""
 
+import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from asyncrl.models.loading import ATTENTION
+from asyncrl.models import delta_net
+from asyncrl.models.experts import RouterReplay
+from asyncrl.models.fast_path import ATTENTION, finish_logits
 from asyncrl.training.attention import packed_attention, to_device
-from asyncrl.training.packing import Datum, Pack, pack_for_ranks
+from asyncrl.training.packing import Pack, as_rows
+from asyncrl.training.recurrence import PackedRecurrence
 
 CHUNK_LOGITS = 1 << 27  # half a GiB in fp32
+
+_Head = Callable[[Tensor], Tensor]
 
 
 class LogprobModel(nn.Module):
@@ -21,51 +27,75 @@ class LogprobModel(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.adapter_config: Any = None
+        self.fast = False
+        self._own_attention = model.config.get_text_config()._attn_implementation
+        self._replay = RouterReplay(model)
+        self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._conv_width = 0
+        for layer in delta_net.delta_net_layers(model):
+            delta_net.accept_packs(layer)
+            self._conv_width = layer.conv_kernel_size
 
-    def forward(self, pack: Pack, *, entropy: bool = False) -> tuple[Tensor, Tensor | None]:
+    def take_path(self, *, fast: bool) -> None:
+        if fast != self.fast:
+            self.model.set_attn_implementation(ATTENTION if fast else self._own_attention)
+        self.fast = fast
+
+    def forward(
+        self, pack: Pack, *, entropy: bool = False, replay: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
         weight = self.model.get_output_embeddings().weight
-        arrays = (pack.tokens, pack.positions, pack.sources, pack.targets, pack.columns["temperature"])
-        tokens, positions, sources, targets, temperature = (to_device(a, weight.device) for a in arrays)
-        hidden = self.model.base_model(
-            input_ids=tokens[None],
-            position_ids=positions[None],
-            use_cache=False,
-            attend=packed_attention(pack, weight.device, weight.dtype),
-        ).last_hidden_state[0]
+        experts = pack.experts if replay else None
+        self._replay.chosen = None if experts is None else to_device(experts, weight.device)
+        states, head = self._packed(pack, weight) if self.fast else self._plain(pack, weight.device)
 
         size = max(1, CHUNK_LOGITS // len(weight))
-        columns = (hidden.index_select(0, sources), targets.long(), temperature)
-        *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
+        targets, temperature = (
+            to_device(a, weight.device) for a in (pack.targets, pack.columns["temperature"])
+        )
+        *earlier, last = zip(
+            *(each.split(size) for each in (states, targets.long(), temperature)), strict=True
+        )
         # Recompute earlier chunks in the backward pass. It needs the last chunk first, so keep that one.
-        recomputed = partial(checkpoint, self._head, entropy, use_reentrant=False, preserve_rng_state=False)
-        chunks = [recomputed(*chunk) for chunk in earlier]
-        logprobs, entropies = zip(*chunks, self._head(entropy, *last), strict=True)
+        score = partial(_score, head, entropy)
+        chunks = [
+            checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier
+        ]
+        logprobs, entropies = zip(*chunks, score(*last), strict=True)
         return torch.cat(logprobs), torch.cat(entropies) if entropy else None
 
-    def _head(
-        self, entropy: bool, hidden: Tensor, targets: Tensor, temperature: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        logits = self.model.get_output_embeddings()(hidden) / temperature[:, None]  # this upcasts to fp32
-        logprobs = logits.log_softmax(-1)
-        chosen = logprobs.gather(1, targets[:, None])[:, 0]
-        return chosen, -(logprobs.exp() * logprobs).sum(-1) if entropy else None
+    def _packed(self, pack: Pack, like: Tensor) -> tuple[Tensor, _Head]:
+        """Returns each target's hidden state and the head, so that the full logits are never in memory."""
+        device, model = like.device, self.model
+        mixers: dict[str, Any] = {"attend": packed_attention(pack, device, like.dtype)}
+        if self._conv_width:
+            mixers["recurrence"] = PackedRecurrence(pack, self._conv_width, device)
+        tokens, positions, sources = (
+            to_device(a, device) for a in (pack.tokens, pack.positions, pack.sources)
+        )
+        output = model.base_model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, **mixers
+        )
+        hidden = output.last_hidden_state[0].index_select(0, sources)
+        return hidden, lambda chunk: finish_logits(model.config, model.get_output_embeddings()(chunk))
 
-    @torch.no_grad()
-    def verify(self) -> None:
-        """Switches to packed attention. Raises NotImplementedError if that changes the model's logprobs."""
-        tokens = np.array([[5, 9, 2, 7, 4, 8], [5, 9, 2, 3, 6, 1]], np.int32)
-        mask = np.arange(6) >= 3
-        logits = self.model(input_ids=torch.tensor(tokens), use_cache=False).logits
-        plain = logits[:, :-1].float().log_softmax(-1)
-        expected = plain.gather(2, torch.tensor(tokens[:, 1:, None]).long())[:, mask[1:], 0].flatten()
+    def _plain(self, pack: Pack, device: torch.device) -> tuple[Tensor, _Head]:
+        """Returns each target's logits. Padding needs no mask, since it comes after a row's tokens."""
+        rows, row_of_target = as_rows(pack)
+        if self._replay.chosen is not None:
+            self._replay.chosen = self._replay.chosen[to_device(rows.ravel(), device)]
+        from_end = pack.positions[pack.sources] - rows.shape[1]
+        needed = {"logits_to_keep": int(-from_end.min())} if self._can_skip_logits else {}
+        logits = self.model(
+            input_ids=to_device(pack.tokens[rows], device).long(), use_cache=False, **needed
+        ).logits
+        places = (row_of_target + 1) * logits.shape[1] + from_end
+        return logits.flatten(0, 1).index_select(0, to_device(places, device)), lambda chunk: chunk
 
-        refusal = f"asyncrl cannot train {type(self.model).__name__}"
-        data = [Datum(row, mask, {"temperature": np.ones(3, np.float32)}) for row in tokens]
-        try:
-            self.model.set_attn_implementation(ATTENTION)
-            packed, _ = self(pack_for_ranks(data, budget=16, ranks=1)[0][0])
-        except Exception as error:
-            raise NotImplementedError(f"{refusal}: {error}") from error
-        if not torch.allclose(packed, expected, atol=2e-3 if self.model.dtype == torch.float32 else 0.5):
-            raise NotImplementedError(f"{refusal}: its logprobs change when sequences are packed")
+
+def _score(
+    head: _Head, entropy: bool, states: Tensor, targets: Tensor, temperature: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    logprobs = (head(states) / temperature[:, None]).log_softmax(-1)  # the division upcasts to fp32
+    chosen = logprobs.gather(1, targets[:, None])[:, 0]
+    return chosen, -(logprobs.exp() * logprobs).sum(-1) if entropy else None

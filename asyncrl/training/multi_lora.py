@@ -1,6 +1,5 @@
 """Trains several LoRA adapters on one base model, each with its own gradient and optimizer."""
 
-import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from asyncrl.config.lora import Lora
-from asyncrl.models.lora import PREFIX, initial_value, write_adapter
+from asyncrl.models.lora import PREFIX, initial_value, short_name
 from asyncrl.training import TrainerSettings
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.optimizer import Adam, Optimizer
@@ -37,13 +36,13 @@ class MultiLoraTrainer(FsdpTrainer):
         """Returns the names that an adapter can target, under "attention" and "mlp"."""
         names: dict[str, set[str]] = {"attention": set(), "mlp": set()}
         for path in self._layers:
-            names["attention" if "attn" in path or "attention" in path else "mlp"].add(_kind(path))
+            names["attention" if "attn" in path or "attention" in path else "mlp"].add(short_name(path))
         return {part: sorted(each) for part, each in names.items()}
 
     def add(self, name: str, lora: Lora, seed: int) -> None:
         generator, masters = torch.Generator().manual_seed(seed), {}
         for path, layer in self._layers.items():
-            if lora.targets is None or _kind(path) in lora.targets:
+            if lora.targets is None or short_name(path) in lora.targets:
                 shapes = {"A": (lora.rank, layer.in_features), "B": (layer.out_features, lora.rank)}
                 for side, shape in shapes.items():
                     key = f"{path}.lora_{side}.weight"
@@ -68,12 +67,8 @@ class MultiLoraTrainer(FsdpTrainer):
 
     def export(self, folder: str) -> None:
         """Writes into an existing folder, and skips the tokenizer, since this runs at every step."""
-        if self._settings.rank == 0:
-            config = copy.copy(self._logprob_model.adapter_config)
-            config.r, config.lora_alpha = self._lora.rank, self._lora.alpha
-            config.target_modules = set(self._lora.targets or config.target_modules)
-            weights = {name: self._gather(each) for name, each in self._optimizer.masters.items()}
-            write_adapter(Path(folder), config, weights)
+        if self._exporter:
+            self._exporter.write_adapter(self._lora, self._collect(), Path(folder))
 
     def _install(self, lora: Lora, optimizer: Optimizer) -> None:
         self._lora, self._optimizer = lora, optimizer
@@ -87,7 +82,3 @@ class MultiLoraTrainer(FsdpTrainer):
         yield from super()._held()
         for _, optimizer in self._adapters.values():
             yield from optimizer.tensors()
-
-
-def _kind(path: str) -> str:
-    return path.rpartition(".")[2]

@@ -1,7 +1,7 @@
 """Loading a model into FSDP's shards. Rank 0 reads it into CPU memory, and broadcasts a layer at a time."""
 
+import gc
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +13,30 @@ from torch.utils.checkpoint import checkpoint
 
 from asyncrl.models import loading
 from asyncrl.models.lora import attach_lora, lora_tensors
-from asyncrl.training import TrainerSettings
+from asyncrl.training import TrainerSettings, path_check
 from asyncrl.training.logprobs import LogprobModel
 
 
-def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.dtype, compiled: bool) -> Any:
+def load_checked(
+    settings: TrainerSettings, device: torch.device, dtype: torch.dtype
+) -> tuple[Any, str | None]:
+    """Returns a LogprobModel on the fast path or, with the reason, on the plain one."""
+    wrapper = load_sharded(settings, device, dtype)
+    why_plain = (
+        path_check.known_obstacle(wrapper.model, device, dtype) if settings.spec.fast_path else "as asked"
+    )
+    if why_plain is None:
+        why_plain = from_rank_0(path_check.find_disagreement(wrapper, dtype))
+        if why_plain is None:
+            return wrapper, None
+        del wrapper  # an exception inside FSDP leaves it in a state that gives wrong gradients
+        gc.collect()
+        wrapper = load_sharded(settings, device, dtype)
+    path_check.require_causal(wrapper)
+    return wrapper, why_plain
+
+
+def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.dtype) -> Any:
     """Returns a LogprobModel: trained weights in fp32, a frozen base in `dtype`, an adapter unsharded."""
     logprob_model = _build(settings, dtype if settings.spec.lora else torch.float32)
     options: dict[str, Any] = {
@@ -27,35 +46,55 @@ def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.d
     }
     reshard = settings.spec.ranks > 1 or settings.activation_checkpointing
     done: set[nn.Module] = set()
-    kinds = logprob_model.model._no_split_modules or ()
-    for block in [module for module in logprob_model.modules() if type(module).__name__ in kinds]:
-        forward = block.forward
-        if compiled:  # a small model's step is spent in Python, launching kernels
-            forward = torch.compile(forward, dynamic=True)
-        if settings.activation_checkpointing:
-            forward = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
-        block.forward = forward  # type: ignore[method-assign]
+    for block in _blocks(logprob_model):
         _materialise(block, device, done)
         fully_shard(block, reshard_after_forward=reshard, **options)
     _materialise(logprob_model, device, done)
     return fully_shard(logprob_model, **options)
 
 
+def wrap_blocks(logprob_model: LogprobModel, *, compiled: bool, recomputed: bool) -> None:
+    for block in _blocks(logprob_model):
+        if compiled:  # a small model's step is spent in Python, launching kernels
+            block.forward = torch.compile(block.forward, dynamic=True)
+        if recomputed:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+
+
+def from_rank_0(value: Any) -> Any:
+    values = [value]
+    if dist.get_world_size() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]
+
+
+def _blocks(logprob_model: LogprobModel) -> list[Any]:
+    """Returns the decoder's layers. FSDP renames their classes, so their bases count too."""
+    model = logprob_model.model
+    kinds = set(model._no_split_modules or ())
+    blocks: dict[str, nn.Module] = {}
+    for name, module in loading.text_modules(model).items():
+        is_layer = name.rpartition(".")[2].isdigit() and kinds & {
+            each.__name__ for each in type(module).__mro__
+        }
+        if is_layer and not name.startswith(tuple(blocks)):
+            blocks[f"{name}."] = module
+    return list(blocks.values())
+
+
 def _build(settings: TrainerSettings, dtype: torch.dtype) -> LogprobModel:
-    spec, config = settings.spec, [None]
-    if settings.rank == 0:
-        wrapper = LogprobModel(loading.load_model(spec.model, dtype, spec.options))
-        wrapper.verify()
-        config = [wrapper.model.config]
-    if spec.ranks > 1:
-        dist.broadcast_object_list(config)
-    if settings.rank != 0:
-        wrapper = LogprobModel(loading.skeleton(config[0], dtype, spec.options))
-    wrapper.model.set_attn_implementation(loading.ATTENTION)
+    spec = settings.spec
+    model = loading.load_model(spec.model, dtype, spec.options) if settings.rank == 0 else None
+    config = from_rank_0(None if model is None else model.config)
+    if model is None:
+        model = loading.skeleton(config, dtype, spec.options)
+    trained = set(loading.text_parameters(model).values())
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)  # FSDP takes one dtype, and some models keep a few in fp32
+        parameter.requires_grad_(parameter in trained)
+    wrapper = LogprobModel(model)
     if spec.lora:
-        wrapper.adapter_config = attach_lora(wrapper.model, spec.lora, torch.float32, settings.seed)
-        base = Path(spec.model)
-        wrapper.adapter_config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else spec.model
+        attach_lora(model, spec.lora, torch.float32, settings.seed)
     return wrapper
 
 
@@ -65,9 +104,11 @@ def _materialise(root: nn.Module, device: torch.device, done: set[nn.Module]) ->
     fresh = [module for module in root.modules() if module not in done]
     done.update(fresh)
     own = (t for module in fresh for t in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
-    for tensor in dict.fromkeys(own):
+    tensors = list(dict.fromkeys(own))
+    # Loading decides a buffer's dtype, which may differ from that in a model built on the meta device.
+    for tensor, dtype in zip(tensors, from_rank_0([each.dtype for each in tensors]), strict=True):
         if tensor.is_meta:
-            empty = torch.empty_like(tensor, device=device)
+            empty = torch.empty_like(tensor, dtype=dtype, device=device)
             twin = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
             torch.utils.swap_tensors(tensor, twin)
         else:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from asyncrl.config.learner import Learner, objective
-from asyncrl.training import Trainer
+from asyncrl.training import Trainer, TrainerPath
 from asyncrl.training.batching import Truncation, check_lag, prepare, sampled_entropy
 from asyncrl.training.metrics import Totals
 from asyncrl.training.packing import Pack, pack_for_ranks
@@ -12,7 +12,7 @@ from asyncrl.wire import Batch
 Share = Sequence[list[Pack]]  # one rank's packs, for each update
 
 
-def split_batch(spec: Learner, batch: Batch, token_budget: int) -> tuple[list[Share], float]:
+def split_batch(spec: Learner, batch: Batch, path: TrainerPath) -> tuple[list[Share], float]:
     """Returns each rank's share, and the batch's entropy."""
     groups = [result.open() for result in batch.results]
     check_lag(groups, batch.step, batch.max_staleness)
@@ -20,7 +20,7 @@ def split_batch(spec: Learner, batch: Batch, token_budget: int) -> tuple[list[Sh
     count, updates = min(spec.updates_per_batch, len(groups)), []
     for first in range(count):
         data = prepare(groups[first::count], *objective(spec), truncation, batch.step - 1)
-        updates.append(pack_for_ranks(data, token_budget, spec.ranks))
+        updates.append(pack_for_ranks(data, path.token_budget, spec.ranks, padded=bool(path.why_plain)))
     return list(zip(*updates, strict=True)), sampled_entropy(groups)
 
 

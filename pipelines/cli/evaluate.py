@@ -45,7 +45,7 @@ def main(argv: Sequence[str]) -> None:
     gpu = bool(shutil.which("nvidia-smi"))
     generator = Generator(base, flags.env(), **flags.settings(Generator))
     generator = structs.replace(generator, engine=choose_engine(generator, gpu=gpu))
-    sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(base, generator.options)
+    sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(base, generator.options, trains=False)
     progress, runs = Progress(None, quiet=False), []
     for each in flags.evaluations():
         task = Task(each.name, each.rows, generator.env, resolve_sampling(each, sampling))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from asyncrl.actors import Generator, Learner
+from asyncrl.actors.base import describe_path
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require, require_count
 from asyncrl.models.hub import ModelShape, fingerprint_model, read_shape
@@ -72,7 +73,7 @@ def main(argv: Sequence[str]) -> None:
     key = os.environ.get(KEY) or None
     with ExitStack() as held:
         listener = held.enter_context(listen(flags.host, flags.port, key))
-        shape = read_shape(flags.model, {})
+        shape = read_shape(flags.model, {}, flags.nodes()[1].lora)
         held.enter_context(RunFolder(flags.out).locked())
         held.enter_context(ray_cluster.connect(flags.address))
         held.enter_context(actor_logs(RunFolder(flags.out)))
@@ -115,6 +116,7 @@ async def running(
         backend = TinkerBackend(*flags.nodes(), placement, ActorPool(host, MAX_RESTARTS, warn))
         held.push_async_callback(backend.close)
         layers, (context, vocabulary) = await backend.start()
+        print(describe_path("learner", backend.path.why_plain), flush=True)
         base = BaseModelInfo(
             name=flags.model,
             fingerprint=fingerprint_model(flags.model, {}),

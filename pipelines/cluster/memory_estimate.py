@@ -8,6 +8,7 @@ from asyncrl.models.hub import ModelShape
 GIB = 1 << 30
 MIN_TOKEN_BUDGET, MAX_TOKEN_BUDGET = 1024, 16384
 MIN_CACHE_TOKENS = 32_768
+USUAL_SEQUENCE = 512  # the tokens that share one recurrent state
 IDLE = 3 * GIB // 2  # CUDA itself and its graphs, which an offloaded process keeps
 
 
@@ -27,9 +28,8 @@ class Memory:
         self.checkpointing = recompute
         width = 4 if learner.dtype == "float32" else 2
         weights = shape.parameters * width
-        rank = learner.lora.rank if learner.lora else 0
-        adapted = adapters * rank * shape.layers * (11 * shape.hidden + 3 * shape.inner)
-        trained = 4 * (adapted or shape.parameters)  # in fp32
+        adapted = adapters * shape.adapter_parameters
+        trained = 4 * (adapted if learner.lora else shape.parameters - shape.frozen)  # in fp32
         # Masters, gradients, and Adam's two moments unless they are offloaded.
         state = trained * (2 if learner.offload_optimizer else 4)
         gathered = 0 if recompute or learner.ranks > 1 else weights  # in the compute dtype
@@ -38,13 +38,15 @@ class Memory:
         else:
             reference = trained * needs_reference(learner)
             snapshots = 2 * weights * (learner.ranks == 1 and not turns)
-            held = (state + reference) // learner.ranks + snapshots
+            held = (state + reference + 4 * shape.frozen) // learner.ranks + snapshots
         self.learner = held + gathered + 3 * GIB  # CUDA itself, and a chunk of logits
-        layer = width * (14 * shape.hidden + 4 * shape.inner) * (2 if learner.lora else 1)  # for each token
-        layer_inputs = shape.layers * width * shape.hidden
-        self.activations = 2 * layer + layer_inputs if recompute else shape.layers * layer
+        self.activations = width * shape.activations(
+            recompute=recompute, lora=bool(learner.lora)
+        )  # per token
         self.engine = weights + width * adapted + IDLE + 512 * shape.vocabulary * 16  # the last: logits
-        self.cache = 2 * shape.layers * shape.kv_width * width  # for each token
+        self.cache = (
+            2 * shape.layers * shape.kv_width * width + 4 * shape.recurrent_state // USUAL_SEQUENCE
+        )  # per token
         self.least_budget = max(learner.token_budget or MIN_TOKEN_BUDGET, longest)
         self._least_learner = self.learner + self.least_budget * self.activations
         self._least_engine = self.engine + MIN_CACHE_TOKENS * self.cache

@@ -67,6 +67,8 @@ class Placement(Struct, frozen=True, kw_only=True):
             cache_bytes=self.cache_bytes,
             lora=learner.lora,
             sleeps=self.takes_turns,
+            reports_experts=learner.router_replay,
+            fast_path=learner.fast_path,
         )
 
     def trainer_settings(self, learner: Learner, rank: int, seed: int) -> TrainerSettings:

@@ -72,12 +72,14 @@ class Driver:
 
     async def _start(self, name: str) -> None:
         try:
-            await self._set.actors[name].start(self._set.peers(name))
+            line = await self._set.actors[name].start(self._set.peers(name))
         except Exception as error:
             await self._check_for_crash()
             failure = _failure(name, error)
             raise Crash(failure) if isinstance(error, PeerLost) else failure from None
         self._progress.started(name)
+        if line:
+            self._progress.say(line)
 
     async def _supervise(self, name: str) -> NoReturn:
         """Runs the actor of this name, and then its replacements."""

@@ -39,7 +39,9 @@ class TinkerBackend:
         assert learner.lora
         self._placement, self._pool = placement, pool
         settings = placement.engine_settings(generator, learner)
-        settings = structs.replace(settings, lora=None, slots=SLOTS, slot_rank=learner.lora.rank)
+        settings = structs.replace(
+            settings, lora=None, slots=SLOTS, slot_rank=learner.lora.rank, reports_experts=False
+        )
         self._engine_spec = ActorSpec(generator, TinkerEngineActor, (settings,), placement.generator_gpus)
         ranks = (placement.trainer_settings(learner, rank, 0) for rank in range(learner.ranks))
         gpus = placement.learner_gpus
@@ -77,7 +79,7 @@ class TinkerBackend:
             await gather_or_cancel(*(rank.add(model, lora, seed, state, moments) for rank in ranks))
 
     async def compute(self, model: str, work: ForwardBackward) -> tuple[float, Array, Array]:
-        shares = await asyncio.to_thread(work.split, self._placement.token_budget, len(self._rank_specs))
+        shares = await asyncio.to_thread(work.split, self.path, len(self._rank_specs))
         async with self._learner(model) as ranks:
             pairs = zip(ranks, shares, strict=True)
             calls = (rank.compute(model, packs, work.loss, work.backward) for rank, packs in pairs)
@@ -198,7 +200,9 @@ class TinkerBackend:
 
     async def _start_ranks(self) -> Any:
         self._ranks = list(map(self._pool.spawn, self._rank_specs))
-        return (await gather_or_cancel(*(rank.begin(self._ranks[0]) for rank in self._ranks)))[0]
+        layers, *_ = await gather_or_cancel(*(rank.begin(self._ranks[0]) for rank in self._ranks))
+        self.path = await self._ranks[0].path()
+        return layers
 
     async def _drop_engine(self, index: int, error: BaseException | None) -> None:
         self._pool.count_failure(f"the engine failed: {_cause(error)}", _REMEDY)

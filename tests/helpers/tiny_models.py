@@ -37,23 +37,25 @@ def make_tokenizer(template=TEMPLATE, more_special=()):
     )
 
 
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "attention_dropout": 0.1,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+
+
 def save_model(folder, architecture, *, dtype=torch.float32, **overrides):
-    config = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": 512,
-        "initializer_range": 0.1,
-        "attention_dropout": 0.1,
-        "tie_word_embeddings": architecture != "qwen2",
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-        "pad_token_id": EOS,
-    }
+    config = COMMON | {"tie_word_embeddings": architecture != "qwen2"}
     if architecture == "qwen2":  # vLLM derives its head size
         config["hidden_size"] = 128
     config |= {
@@ -62,7 +64,11 @@ def save_model(folder, architecture, *, dtype=torch.float32, **overrides):
     }.get(architecture, {})
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **config | overrides))
-    model.to(dtype).save_pretrained(folder)
+    return save_with_tokenizer(model.to(dtype), folder)
+
+
+def save_with_tokenizer(model, folder):
+    model.save_pretrained(folder)
     make_tokenizer(more_special=ANSWER_TAGS).save_pretrained(folder)
     # Settings that must not reach the sampler, and a second end token that must.
     generation = {"eos_token_id": [EOS, OTHER_EOS], "repetition_penalty": 1.5, "top_k": 2, "temperature": 0.3}

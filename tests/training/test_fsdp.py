@@ -348,9 +348,3 @@ def test_a_loss_is_given_what_it_needs(tiny):
     prompt = torch.tensor(BATCHES["one pack"][0].trajectories[0].sequences[0].tokens[None, :5]).long()
     entropy = torch.distributions.Categorical(logits=load(tiny())(prompt).logits[0, -1]).entropy()
     assert_close(start.entropy[0], entropy)
-
-
-@pytest.mark.parametrize(("architecture", "config"), [("gemma2", {}), ("granite", {"logits_scaling": 4.0})])
-def test_a_model_that_would_train_wrongly_is_refused_by_name(tiny, architecture, config):
-    with pytest.raises(NotImplementedError, match=f"(?i)cannot train {architecture}"):
-        logprobs_module.LogprobModel(load(tiny(architecture, **config))).verify()

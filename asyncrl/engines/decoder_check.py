@@ -1,0 +1,85 @@
+"""Chooses the fastest decoder that gives the logprobs of the model's own `forward`."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from asyncrl.engines import Request
+from asyncrl.engines.decoder import Decoder, DecodeState
+from asyncrl.engines.fast_decoder import FastDecoder
+from asyncrl.engines.plain_decoder import PlainDecoder
+from asyncrl.errors import one_line
+from asyncrl.models import fast_path, loading
+from asyncrl.types import Sampling
+
+TOLERANCE = 1e-3  # nats, in fp32
+_USUAL_LENGTH, _LONGEST_WINDOW = (
+    24,
+    256,
+)  # for longer windows, it is only checked that attention is told of them
+
+
+def choose_decoder(model: Any, *, may_be_fast: bool = True) -> tuple[Decoder, str | None]:
+    """Returns it with the reason, if it takes the plain path."""
+    why = fast_path.known_obstacle(model) if may_be_fast else "as asked"
+    if why is None and (why := _disagreement(FastDecoder(model), fast=True)) is None:
+        model.set_attn_implementation(fast_path.ATTENTION)
+        return FastDecoder(model), None
+    if _disagreement(PlainDecoder(model, cached=True), fast=False) is None:
+        return PlainDecoder(model, cached=True), why
+    return PlainDecoder(
+        model, cached=False
+    ), f"{why}; its cache is not usable, so each token recomputes the sequence"
+
+
+def _disagreement(decoder: Decoder, *, fast: bool) -> str | None:
+    model, reference = decoder.model, PlainDecoder(decoder.model, cached=False)
+    own_attention = model.config.get_text_config()._attn_implementation
+    with nullcontext() if model.dtype == torch.float32 else _InFp32():
+        try:
+            model.set_attn_implementation(fast_path.ATTENTION if fast else own_attention)
+            states = _sample(decoder)
+        except Exception as error:  # model code may raise anything
+            return (
+                str(error) if isinstance(error, NotImplementedError) else f"batching raised {one_line(error)}"
+            )
+        finally:
+            model.set_attn_implementation(own_attention)
+        for state in states:
+            expected = reference.score([*state.request.prompt, *state.tokens], None)[-len(state.tokens) :]
+            if not (expected - torch.tensor(state.logprobs)).abs().max() < TOLERANCE:
+                return "its logprobs change when sequences are batched"
+    return None
+
+
+def _sample(decoder: Decoder) -> list[DecodeState]:
+    """Two sequences share a prompt, a longer one joins them, and then the first leaves."""
+    window = loading.text_setting(decoder.model.config, "sliding_window") or 0
+    length = max(_USUAL_LENGTH, window + 8 if window <= _LONGEST_WINDOW else 0)
+    length = min(length, (loading.context_length(decoder.model.config) or 2 * length) - 4)
+    long = tuple(10 + 7 * place % 23 for place in range(length))
+    states = [
+        DecodeState(Request(prompt, Sampling(), n)) for n, prompt in enumerate([long[3:8], long[3:8], long])
+    ]
+    decoder.step(set(), states[:2])
+    decoder.step(set(), states[2:])
+    decoder.step({states[0]}, [])
+    return states
+
+
+class _InFp32(TorchDispatchMode):
+    """Runs a bf16 model in fp32, where rounding hides nothing, without a second copy of its weights."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(_widen, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype == torch.bfloat16 else value
+    return torch.float32 if value is torch.bfloat16 else value

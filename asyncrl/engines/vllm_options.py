@@ -1,0 +1,84 @@
+"""The options that vLLM is started with, for a model and a placement."""
+
+from typing import Any
+
+import torch
+
+from asyncrl.engines import EngineSettings
+from asyncrl.engines.vllm_worker import WorkerExtension
+from asyncrl.errors import require
+from asyncrl.models import loading, lora
+from asyncrl.models.experts import expert_modules
+from asyncrl.models.sizes import shape_of
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_MAX_SEQUENCES = 512
+
+
+def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
+    """`model` is on the meta device. The user's options win over all but the last few."""
+    options, device = settings.spec.options, torch.device("cuda" if settings.gpu else "cpu")
+    chosen: dict[str, Any] = {"disable_log_stats": True, "stream_interval": 16, "use_tqdm_on_load": False}
+    chosen |= _for_gpu(settings, model) if settings.gpu else {"enforce_eager": True}
+    if hasattr(model.config, "vision_config"):
+        chosen["language_model_only"] = True
+    if settings.cache_bytes and "gpu_memory_utilization" not in options:
+        # Profiling free memory goes wrong while other engines start. The fraction is then only a check.
+        chosen |= {"kv_cache_memory_bytes": settings.cache_bytes, "gpu_memory_utilization": 0.01}
+    return (
+        chosen
+        | options
+        | _for_lora(settings, model)
+        | {
+            "model": settings.spec.model,
+            "dtype": str(loading.compute_dtype(settings.dtype, device)).removeprefix("torch."),
+            "generation_config": "vllm",
+            "logprobs_mode": "processed_logprobs",
+            "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
+        }
+    )
+
+
+def _for_gpu(settings: EngineSettings, model: Any) -> dict[str, Any]:
+    sequences, state = _MAX_SEQUENCES, shape_of(model).recurrent_state
+    if state and settings.cache_bytes:  # vLLM does not start unless each sequence's fp32 state has room
+        sequences = max(1, min(sequences, settings.cache_bytes // (4 * state)))
+    return {
+        # CUDA graphs give a decode step most of what compiling would, and start minutes sooner.
+        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        "max_model_len": -1,
+        "max_num_seqs": sequences,
+        "enable_sleep_mode": settings.sleeps,
+    } | _for_router_replay(settings, model)
+
+
+def _for_router_replay(settings: EngineSettings, model: Any) -> dict[str, Any]:
+    """vLLM records experts only with this setting, one pipeline stage and a prefix cache."""
+    options, has_setting = settings.spec.options, loading.text_setting(model.config, "num_experts_per_tok")
+    possible = options.get("pipeline_parallel_size", 1) == 1 and options.get("enable_prefix_caching", True)
+    wanted = settings.reports_experts and expert_modules(model) and has_setting
+    return {"enable_return_routed_experts": True} if wanted and possible else {}
+
+
+def _for_lora(settings: EngineSettings, model: Any) -> dict[str, Any]:
+    if settings.adapter:
+        config = lora.read_adapter_config(settings.adapter)
+        rank = max([config["r"], *(config.get("rank_pattern") or {}).values()])
+        experts = bool(config.get("target_parameters"))
+    elif settings.lora:
+        experts = settings.lora.experts
+        rank = settings.lora.rank * (2 if experts else 1)
+    elif settings.slots:
+        rank, experts = settings.slot_rank, False
+    else:
+        return {}
+    fault = "vLLM applies LoRA to experts only on a GPU; pass --engine transformers"
+    require(settings.gpu or not experts, fault)
+    options: dict[str, Any] = {"enable_lora": True, "max_loras": settings.slots or 1}
+    options["max_lora_rank"] = next(allowed for allowed in _LORA_RANKS if allowed >= rank)
+    options["enable_mixed_moe_lora_format"] = experts  # without it, peft's stacked format fails an assertion
+    if not settings.adapter or expert_modules(model):
+        # Not the head: there, vLLM's CPU kernels cannot score a prompt beside another request.
+        names = {*map(lora.short_name, lora.adaptable_layers(model)), *["experts"] * experts}
+        options["lora_target_modules"] = sorted(names)
+    return options

@@ -1,0 +1,56 @@
+"""Refuses a model that cannot be trained, before any of its weights are loaded."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from asyncrl.config.lora import Lora
+from asyncrl.errors import ConfigError, one_line, require
+from asyncrl.models import loading
+from asyncrl.models.hub import ModelShape
+from asyncrl.models.lora import attach_lora, lora_tensors
+from asyncrl.models.sizes import shape_of
+from asyncrl.models.stored_weights import StoredWeights, weight_files
+
+
+def inspect_model(name: str, options: Mapping[str, Any], lora: Lora | None, trains: bool) -> ModelShape:
+    config = loading.read_config(name, options)
+    if trains and (quantized := getattr(config, "quantization_config", None)):
+        advice = (
+            "train a bf16 copy, which transformers writes if you load it with dequantize=True and save it"
+        )
+        raise ConfigError(f"{name} is quantized ({quantized.get('quant_method')}); {advice}")
+    _require_causal(name, config)
+    try:
+        model = loading.skeleton(config, torch.float32, options)
+    except ConfigError:
+        raise
+    except Exception as error:  # model code may raise anything
+        raise ConfigError(f"transformers cannot build the model {name}: {one_line(error)}") from error
+    head = model.get_output_embeddings()
+    require(
+        hasattr(head, "weight"),
+        f"{name} ({type(model).__name__}) has no single LM head, so it cannot be used",
+    )
+    if trains and Path(name).is_dir() and (files := weight_files(name, options)):
+        StoredWeights(model, files)
+    if not lora:
+        return shape_of(model)
+    adapted = loading.skeleton(config, torch.float32, options)
+    attach_lora(adapted, lora, torch.float32)
+    return shape_of(model, sum(each.numel() for each in lora_tensors(adapted).values()))
+
+
+def _require_causal(name: str, config: Any) -> None:
+    text = config.get_text_config()
+    settings = {
+        "is_encoder_decoder": config.is_encoder_decoder,
+        "use_bidirectional_attention": getattr(text, "use_bidirectional_attention", None) in (True, "all"),
+        "is_causal": getattr(text, "is_causal", None) is False,
+        "architectures": any(each.endswith("ForMaskedLM") for each in config.architectures or ()),
+    }
+    for setting, is_wrong in settings.items():
+        fault = f"{name} ({config.model_type}) is not a causal language model, by its config's {setting}"
+        require(not is_wrong, f"{fault}; choose a decoder-only model")

@@ -1,0 +1,68 @@
+"""Reads a model's sizes from its modules, which may be on the meta device."""
+
+from typing import Any
+
+from torch import nn
+
+from asyncrl.models import loading
+from asyncrl.models.experts import count_experts, expert_modules, experts_per_token
+from asyncrl.models.hub import ModelShape
+
+
+def shape_of(model: Any, adapter_parameters: int = 0) -> ModelShape:
+    config, modules = model.config, loading.text_modules(model)
+    vocabulary, hidden = model.get_output_embeddings().weight.shape
+    layers = loading.text_setting(config, "num_hidden_layers") or 1
+    keys = sum(_key_width(config, module, hidden) for module in modules.values())
+    parameters = sum(each.numel() for each in model.parameters())
+    return ModelShape(
+        layers=layers,
+        hidden=hidden,
+        # A Llama layer's projections give 3 * hidden + 2 * kv_width + 2 * inner values.
+        inner=max(0, (_projected(model) - 3 * hidden * layers - 2 * keys) // (2 * layers)),
+        kv_width=-(-keys // layers),
+        vocabulary=vocabulary,
+        parameters=parameters,
+        context=loading.context_length(config),
+        frozen=parameters - sum(each.numel() for each in loading.text_parameters(model).values()),
+        adapter_parameters=adapter_parameters,
+        recurrent_state=sum(map(_state_size, modules.values())),
+    )
+
+
+def _projected(model: Any) -> int:
+    """Returns how many values all layers' projections compute for one token."""
+    shares = {model.get_output_embeddings(): 0.0}
+    for experts in expert_modules(model).values():
+        count = count_experts(experts)
+        shares |= dict.fromkeys(experts.modules(), (experts_per_token(model.config) or count) / count)
+    total = 0.0
+    for module in loading.text_modules(model).values():
+        for weight in (
+            () if isinstance(module, nn.Embedding | nn.Conv1d) else module.parameters(recurse=False)
+        ):
+            if weight.ndim > 1:
+                transposed = getattr(module, "is_transposed", hasattr(module, "nf"))  # the last: GPT-2's
+                total += shares.get(module, 1) * weight.numel() / weight.shape[-2 if transposed else -1]
+    return int(total)
+
+
+def _key_width(config: Any, module: Any, hidden: int) -> int:
+    """Returns half of what an attention layer caches for a token."""
+    if not type(module).__name__.endswith("Attention"):
+        return 0
+    if latent := getattr(module, "kv_a_proj_with_mqa", None):
+        return int(latent.out_features // 2)
+    if hasattr(module, "q_proj"):  # a layer without keys shares those of an earlier one
+        return int(getattr(getattr(module, "k_proj", None), "out_features", 0))
+    heads = loading.text_setting(config, "num_attention_heads") or 1
+    return int(hidden * (loading.text_setting(config, "num_key_value_heads") or heads) // heads)
+
+
+def _state_size(module: Any) -> int:
+    """Returns how many values a Gated DeltaNet or Mamba layer keeps for a sequence."""
+    if not hasattr(module, "A_log"):
+        return 0
+    sides = ("head_k_dim", "head_v_dim") if hasattr(module, "head_k_dim") else ("head_dim", "ssm_state_size")
+    rows, columns = (getattr(module, side, 1) if module.A_log.ndim == 1 else 1 for side in sides)
+    return int(module.A_log.numel() * rows * columns)

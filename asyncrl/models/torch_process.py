@@ -1,0 +1,38 @@
+"""Runs a check that needs torch, without importing torch into the driver, where it would stay in memory."""
+
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+from asyncrl.errors import ConfigError
+from asyncrl.utils.event_loop import run_to_end
+from asyncrl.utils.process_pool import ProcessPool
+from asyncrl.utils.worker_process import WorkerError
+
+T = TypeVar("T")
+_SECONDS = 3600
+
+
+def call_with_torch(check: Callable[[], T], fault: str) -> T:
+    """Uses a subprocess, unless torch is here already. `fault` starts the message for any other error."""
+    if "torch" in sys.modules:
+        return check()
+
+    def attempt() -> T | ConfigError:
+        try:
+            return check()
+        except ConfigError as error:
+            return error
+
+    async def call() -> T | ConfigError:
+        worker = ProcessPool(attempt, 1)
+        try:
+            return await worker.call(seconds=_SECONDS)  # type: ignore[no-any-return]
+        except WorkerError as error:
+            raise ConfigError(f"{fault}: {error.last_line}") from error
+        finally:
+            await worker.close()
+
+    if isinstance(result := run_to_end(call()), ConfigError):
+        raise result
+    return result

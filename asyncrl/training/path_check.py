@@ -1,0 +1,160 @@
+"""Decides whether the learner may take the fast path, by running both paths on the sharded model.
+
+In bf16, rounding adds up over the layers until it hides a wrong one. So each layer that mixes tokens is
+compared alone, on the plain path's input, and the other checks are exact in any dtype.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.errors import one_line, require
+from asyncrl.models import delta_net, fast_path, loading
+from asyncrl.training import recurrence
+from asyncrl.training.attention import FLASH_HEAD_SIZE, has_flash, to_device
+from asyncrl.training.logprobs import LogprobModel
+from asyncrl.training.packing import Datum, Pack, as_rows, pack_for_ranks
+
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # of a layer's output, relative; and in nats
+_USUAL_LENGTH = 160  # more than two chunks of a recurrent kernel
+_LONGEST_WINDOW = 1024  # for longer ones, it is only checked that attention is told of them
+
+
+def known_obstacle(model: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+    if delta_net.delta_net_layers(model):
+        return recurrence.missing_kernel(device, dtype) or fast_path.known_obstacle(
+            model, [delta_net.LAYER_TYPE]
+        )
+    widest = max((getattr(layer, "head_dim", 0) for layer in _mixers(model)), default=0)
+    too_wide = has_flash(device, dtype) and widest > FLASH_HEAD_SIZE
+    return "its heads are too wide for flash attention" if too_wide else fast_path.known_obstacle(model)
+
+
+def find_disagreement(wrapper: LogprobModel, dtype: torch.dtype) -> str | None:
+    """Leaves the model on the fast path. If it returns a reason, FSDP's state may be broken."""
+    pack = _trial_pack(wrapper.model)
+    try:
+        expected, outputs = _run_plain(wrapper, pack)
+        if not _same_head(wrapper, pack):
+            return "it changes its logits after the LM head"
+        wrapper.take_path(fast=True)
+        with _replacing(outputs, pack) as errors:
+            logprobs, reached = _run_backward(wrapper, pack, slice(pack.boundaries[-2], None))
+    except Exception as error:  # model code may raise anything
+        return str(error) if isinstance(error, NotImplementedError) else f"packing raised {one_line(error)}"
+    if not set(np.flatnonzero(reached)) <= set(as_rows(pack)[0][-1]):
+        return "packed sequences would see each other"
+    gaps = [*errors, (logprobs - expected).abs().mean()]
+    return (
+        None
+        if all(gap < TOLERANCE[dtype] for gap in gaps)
+        else "its outputs change when sequences are packed"
+    )
+
+
+def require_causal(wrapper: LogprobModel) -> None:
+    """On the plain path, no logprob may depend on a later token."""
+    datum = Datum(
+        np.arange(10, 26, dtype=np.int32), np.arange(16) > 0, {"temperature": np.ones(15, np.float32)}
+    )
+    _, reached = _run_backward(wrapper, pack_for_ranks([datum], 16, 1)[0][0], slice(0, 8))
+    fault = f"{type(wrapper.model).__name__} is not a causal language model"
+    require(not reached[8:15].any(), f"{fault}: with this config, its logits depend on later tokens")
+
+
+def _trial_pack(model: Any) -> Pack:
+    """Two prompts, with two sequences each."""
+    window = loading.text_setting(model.config, "sliding_window") or 0
+    length = max(_USUAL_LENGTH, window + 64 if window <= _LONGEST_WINDOW else 0)
+    length = min(length, loading.context_length(model.config) or length)
+    rng, data = np.random.default_rng(0), []
+    vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)  # image tokens come later
+    for prompt_length, lengths in ((length // 2 - 9, (length // 2, length)), (5, (9, 24))):
+        prompt = rng.integers(vocabulary // 10, vocabulary // 2, prompt_length)
+        for total in lengths:
+            rest = rng.integers(vocabulary // 10, vocabulary // 2, total - prompt_length)
+            columns = {"temperature": np.ones(len(rest), np.float32)}
+            data.append(Datum(np.int32([*prompt, *rest]), np.arange(total) >= prompt_length, columns))  # type: ignore[arg-type]
+    return pack_for_ranks(data, 4 * length, ranks=1)[0][0]
+
+
+def _mixers(model: Any) -> list[nn.Module]:
+    attention = [m for m in loading.text_modules(model).values() if type(m).__name__.endswith("Attention")]
+    return attention + delta_net.delta_net_layers(model)
+
+
+def _first(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple) else output
+
+
+@torch.no_grad()
+def _run_plain(wrapper: LogprobModel, pack: Pack) -> tuple[Tensor, dict[nn.Module, list[Tensor]]]:
+    outputs = defaultdict(list)
+
+    def record(layer: nn.Module, _: Any, output: Any) -> None:
+        outputs[layer].append(_first(output).flatten(0, 1).clone())
+
+    with ExitStack() as hooks:
+        for layer in _mixers(wrapper.model):
+            hooks.enter_context(layer.register_forward_hook(record))
+        return wrapper(pack)[0], outputs
+
+
+@contextmanager
+def _replacing(outputs: dict[nn.Module, list[Tensor]], pack: Pack) -> Iterator[list[Tensor]]:
+    """Gives each layer's error, and passes the plain path's output on in place of the layer's own."""
+    errors, places = [], np.unique(as_rows(pack)[0], return_index=True)[1]
+
+    def replace(layer: nn.Module, _: Any, output: Any) -> Any:
+        own = _first(output)
+        expected = outputs[layer].pop(0)[to_device(places, own.device)].view_as(own)
+        sizes = expected.float().norm(dim=-1)
+        error = (own.detach().float() - expected).norm(dim=-1) / sizes.clamp(min=sizes.median() + 1e-12)
+        errors.append(error.quantile(0.98))  # not the maximum: rounding may send a token to another expert
+        replaced = expected + (own - own.detach())
+        return (replaced, *output[1:]) if isinstance(output, tuple) else replaced
+
+    with ExitStack() as hooks:
+        for layer in outputs:
+            hooks.enter_context(layer.register_forward_hook(replace))
+        yield errors
+
+
+@torch.no_grad()
+def _same_head(wrapper: LogprobModel, pack: Pack) -> bool:
+    """Feeds large logits to what follows the head, since a soft cap leaves small ones alone."""
+    model, seen = wrapper.model, []
+
+    def enlarge(_layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+        logits = torch.linspace(-200, 200, output.shape[-1]).to(output)
+        seen.append(fast_path.finish_logits(model.config, logits))
+        return logits.expand_as(output).clone()
+
+    datum = Datum(pack.tokens[:3], np.arange(3) > 0, {"temperature": np.ones(2, np.float32)})
+    with (
+        model.get_output_embeddings().register_forward_hook(enlarge),
+        model.register_forward_hook(lambda _model, _, output: seen.append(output.logits[0, 0])),
+    ):
+        wrapper(pack_for_ranks([datum], 3, ranks=1)[0][0])
+    return bool(torch.isclose(seen[0].float(), seen[1].float(), rtol=1e-2).all())
+
+
+def _run_backward(wrapper: LogprobModel, pack: Pack, targets: slice) -> tuple[Tensor, Any]:
+    """Returns the logprobs, and for each token whether those of `targets` have a gradient there."""
+    zeros: list[Tensor] = []
+
+    def add_zeros(_layer: nn.Module, _: Any, output: Tensor) -> Tensor:
+        zeros.append(torch.zeros_like(output, requires_grad=True))
+        return output + zeros[-1]
+
+    with wrapper.model.get_input_embeddings().register_forward_hook(add_zeros):
+        logprobs, _ = wrapper(pack)
+    logprobs[targets].sum().backward()
+    wrapper.zero_grad()
+    gradient: Any = zeros[0].grad
+    return logprobs.detach(), gradient.ne(0).any(-1).flatten().cpu().numpy()
