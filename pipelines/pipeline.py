@@ -90,7 +90,10 @@ class Pipeline:
         progress.phase("checking the settings, rows and rewards")
         preflight.check_wiring(self._graph)
         preflight.check_job(self._graph, job)
+        preflight.keep_expert_adapters(self._graph, folder)
         shape = preflight.check_model(self._graph)
+        if dry_run and not address:
+            preflight.check_vllm(self._graph)
         left_out = preflight.check_rows(self._graph, shape, progress)
         record = _record(self._graph, job, left_out)
         try:

@@ -1,6 +1,8 @@
 """The checks that run before Ray starts or a model loads."""
 
+import shutil
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,12 +15,15 @@ from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
 from asyncrl.data.rows import Rows
 from asyncrl.data.sources import iterators_of
+from asyncrl.engines import EngineSettings
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import ModelShape, read_shape
 from asyncrl.models.prompt_lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes, tools_of
+from asyncrl.models.torch_process import call_in_subprocess
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.placement import require_vllm
 from asyncrl.pipelines.runtime.actor_set import LeftOut, planned_steps
+from asyncrl.storage.run_folder import RunFolder
 from asyncrl.types import Row
 from asyncrl.utils.event_loop import run_to_end
 from asyncrl.weights.transport import resolve_transport
@@ -55,6 +60,29 @@ def check_model(graph: Graph) -> ModelShape | None:
     if callable(generator.engine) and learner.trainer:
         return None
     return read_shape(learner.model, learner.options, learner.lora)
+
+
+def check_vllm(graph: Graph) -> None:
+    """For a dry run on this machine. A real run makes the same check as each engine starts."""
+    generator, learner, gpu = graph.the(Generator), graph.the(Learner), bool(shutil.which("nvidia-smi"))
+    if generator.engine != "vllm" and not (generator.engine == "auto" and gpu and find_spec("vllm")):
+        return
+    spec = Generator(generator.model, options=generator.options)
+    settings = EngineSettings(spec=spec, dtype=learner.dtype, gpu=gpu, lora=learner.lora)
+
+    def check() -> None:
+        from asyncrl.engines.vllm import check_supported
+
+        check_supported(settings)
+
+    call_in_subprocess(check, f"vLLM cannot serve {generator.model}")
+
+
+def keep_expert_adapters(graph: Graph, folder: RunFolder) -> None:
+    """The first release adapted the experts of some families unasked. Such a run goes on doing so."""
+    learner = graph.the(Learner)
+    if learner.lora and folder.checkpoints.mention(".experts.lora_A."):
+        structs.force_setattr(learner, "lora", structs.replace(learner.lora, experts=True))
 
 
 def check_rows(graph: Graph, shape: ModelShape | None, progress: Progress) -> LeftOut:

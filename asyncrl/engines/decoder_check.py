@@ -75,8 +75,9 @@ class _InFp32(TorchDispatchMode):
     """Runs a bf16 model in fp32, where rounding hides nothing, without a second copy of its weights."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(_widen, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        kept = args[:1] if function.is_view else ()  # a view of a weight is widened where it is used
+        rest, kwargs = tree_map(_widen, (args[len(kept) :], kwargs or {}))
+        return function(*kept, *rest, **kwargs)
 
 
 def _widen(value: Any) -> Any:

@@ -142,8 +142,8 @@ class VllmEngine:
             await self._llm.collective_rpc("asyncrl_prepare", args=(source,))
             self._source = None
         encoded = msgspec.json.encode(weights).decode()
-        seconds, unread = zip(*await self._llm.collective_rpc("asyncrl_load", args=(encoded,)), strict=True)
-        _require_all_taken(unread, "pass --engine transformers, or train with LoRA")
+        seconds, left = zip(*await self._llm.collective_rpc("asyncrl_load", args=(encoded,)), strict=True)
+        _require_all_taken(left, "train with LoRA, or pass --engine transformers")
         return float(max(seconds))
 
     async def _fill_slot(self, slot: int, folder: str) -> float:
@@ -247,13 +247,14 @@ def _arguments(settings: EngineSettings, model: Any) -> AsyncEngineArgs:
     arguments, advice = AsyncEngineArgs(**engine_options(settings, model)), "pass --engine transformers"
     try:
         config = arguments.create_model_config()
-    except ValueError as error:
+    except Exception as error:  # it runs each family's own code for reading a config
         raise ConfigError(
             f"vLLM cannot serve {type(model).__name__} ({one_line(error)}); {advice}"
         ) from error
     if arguments.enable_lora:
         kind, name = config.registry.resolve_model_cls(config.architectures, config)
         require(supports_lora(kind), f"vLLM does not support LoRA for {name}; train without it, or {advice}")
+        arguments.enable_mixed_moe_lora_format &= not getattr(kind, "is_3d_moe_weight", False)
     return arguments
 
 

@@ -8,6 +8,7 @@ from asyncrl.engines import EngineSettings
 from asyncrl.engines.vllm_worker import WorkerExtension
 from asyncrl.errors import require
 from asyncrl.models import loading, lora
+from asyncrl.models.delta_net import delta_net_layers
 from asyncrl.models.experts import expert_modules
 from asyncrl.models.sizes import shape_of
 
@@ -18,6 +19,9 @@ _MAX_SEQUENCES = 512
 def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
     """`model` is on the meta device. The user's options win over all but the last few."""
     options, device = settings.spec.options, torch.device("cuda" if settings.gpu else "cpu")
+    dtype = loading.compute_dtype(settings.dtype, device)
+    fault = "vLLM computes Gated DeltaNet only in bf16; pass --dtype bfloat16 or --engine transformers"
+    require(dtype == torch.bfloat16 or not delta_net_layers(model), fault)
     chosen: dict[str, Any] = {"disable_log_stats": True, "stream_interval": 16, "use_tqdm_on_load": False}
     chosen |= _for_gpu(settings, model) if settings.gpu else {"enforce_eager": True}
     if hasattr(model.config, "vision_config"):
@@ -31,7 +35,7 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
         | _for_lora(settings, model)
         | {
             "model": settings.spec.model,
-            "dtype": str(loading.compute_dtype(settings.dtype, device)).removeprefix("torch."),
+            "dtype": str(dtype).removeprefix("torch."),
             "generation_config": "vllm",
             "logprobs_mode": "processed_logprobs",
             "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
@@ -41,14 +45,18 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
 
 def _for_gpu(settings: EngineSettings, model: Any) -> dict[str, Any]:
     sequences, state = _MAX_SEQUENCES, shape_of(model).recurrent_state
-    if state and settings.cache_bytes:  # vLLM does not start unless each sequence's fp32 state has room
-        sequences = max(1, min(sequences, settings.cache_bytes // (4 * state)))
+    cache = settings.spec.options.get("kv_cache_memory_bytes", settings.cache_bytes)
+    if state and cache:  # each sequence's fp32 state must have room
+        sequences = max(1, min(sequences, cache // (4 * state)))
     return {
         # CUDA graphs give a decode step most of what compiling would, and start minutes sooner.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         "max_model_len": -1,
         "max_num_seqs": sequences,
         "enable_sleep_mode": settings.sleeps,
+        "gdn_prefill_backend": "triton",  # the default compiles Gated DeltaNet's kernels with nvcc
+        # It needs no repacking after an update, and reports its experts.
+        "moe_backend": "auto" if hasattr(model.config, "quantization_config") else "triton",
     } | _for_router_replay(settings, model)
 
 
@@ -72,8 +80,8 @@ def _for_lora(settings: EngineSettings, model: Any) -> dict[str, Any]:
         rank, experts = settings.slot_rank, False
     else:
         return {}
-    fault = "vLLM applies LoRA to experts only on a GPU; pass --engine transformers"
-    require(settings.gpu or not experts, fault)
+    fault = "vLLM applies LoRA to a mixture of experts only on a GPU; pass --engine transformers"
+    require(settings.gpu or not expert_modules(model), fault)
     options: dict[str, Any] = {"enable_lora": True, "max_loras": settings.slots or 1}
     options["max_lora_rank"] = next(allowed for allowed in _LORA_RANKS if allowed >= rank)
     options["enable_mixed_moe_lora_format"] = experts  # without it, peft's stacked format fails an assertion

@@ -2,14 +2,14 @@
 
 import pickle
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
-from asyncrl.engines.read_tracker import ReadTracker
+from asyncrl.engines.copy_tracker import CopyTracker
 from asyncrl.models import loading
 from asyncrl.models.stored_weights import StoredWeights
 from asyncrl.weights import Weights
@@ -27,14 +27,14 @@ class WorkerExtension:
         )
 
     def asyncrl_load(self: Any, encoded: str) -> tuple[float, list[str]]:
-        """Returns the seconds, and the tensors that this worker did not read."""
+        """Returns the seconds, and the tensors that this worker did not take."""
         began = time.monotonic()
         received = receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank)
-        with torch.no_grad(), ReadTracker() as tracker:
-            _load(self, tracker.watch(self._asyncrl_stored.convert(received)))
+        with torch.no_grad(), CopyTracker() as tracker:
+            _load(self, tracker.watch(self._asyncrl_stored.convert(received)), tracker)
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # the learner may reuse the memory once we return
-        return time.monotonic() - began, list(tracker.unread)
+        return time.monotonic() - began, list(tracker.left)
 
     def asyncrl_unused_lora(self: Any, adapter: int) -> list[str]:
         """Returns the adapter's layers that this worker does not have. vLLM silently leaves them out."""
@@ -43,26 +43,37 @@ class WorkerExtension:
         return [name for name in layers if name.removesuffix(".base_layer") not in manager.modules]
 
 
-def _load(worker: Any, tensors: Iterator[tuple[str, Tensor]]) -> None:
+def _load(worker: Any, tensors: Iterable[tuple[str, Tensor]], tracker: CopyTracker) -> None:
     config, model = worker.vllm_config.model_config, worker.get_model()
-    if worker.device.type == "cuda" and not config.is_moe and not _derives_weights(config, model):
-        model.load_weights(tensors)
-        return
-    worker.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
     if worker.device.type == "cpu":
+        tensors = list(tensors)
+        worker.reload_weights(weights_iterator=iter(tensors))
+        if tracker.left:  # gpt-oss copies past the loaders that reload_weights relies on
+            model.load_weights(iter([pair for pair in tensors if pair[0] in tracker.left]))
         _repack_for_cpu(config, model)
+    elif _derives_weights(config, model):
+        worker.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
+    else:
+        model.load_weights(tensors)
 
 
 def _derives_weights(config: Any, model: Any) -> bool:
     """Whether the model computes anything from its weights once they are loaded."""
     hooks = ("process_weights_after_loading", "finalize_model_weights")
-    return bool(config.quantization or config.use_mla or any(hasattr(model, hook) for hook in hooks))
+    kernels = {getattr(m.quant_method, "unquantized_backend", None) for m in _expert_layers(model)}
+    repacks = any(getattr(kernel, "name", None) != "TRITON" for kernel in kernels)
+    return bool(
+        config.quantization or config.use_mla or repacks or any(hasattr(model, hook) for hook in hooks)
+    )
+
+
+def _expert_layers(model: Any) -> list[Any]:
+    return [layer for layer in model.modules() if hasattr(layer, "w13_weight")]
 
 
 def _repack_for_cpu(config: Any, model: Any) -> None:
-    for layer in model.modules():  # reload_weights leaves experts unpacked, which their kernel misreads
-        if hasattr(layer, "w13_weight"):
-            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+    for layer in _expert_layers(model):  # reload_weights leaves them unpacked, which their kernel misreads
+        layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
     if getattr(config.hf_text_config, "tie_word_embeddings", False):
         # reload_weights skips a tied head, which would keep sampling from its packed copy of version 0.
         text = getattr(model, "language_model", model)

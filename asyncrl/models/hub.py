@@ -1,6 +1,7 @@
 """Finds a model before any actor starts, and has it inspected. This file imports no torch."""
 
 import json
+import sys
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, one_line
-from asyncrl.models.torch_process import call_with_torch
+from asyncrl.models.torch_process import call_in_subprocess
 
 
 class ModelShape(Struct, frozen=True):
@@ -48,7 +49,9 @@ def read_shape(
 
         return inspect_model(model, options, lora, trains)
 
-    return call_with_torch(inspect, f"the model {model} cannot be inspected")
+    if "torch" in sys.modules:
+        return inspect()
+    return call_in_subprocess(inspect, f"the model {model} cannot be inspected")
 
 
 def fingerprint_model(model: str, options: Mapping[str, Any]) -> str:

@@ -14,6 +14,8 @@ from asyncrl.models.lora import attach_lora, lora_tensors
 from asyncrl.models.sizes import shape_of
 from asyncrl.models.stored_weights import StoredWeights, weight_files
 
+_SEES_LATER_TOKENS = ("cpmant", "prophetnet", "xlnet")  # though transformers lists them as causal
+
 
 def inspect_model(name: str, options: Mapping[str, Any], lora: Lora | None, trains: bool) -> ModelShape:
     config = loading.read_config(name, options)
@@ -48,6 +50,8 @@ def _require_causal(name: str, config: Any) -> None:
     settings = {
         "is_encoder_decoder": config.is_encoder_decoder,
         "use_bidirectional_attention": getattr(text, "use_bidirectional_attention", None) in (True, "all"),
+        "model_type": config.model_type in _SEES_LATER_TOKENS
+        or (config.model_type == "xlm" and not config.causal),
         "is_causal": getattr(text, "is_causal", None) is False,
         "architectures": any(each.endswith("ForMaskedLM") for each in config.architectures or ()),
     }

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -81,6 +82,11 @@ def text_parameters(model: Any) -> dict[str, nn.Parameter]:
     """Returns what full training changes. A tied LM head is listed only as the embedding."""
     inside = {each for module in text_modules(model).values() for each in module.parameters(recurse=False)}
     return {name: each for name, each in model.named_parameters() if each in inside}
+
+
+def shared_parameters(model: nn.Module) -> set[nn.Parameter]:
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    return {each for each, count in uses.items() if count > 1}
 
 
 def context_length(config: Any) -> int | None:

@@ -80,13 +80,15 @@ def _for_experts(model: Any, lora: Lora) -> dict[str, Any]:
 
 
 def adaptable_layers(model: Any) -> dict[str, nn.Module]:
-    """Returns the language model's linear layers, except the LM head, routers and routed experts."""
+    """Returns the language model's linear layers, except the LM head, tied ones, routers and experts."""
     modules, layers = loading.text_modules(model), {}
+    excluded = {model.get_output_embeddings().weight, *loading.shared_parameters(model)}
     for path, module in modules.items():
         parent, _, name = path.rpartition(".")
-        is_linear = isinstance(module, nn.Linear | Conv1D) and module is not model.get_output_embeddings()
+        is_linear = isinstance(module, nn.Linear | Conv1D) and module.weight not in excluded
         in_mamba = name in _NOT_IN_MAMBA and "Mixer" in type(modules.get(parent)).__name__
-        if is_linear and not in_mamba and _NEVER_ADAPTED.isdisjoint(path.split(".")):
+        is_grouped = "Grouped" in type(module).__name__  # several matrices, which peft would take for one
+        if is_linear and not (in_mamba or is_grouped) and _NEVER_ADAPTED.isdisjoint(path.split(".")):
             layers[path] = module
     return layers
 

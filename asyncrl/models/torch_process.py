@@ -1,6 +1,5 @@
 """Runs a check that needs torch, without importing torch into the driver, where it would stay in memory."""
 
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,10 +12,8 @@ T = TypeVar("T")
 _SECONDS = 3600
 
 
-def call_with_torch(check: Callable[[], T], fault: str) -> T:
-    """Uses a subprocess, unless torch is here already. `fault` starts the message for any other error."""
-    if "torch" in sys.modules:
-        return check()
+def call_in_subprocess(check: Callable[[], T], fault: str) -> T:
+    """`fault` starts the message for any error but a ConfigError."""
 
     def attempt() -> T | ConfigError:
         try:

@@ -77,6 +77,10 @@ class Checkpoints:
         require(not committed, f"every checkpoint in {self.path} is damaged; start again in another --out")
         return None
 
+    def mention(self, text: str) -> bool:
+        """Whether the name of a saved tensor has this text. It needs no torch."""
+        return any(text.encode() in path.read_bytes() for path in self.path.glob("step-*/trainer/.metadata"))
+
     def _committed(self) -> list[tuple[int, Path]]:
         """Newest first."""
         numbered = ((path.name.removeprefix("step-"), path) for path in self.path.glob("step-*"))

@@ -69,4 +69,4 @@ class _Masked:
         groups = zip(*(x.split(self.sizes, dim=2) for x in (q, k, v)), masks, strict=True)
         attend = partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
         outs = [attend(*group) for group in groups]
-        return torch.cat(outs, dim=2).transpose(1, 2)
+        return torch.cat(outs, dim=2).transpose(1, 2).contiguous()

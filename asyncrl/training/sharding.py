@@ -46,7 +46,8 @@ def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.d
     }
     reshard = settings.spec.ranks > 1 or settings.activation_checkpointing
     done: set[nn.Module] = set()
-    for block in _blocks(logprob_model):
+    shared = loading.shared_parameters(logprob_model)  # these can be sharded only with the root
+    for block in [block for block in _blocks(logprob_model) if shared.isdisjoint(block.parameters())]:
         _materialise(block, device, done)
         fully_shard(block, reshard_after_forward=reshard, **options)
     _materialise(logprob_model, device, done)

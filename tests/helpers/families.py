@@ -1,9 +1,12 @@
 """Tiny random models of today's families, in the form in which each is published."""
 
+from importlib.util import find_spec
+
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from asyncrl import Lora
 from tests.helpers.tiny_models import COMMON, VOCABULARY, save_with_tokenizer
 
 WINDOWS = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
@@ -51,6 +54,8 @@ FAMILIES = {
         "num_key_value_heads": 4,
         "q_lora_rank": 32,
         "kv_lora_rank": 512,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
         "head_dim": 64,
     },
     "nemotron_h": EXPERTS
@@ -64,8 +69,18 @@ FAMILIES = {
         "n_groups": 1,
         "chunk_size": 16,
     },
-    "lfm2": {"hidden_size": 128, "layer_types": ["conv", "full_attention"]},
+    "lfm2": {
+        "hidden_size": 128,
+        "block_dim": 128,
+        "conv_dim": 128,
+        "layer_types": ["conv", "full_attention"],
+    },
 }
+NO_TORCHVISION = not find_spec("torchvision")  # without it, vLLM cannot import a vision-language model
+GATED_EXPERTS = ("qwen3_moe", "qwen3_5_moe", "gpt_oss", "glm4_moe", "deepseek_v3")
+MIXTURES = (*GATED_EXPERTS, "nemotron_h")
+LORAS = {"full": None, "lora": Lora(4, merge=True), "experts": Lora(4, merge=True, experts=True)}
+CASES = [(name, kind) for name in FAMILIES for kind in LORAS if kind != "experts" or name in GATED_EXPERTS]
 _QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 64}
 _TOWER = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
 VISION_TOWERS = {
@@ -76,13 +91,13 @@ VISION_TOWERS = {
 }
 
 
-def save_family(folder, family, **overrides):
+def save_family(folder, family, *, text_only=False, **overrides):
     text = COMMON | FAMILIES.get(family, {}) | overrides
-    if tower := VISION_TOWERS.get(family):
+    if tower := not text_only and VISION_TOWERS.get(family):
         tied = text.get("tie_word_embeddings", "gemma" in family)
         config = AutoConfig.for_model(family, text_config=text, vision_config=tower, tie_word_embeddings=tied)
     else:
-        config = AutoConfig.for_model(family, **text)
+        config = AutoConfig.for_model(family + "_text" * (family in VISION_TOWERS), **text)
     torch.manual_seed(0)
     model = (AutoModelForImageTextToText if tower else AutoModelForCausalLM).from_config(config)
     save_with_tokenizer(randomise(model), folder)
@@ -97,7 +112,8 @@ def save_family(folder, family, **overrides):
 def randomise(model):
     """Norms, biases, sinks and routers' buffers start as constants, which would hide mistakes."""
     for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point() and tensor.isfinite().all():
+        is_causal_mask = "decay" in name
+        if tensor.is_floating_point() and tensor.isfinite().all() and not is_causal_mask:
             is_constant = tensor.min() == tensor.max()
             tensor += torch.randn_like(tensor) * (0.2 if is_constant and tensor.ndim < 2 else 0.05)
         if name.endswith("A_log"):

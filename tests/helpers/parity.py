@@ -33,11 +33,12 @@ async def engine_for(folder, kind="transformers", options=None, **settings):
         )
     finally:
         CONFIG_MAPPING._extra_content = registered  # vLLM puts its own config classes there
-    loop = asyncio.create_task(engine.run())
     try:
-        yield engine
+        async with asyncio.TaskGroup() as tasks:  # if the engine dies, some calls are never answered
+            loop = tasks.create_task(engine.run())
+            yield engine
+            loop.cancel()
     finally:
-        loop.cancel()
         engine.close()
 
 

@@ -96,7 +96,7 @@ class Run(Progress):
         graph = graph._graph
         graph.check()
         self.folder = RunFolder(out)
-        self.warnings = []
+        self.warnings, self.said = [], []
         placement = place(graph.the(Generator), graph.the(Learner), 0, None, Hardware(cores=2))
         plan = Plan(
             graph,
@@ -112,6 +112,9 @@ class Run(Progress):
 
     def kill(self, actor):
         actor.die()
+
+    def say(self, text):
+        self.said.append(text)
 
     def warn(self, text):
         self.warnings.append(text)

@@ -4,32 +4,26 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from asyncrl import Lora
 from tests.helpers import parity
-from tests.helpers.families import FAMILIES, VISION_TOWERS, save_family
+from tests.helpers.families import CASES, LORAS, MIXTURES, NO_TORCHVISION, VISION_TOWERS, save_family
 from tests.helpers.trainers import trainer_for
 
 FAST = ("llama", "qwen3", "qwen3_moe", "gemma3", "gemma4", "glm4_moe")  # on a CPU
 QUICK = ("qwen3_5", "gemma2", "gemma4", "deepseek_v3")
-LORAS = {"full": None, "lora": Lora(4, merge=True), "experts": Lora(4, merge=True, experts=True)}
-GATED_EXPERTS = ("qwen3_moe", "qwen3_5_moe", "gpt_oss", "glm4_moe", "deepseek_v3")
-NOT_ON_CPU_VLLM = {}  # in fp32
+ONLY_IN_BF16 = ("qwen3_5", "qwen3_5_moe")  # on vLLM; test_bf16.py has them
 
 
 def cases():
-    for family in FAMILIES:
-        for kind in LORAS:
-            if kind != "experts" or family in GATED_EXPERTS:
-                yield pytest.param(
-                    family, kind, "transformers", marks=[pytest.mark.slow] * (family not in QUICK)
-                )
-            if kind != "experts" and family not in NOT_ON_CPU_VLLM:
-                yield pytest.param(family, kind, "vllm", marks=[pytest.mark.slow, pytest.mark.vllm])
+    for family, kind in CASES:
+        yield pytest.param(family, kind, "transformers", marks=[pytest.mark.slow] * (family not in QUICK))
+        if family not in ONLY_IN_BF16 and (kind == "full" or family not in MIXTURES):
+            yield pytest.param(family, kind, "vllm", marks=[pytest.mark.slow, pytest.mark.vllm])
 
 
 @pytest.mark.parametrize(("family", "kind", "engine_kind"), list(cases()))
 async def test_all_agree_after_large_updates_and_the_export_is_whole(tmp_path, family, kind, engine_kind):
-    source, lora = save_family(tmp_path / "source", family), LORAS[kind]
+    text_only = engine_kind == "vllm" and NO_TORCHVISION
+    source, lora = save_family(tmp_path / "source", family, text_only=text_only), LORAS[kind]
     with trainer_for(source, lora=lora) as trainer:
         assert (trainer.path.why_plain is None) == (family in FAST), trainer.path.why_plain
         parity.step(trainer, 1e-12)
@@ -58,7 +52,7 @@ async def test_all_agree_after_large_updates_and_the_export_is_whole(tmp_path, f
 
     before, after = parity.stored_tensors(source), parity.stored_tensors(tmp_path / "trained")
     changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert any("vis" in name for name in before) == (family in VISION_TOWERS)
+    assert any("vis" in name for name in before) == (family in VISION_TOWERS and not text_only)
     assert not [name for name in changed if "vis" in name or "mtp" in name]
     assert any(".experts." in name for name in changed) == (
         kind != "lora" and any(".experts." in n for n in before)
