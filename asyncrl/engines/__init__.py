@@ -22,7 +22,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     dtype: str = "auto"
     gpu: bool = False
     threads: int | None = None
-    cache_bytes: int | None = None  # for the KV cache, on a shared GPU
+    cache_bytes: int | None = None  # for the KV cache
     lora: Lora | None = None  # then each version is an adapter, and version 0 is all zeros
     adapter: str | None = None  # the folder of a fixed adapter to sample from
     slots: int = 0  # for the server's adapters, in place of `lora`

@@ -23,7 +23,9 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
     fault = "vLLM computes Gated DeltaNet only in bf16; pass --dtype bfloat16 or --engine transformers"
     require(dtype == torch.bfloat16 or not delta_net_layers(model), fault)
     chosen: dict[str, Any] = {"disable_log_stats": True, "stream_interval": 16, "use_tqdm_on_load": False}
-    chosen |= _for_gpu(settings, model) if settings.gpu else {"enforce_eager": True}
+    chosen |= _for_gpu(settings, model) if settings.gpu else _for_cpu(model)
+    if length := loading.short_rope_length(model.config):
+        chosen["max_model_len"] = length
     if hasattr(model.config, "vision_config"):
         chosen["language_model_only"] = True
     if settings.cache_bytes and "gpu_memory_utilization" not in options:
@@ -41,6 +43,13 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
             "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
         }
     )
+
+
+def _for_cpu(model: Any) -> dict[str, Any]:
+    is_gated = all(getattr(experts, "has_gate", True) for experts in expert_modules(model).values())
+    require(is_gated, "vLLM computes experts without a gate only on a GPU; pass --engine transformers")
+    # That kernel silently misreads the queries of LFM2 and of latent attention.
+    return {"enforce_eager": True, "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
 
 
 def _for_gpu(settings: EngineSettings, model: Any) -> dict[str, Any]:

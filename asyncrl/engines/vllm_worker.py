@@ -59,12 +59,12 @@ def _load(worker: Any, tensors: Iterable[tuple[str, Tensor]], tracker: CopyTrack
 
 def _derives_weights(config: Any, model: Any) -> bool:
     """Whether the model computes anything from its weights once they are loaded."""
-    hooks = ("process_weights_after_loading", "finalize_model_weights")
     kernels = {getattr(m.quant_method, "unquantized_backend", None) for m in _expert_layers(model)}
-    repacks = any(getattr(kernel, "name", None) != "TRITON" for kernel in kernels)
-    return bool(
-        config.quantization or config.use_mla or repacks or any(hasattr(model, hook) for hook in hooks)
-    )
+    repacks_experts = any(getattr(kernel, "name", None) != "TRITON" for kernel in kernels)
+    hooked = (each for each in model.modules() if hasattr(each, "process_weights_after_loading"))
+    # Plain attention's hook only sets scales, and that of an experts' method only repacks.
+    derives = any(not type(each).__name__.endswith(("Attention", "Method")) for each in hooked)
+    return bool(config.quantization or config.use_mla or repacks_experts or derives)
 
 
 def _expert_layers(model: Any) -> list[Any]:

@@ -90,9 +90,15 @@ def shared_parameters(model: nn.Module) -> set[nn.Parameter]:
 
 
 def context_length(config: Any) -> int | None:
-    """A recurrent model may have no limit."""
+    """Returns None for a recurrent model that has no limit."""
     length: int | None = text_setting(config, "max_position_embeddings", "max_seq_len")
-    return length
+    return short_rope_length(config) or length
+
+
+def short_rope_length(config: Any) -> int | None:
+    """Past this length LongRoPE changes for a whole batch, so a logprob would depend on its neighbours."""
+    rope = text_setting(config, "rope_parameters") or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
 def claim_device(gpu: bool, threads: int | None) -> torch.device:

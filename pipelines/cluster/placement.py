@@ -17,6 +17,7 @@ from asyncrl.training import TrainerSettings
 CPU_TOKEN_BUDGET = 1024
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
 AMPLE_CACHE_TOKENS = 98_304  # one more engine is added only if each gets this many
+CACHE_SHARE = 0.8  # of what an engine's weights leave; its activations need room too
 TURNS = {"auto": None, "always": True, "never": False}  # from --take-turns
 _ASKED = "as asked"
 
@@ -45,7 +46,7 @@ class Placement(Struct, frozen=True, kw_only=True):
     learner_gpus: float = 0
     threads: int | None = None  # torch's, for each engine and each rank on a CPU
     activation_checkpointing: bool = field(default=False, name="recompute")  # its name in run.json
-    cache_bytes: int | None = None  # each engine's KV cache, on a shared GPU
+    cache_bytes: int | None = None  # each engine's KV cache, on each of its GPUs
     why_turns: str | None = None  # if the engine and the learner take turns
 
     @property
@@ -151,6 +152,8 @@ def _on_own_gpus(
         needs = {"learner ranks": learner.ranks, f"{generators} engines x {parallel}": generators * parallel}
         raise TooFewGpus(needs | {"stages": stage_gpus}, hardware.gpus)
     spare = memory.spare(hardware.gpu_bytes, engines=0)
+    # Left to itself, vLLM's cache may leave no room for incoming weights or for NCCL.
+    for_cache = int(CACHE_SHARE * (hardware.gpu_bytes - memory.engine / parallel))
     return Placement(
         engine=engine,
         generators=generators,
@@ -158,6 +161,7 @@ def _on_own_gpus(
         generator_gpus=parallel,
         learner_gpus=1,
         activation_checkpointing=memory.checkpointing,
+        cache_bytes=for_cache if for_cache > 0 else None,
     )
 
 
@@ -172,7 +176,7 @@ def _in_turns(
         generator_gpus=0.5,
         learner_gpus=0.5,
         activation_checkpointing=memory.checkpointing,
-        cache_bytes=int(0.8 * for_cache),  # the engine's own activations need room too
+        cache_bytes=int(CACHE_SHARE * for_cache),
         why_turns=why,
     )
 

@@ -29,6 +29,15 @@ def new_rendezvous():
     return Rendezvous("127.0.0.1", listener.getsockname()[1], listener.detach())
 
 
+def shared_rendezvous(rank, ports):
+    while True:
+        if rank == 0:
+            ports.put((place := new_rendezvous()).port)
+        else:
+            place = Rendezvous("127.0.0.1", ports.get())
+        yield place
+
+
 def trainer_for(model, **settings):
     """`settings` are the Learner's, and those that placement would resolve."""
     resolved = {name: settings.pop(name) for name in TrainerSettings.__struct_fields__ if name in settings}

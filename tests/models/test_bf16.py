@@ -28,9 +28,10 @@ def mean_gap(trainer, data):
 
 
 @pytest.mark.vllm
+@pytest.mark.skipif(NO_TORCHVISION, reason="vLLM imports torchvision for Qwen3.5")
 @pytest.mark.parametrize(("family", "kind"), CASES if GPU else ON_CPU)
 async def test_vllm_and_the_learner_agree_after_large_updates(tmp_path, family, kind):
-    source, lora = save_family(tmp_path / "source", family, text_only=NO_TORCHVISION), LORAS[kind]
+    source, lora = save_family(tmp_path / "source", family), LORAS[kind]
     options = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8}
     with trainer_for(source, lora=lora, compile=False, **BF16) as trainer:
         async with parity.engine_for(

@@ -1,16 +1,34 @@
 """Each family, in full and with LoRA: the engine, the learner and the model's own `forward` agree."""
 
+import multiprocessing
+import queue
+
+import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
 
+from asyncrl import Advantage, Lora
+from asyncrl.advantages import group_relative
+from asyncrl.losses import ppo
+from asyncrl.training.batching import prepare
+from asyncrl.training.packing import pack_for_ranks
 from tests.helpers import parity
-from tests.helpers.families import CASES, LORAS, MIXTURES, NO_TORCHVISION, VISION_TOWERS, save_family
-from tests.helpers.trainers import trainer_for
+from tests.helpers.families import (
+    CASES,
+    FAMILIES,
+    LORAS,
+    MIXTURES,
+    NO_TORCHVISION,
+    VISION_TOWERS,
+    save_family,
+)
+from tests.helpers.trainers import BATCHES, shared_rendezvous, trainer_for
 
 FAST = ("llama", "qwen3", "qwen3_moe", "gemma3", "gemma4", "glm4_moe")  # on a CPU
 QUICK = ("qwen3_5", "gemma2", "gemma4", "deepseek_v3")
 ONLY_IN_BF16 = ("qwen3_5", "qwen3_5_moe")  # on vLLM; test_bf16.py has them
+ON_CPU_VLLM = {"nemotron_h": {"hybrid_override_pattern": "M-*-"}}  # it has no kernel for these experts
 
 
 def cases():
@@ -23,7 +41,8 @@ def cases():
 @pytest.mark.parametrize(("family", "kind", "engine_kind"), list(cases()))
 async def test_all_agree_after_large_updates_and_the_export_is_whole(tmp_path, family, kind, engine_kind):
     text_only = engine_kind == "vllm" and NO_TORCHVISION
-    source, lora = save_family(tmp_path / "source", family, text_only=text_only), LORAS[kind]
+    config = ON_CPU_VLLM.get(family, {}) if engine_kind == "vllm" else {}
+    source, lora = save_family(tmp_path / "source", family, text_only=text_only, **config), LORAS[kind]
     with trainer_for(source, lora=lora) as trainer:
         assert (trainer.path.why_plain is None) == (family in FAST), trainer.path.why_plain
         parity.step(trainer, 1e-12)
@@ -57,3 +76,45 @@ async def test_all_agree_after_large_updates_and_the_export_is_whole(tmp_path, f
     assert any(".experts." in name for name in changed) == (
         kind != "lora" and any(".experts." in n for n in before)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.vllm
+async def test_weights_reach_vllms_transformers_backend(tmp_path):
+    source = save_family(tmp_path / "source", "llama")
+    with trainer_for(source) as trainer:
+        async with parity.engine_for(source, "vllm", {"model_impl": "transformers"}) as engine:
+            parity.step(trainer, 1e-2)
+            await parity.send(trainer, engine, tmp_path)
+            data = await parity.sample(engine)
+        trainer.export(str(tmp_path / "trained"))
+        assert max(parity.gaps(trainer, parity.load_own(tmp_path / "trained"), data)) < 1e-4
+
+
+def steps_on_ranks(rank, ranks, ports, folders):
+    """Gives each model's gradient norms: in full in fp32, and with LoRA in bf16."""
+    places, norms = shared_rendezvous(rank, ports), []
+    for folder in folders:
+        for settings in ({}, {"lora": Lora(4), "dtype": "bfloat16"}):
+            with trainer_for(
+                folder, rendezvous=next(places), rank=rank, ranks=ranks, threads=1, **settings
+            ) as trainer:
+                for batch in ("uneven", "one pack"):
+                    data = prepare(BATCHES[batch], Advantage(group_relative), ppo())
+                    packs = pack_for_ranks(data, 70, ranks, padded=bool(trainer.path.why_plain))[rank]
+                    trainer.forward_backward(packs, ppo())
+                    norms.append(trainer.optim_step(1e-4, None))
+    return np.reshape(norms, (len(folders), 2, 2))
+
+
+@pytest.mark.slow
+def test_two_ranks_compute_what_one_does(tmp_path):
+    folders = [save_family(tmp_path / family, family) for family in FAMILIES]
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(2) as pool:
+        ports = manager.Queue()
+        ranks = [pool.apply_async(steps_on_ranks, (rank, 2, ports, folders)) for rank in range(2)]
+        two, _ = (rank.get(timeout=300) for rank in ranks)
+    one = steps_on_ranks(0, 1, queue.Queue(), folders)
+    np.testing.assert_allclose(two[:, 0], one[:, 0], rtol=1e-3)
+    np.testing.assert_allclose(two[:, 1], one[:, 1], rtol=0.05)

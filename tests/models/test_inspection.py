@@ -42,6 +42,14 @@ def test_a_hybrid_caches_keys_in_some_layers_and_a_state_in_the_others(tmp_path)
     assert 0.3e9 < shape.frozen < 0.6e9
 
 
+def test_longrope_is_used_only_as_far_as_its_frequencies_stay_the_same(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+    assert (
+        shape_of_default(tmp_path, "phi3", max_position_embeddings=131072, rope_parameters=rope).context
+        == 4096
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_parameters_are_those_of_the_loaded_model(tmp_path, family):

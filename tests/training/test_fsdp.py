@@ -12,14 +12,13 @@ from asyncrl import Advantage, Lora, Loss, losses
 from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
 from asyncrl.models import loading
-from asyncrl.training import Rendezvous
 from asyncrl.training import logprobs as logprobs_module
 from asyncrl.training.batching import prepare
 from asyncrl.training.packing import pack_for_ranks
 from asyncrl.weights.snapshot import unpack
 from tests.helpers.batches import make_group
 from tests.helpers.tiny_models import load, plain_logprobs
-from tests.helpers.trainers import BATCHES, WITH_KL, new_rendezvous, packs_for, trainer_for
+from tests.helpers.trainers import BATCHES, WITH_KL, packs_for, shared_rendezvous, trainer_for
 
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"]
 
@@ -146,15 +145,6 @@ def three_steps(trainer, budget, rank=0, ranks=1):
         trainer.forward_backward(packs_for("uneven", budget, rank, ranks), losses.with_kl(ppo(), 0.1))
         norms.append(trainer.optim_step(1e-3, 0.1))
     return norms
-
-
-def shared_rendezvous(rank, ports):
-    while True:
-        if rank == 0:
-            ports.put((place := new_rendezvous()).port)
-        else:
-            place = Rendezvous("127.0.0.1", ports.get())
-        yield place
 
 
 def one_of_two_ranks(rank, ports, folders, out):

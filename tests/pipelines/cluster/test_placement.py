@@ -33,6 +33,7 @@ def test_with_more_gpus_each_part_has_its_own():
     assert placement.generators == 3
     assert placement.generator_gpus == 1
     assert placement.learner_gpus == 1
+    assert 40 * GIB < placement.cache_bytes < 75 * GIB - 2 * LARGE.parameters
 
 
 def test_a_large_model_fits_one_gpu_with_lora_and_recomputes_only_if_it_must():
