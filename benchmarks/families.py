@@ -28,6 +28,7 @@ from asyncrl.training import Rendezvous, TrainerSettings
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.packing import Datum, pack_for_ranks
 
+BUDGETS = (8192, 16384)  # at which the learner is timed
 TIED = {"tie_word_embeddings": True}
 QWEN_3_5_2B = TIED | {
     "hidden_size": 2048,
@@ -99,29 +100,26 @@ def score(folder: str | Path) -> torch.Tensor:
 def time_learner(learner: Learner) -> dict:
     listener, rng, data = socket.create_server(("127.0.0.1", 0)), np.random.default_rng(0), []
     place = Rendezvous("127.0.0.1", listener.getsockname()[1], listener.detach())
-    trainer = FsdpTrainer(
-        TrainerSettings(spec=learner, gpu=True, token_budget=learner.token_budget, rendezvous=place)
-    )
+    trainer = FsdpTrainer(TrainerSettings(spec=learner, gpu=True, token_budget=BUDGETS[0], rendezvous=place))
     for prompt in rng.integers(2, 30_000, (16, 100)):
         for length in rng.integers(400, 1200, 8):
             tokens, ones = np.int32([*prompt, *rng.integers(2, 30_000, length)]), np.ones(length, np.float32)
             columns = {"temperature": ones, "weights": ones / 1e5, "advantages": ones}
             columns |= {"sampler_logprobs": -12 * ones, "lags": np.zeros(length, np.int32)}
             data.append(Datum(tokens, np.arange(len(tokens)) >= 100, columns))
-    [packs] = pack_for_ranks(data, learner.token_budget, 1, padded=bool(trainer.path.why_plain))
-    rates = []
-    for _ in range(3):
-        began = time.monotonic()
-        tokens = trainer.forward_backward(packs, ppo()).tokens
-        trainer.optim_step(1e-6, 1.0)
-        trainer.snapshot()
-        rates.append(round(tokens / (time.monotonic() - began)))
+    result = {"why_plain": trainer.path.why_plain}
+    for budget in BUDGETS:
+        [packs], rates = pack_for_ranks(data, budget, 1, padded=bool(trainer.path.why_plain)), []
+        for _ in range(3):
+            began = time.monotonic()
+            tokens = trainer.forward_backward(packs, ppo()).tokens
+            trainer.optim_step(1e-6, 1.0)
+            trainer.snapshot()
+            rates.append(round(tokens / (time.monotonic() - began)))
+        result[budget] = {"tokens_per_second": rates, "peak_gib": round(trainer.peak_memory() / 2**30, 1)}
+        print(json.dumps(result), flush=True)
     trainer.close()
-    return {
-        "why_plain": trainer.path.why_plain,
-        "tokens_per_second": rates,
-        "peak_gib": trainer.peak_memory() / 2**30,
-    }
+    return result
 
 
 def main() -> None:
@@ -141,10 +139,10 @@ def main() -> None:
         torch.cuda.empty_cache()
     learner = Learner(
         str(folder),
-        lr=3e-5,
+        lr=2e-4 if flags.family == "gemma2" else 3e-5,  # its soft cap damps every change
         warmup_steps=0,
         checkpoint_every=0,
-        token_budget=flags.token_budget or (8192 if flags.learner else None),
+        token_budget=flags.token_budget,
         fast_path=not flags.plain,
         router_replay=not flags.no_router_replay,
     )

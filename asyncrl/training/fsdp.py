@@ -28,7 +28,7 @@ from asyncrl.training.metrics import Totals
 from asyncrl.training.offload import CpuOffload, trim_cache
 from asyncrl.training.optimizer import Adam, Optimizer, local
 from asyncrl.training.packing import Datum, Pack, pack_for_ranks
-from asyncrl.training.sharding import load_checked, load_sharded, wrap_blocks
+from asyncrl.training.sharding import load_checked, load_sharded, wrap_forwards
 from asyncrl.types import Array
 from asyncrl.weights.snapshot import Snapshot, plan_layout
 from asyncrl.weights.transport import needs_cpu_copy
@@ -64,7 +64,7 @@ class FsdpTrainer:
             settings.gpu and is_eager and spec.activation_checkpointing is None
         )
         for logprob_model in filter(None, (self._logprob_model, self._reference)):
-            wrap_blocks(logprob_model, compiled=compiled, recomputed=recomputed)
+            wrap_forwards(logprob_model, compiled=compiled, recomputed=recomputed)
         self._masters: dict[str, Any] = lora_tensors(model) or loading.text_parameters(model)
         self._layout = plan_layout({name: tuple(each.shape) for name, each in self._masters.items()}, dtype)
         adam = Adam(spec.betas, spec.weight_decay)

@@ -19,6 +19,7 @@ from asyncrl.training.recurrence import PackedRecurrence
 CHUNK_LOGITS = 1 << 27  # half a GiB in fp32
 
 _Head = Callable[[Tensor], Tensor]
+_Score = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
 
 
 class LogprobModel(nn.Module):
@@ -31,6 +32,8 @@ class LogprobModel(nn.Module):
         self._own_attention = model.config.get_text_config()._attn_implementation
         self._replay = RouterReplay(model)
         self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._score: _Score = _score
+        self._chunk_factor = 1
         self._conv_width = 0
         for layer in delta_net.delta_net_layers(model):
             delta_net.accept_packs(layer)
@@ -41,6 +44,10 @@ class LogprobModel(nn.Module):
             self.model.set_attn_implementation(ATTENTION if fast else self._own_attention)
         self.fast = fast
 
+    def fuse_scoring(self) -> None:
+        """Fused, scoring keeps no fp32 copies of the logits, so larger chunks take the same memory."""
+        self._score, self._chunk_factor = torch.compile(_score_by_sums, dynamic=True), 3
+
     def forward(
         self, pack: Pack, *, entropy: bool = False, replay: bool = True
     ) -> tuple[Tensor, Tensor | None]:
@@ -49,18 +56,16 @@ class LogprobModel(nn.Module):
         self._replay.chosen = None if experts is None else to_device(experts, weight.device)
         states, head = self._packed(pack, weight) if self.fast else self._plain(pack, weight.device)
 
-        size = max(1, CHUNK_LOGITS // len(weight))
-        targets, temperature = (
-            to_device(a, weight.device) for a in (pack.targets, pack.columns["temperature"])
-        )
-        *earlier, last = zip(
-            *(each.split(size) for each in (states, targets.long(), temperature)), strict=True
-        )
+        def score(chunk: Tensor, targets: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor | None]:
+            return self._score(head(chunk), targets, temperature, entropy)
+
+        size = max(1, self._chunk_factor * CHUNK_LOGITS // len(weight))
+        targets = to_device(pack.targets, weight.device).long()
+        columns = states, targets, to_device(pack.columns["temperature"], weight.device)
+        *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
         # Recompute earlier chunks in the backward pass. It needs the last chunk first, so keep that one.
-        score = partial(_score, head, entropy)
-        chunks = [
-            checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in earlier
-        ]
+        recomputed = partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
+        chunks = [recomputed(*chunk) for chunk in earlier]
         logprobs, entropies = zip(*chunks, score(*last), strict=True)
         return torch.cat(logprobs), torch.cat(entropies) if entropy else None
 
@@ -94,8 +99,22 @@ class LogprobModel(nn.Module):
 
 
 def _score(
-    head: _Head, entropy: bool, states: Tensor, targets: Tensor, temperature: Tensor
+    logits: Tensor, targets: Tensor, temperature: Tensor, entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    logprobs = (head(states) / temperature[:, None]).log_softmax(-1)  # the division upcasts to fp32
+    logprobs = (logits / temperature[:, None]).log_softmax(-1)  # the division upcasts to fp32
     chosen = logprobs.gather(1, targets[:, None])[:, 0]
     return chosen, -(logprobs.exp() * logprobs).sum(-1) if entropy else None
+
+
+def _score_by_sums(
+    logits: Tensor, targets: Tensor, temperature: Tensor, entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The same, for the compiler, which cannot fuse the backward pass of a gather."""
+    scaled = logits.float() / temperature[:, None]
+    total = scaled.logsumexp(-1)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    chosen = scaled.where(is_target, 0).sum(-1) - total
+    if not entropy:
+        return chosen, None
+    logprobs = scaled - total[:, None]
+    return chosen, -(logprobs.exp() * logprobs).sum(-1)

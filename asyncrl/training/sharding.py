@@ -54,7 +54,9 @@ def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.d
     return fully_shard(logprob_model, **options)
 
 
-def wrap_blocks(logprob_model: LogprobModel, *, compiled: bool, recomputed: bool) -> None:
+def wrap_forwards(logprob_model: LogprobModel, *, compiled: bool, recomputed: bool) -> None:
+    if compiled:
+        logprob_model.fuse_scoring()
     for block in _blocks(logprob_model):
         if compiled:  # a small model's step is spent in Python, launching kernels
             block.forward = torch.compile(block.forward, dynamic=True)

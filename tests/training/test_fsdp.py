@@ -97,10 +97,19 @@ def test_compiling_changes_nothing_under_lora_with_recomputing(tiny):
 
 
 @pytest.mark.slow
-def test_compiling_changes_no_gradient(tiny):
+def test_compiling_changes_no_gradient(tiny, monkeypatch):
+    monkeypatch.setattr(logprobs_module, "CHUNK_LOGITS", 7 * 320)
     with trainer_for(tiny(), compile=True) as trainer:
         trainer.forward_backward(packs_for("uneven", 70), ppo())
         assert_close(take_gradient(trainer), plain_backward(load(tiny()), "uneven"))
+
+
+def test_both_ways_of_scoring_agree():
+    logits, results = (10 * torch.randn(6, 50)).requires_grad_(), []
+    for score in (logprobs_module._score, logprobs_module._score_by_sums):
+        chosen, entropy = score(logits, torch.arange(6) * 9, torch.linspace(0.5, 2, 6), True)
+        results.append((chosen, entropy, torch.autograd.grad((chosen + entropy).sum(), logits)))
+    assert_close(*results, 1e-4)
 
 
 def test_a_packed_sequence_does_not_see_its_neighbour(tiny):
