@@ -59,6 +59,8 @@ def check_model(graph: Graph) -> ModelShape | None:
         require_vllm()
     if callable(generator.engine) and learner.trainer:
         return None
+    if learner.trainer:  # it may train what the built-in one cannot
+        return read_shape(learner.model, learner.options, trains=False)
     return read_shape(learner.model, learner.options, learner.lora)
 
 

@@ -30,6 +30,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     sleeps: bool = False
     reports_experts: bool = False  # if it can
     fast_path: bool = True
+    trains: bool = True  # a learner must be able to compute what it samples
 
 
 class Request(Struct, eq=False):

@@ -25,6 +25,8 @@ _USUAL_LENGTH, _LONGEST_WINDOW = (
 
 def choose_decoder(model: Any, *, may_be_fast: bool = True) -> tuple[Decoder, str | None]:
     """Returns it with the reason, if it takes the plain path."""
+    if model.config.get_text_config()._attn_implementation not in ("sdpa", "eager"):
+        model.set_attn_implementation("sdpa")  # the check needs one that computes in fp32
     why = fast_path.known_obstacle(model) if may_be_fast else "as asked"
     if why is None and (why := _disagreement(FastDecoder(model), fast=True)) is None:
         model.set_attn_implementation(fast_path.ATTENTION)

@@ -49,7 +49,9 @@ class TransformersEngine:
 
         self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens)
         self.device = loading.locate(device)
-        self.context_length = loading.context_length(self._model.config) or UNLIMITED_CONTEXT
+        self.context_length = (
+            loading.context_length(self._model.config, trains=settings.trains) or UNLIMITED_CONTEXT
+        )
         self.vocab_size = len(self._model.get_output_embeddings().weight)
         self.version = 0
         self._decoder, self.why_plain = choose_decoder(self._model, may_be_fast=settings.fast_path)

@@ -37,6 +37,7 @@ from asyncrl.utils.queues import Signal
 from asyncrl.weights import Device, Weights
 from asyncrl.weights.receive import receive
 
+_HUB_NAMES = {"download_dir": "cache_dir", "hf_token": "token"}  # vLLM's options, as transformers calls them
 # Requests name no folder that exists, so vLLM could never quietly read an old adapter again.
 _LOADED = "/asyncrl/has/loaded/this/adapter"
 
@@ -54,9 +55,8 @@ class VllmEngine:
         self._live_slot = 0 if settings.lora or settings.adapter else None
         self._fixed_adapter = settings.adapter
         self._adapts_experts = arguments.enable_mixed_moe_lora_format
-        self._source: bytes | None = pickle.dumps(
-            (model.config, spec.model, spec.options)
-        )  # until it is sent
+        where = {_HUB_NAMES.get(name, name): value for name, value in spec.options.items()}
+        self._source: bytes | None = pickle.dumps((model.config, spec.model, where))  # until it is sent
         if settings.lora:
             self._lora_config = lora.attach_lora(model, settings.lora, torch.float32)
         replaced = lora.lora_tensors(model) if arguments.enable_lora else loading.text_parameters(model)
@@ -153,7 +153,7 @@ class VllmEngine:
         self._loads[slot] += 1
         seconds = time.monotonic() - began
         unused = await self._llm.collective_rpc("asyncrl_unused_lora", args=(slot + 1,))
-        _require_all_taken(unused, "leave those layers out with --lora-targets")
+        _require_all_taken(unused, "pass --engine transformers, or train with other --lora-targets")
         return seconds
 
     def _lora_request(self, slot: int, folder: str, **options: bool) -> LoRARequest:

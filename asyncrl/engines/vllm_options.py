@@ -24,9 +24,13 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
     require(dtype == torch.bfloat16 or not delta_net_layers(model), fault)
     chosen: dict[str, Any] = {"disable_log_stats": True, "stream_interval": 16, "use_tqdm_on_load": False}
     chosen |= _for_gpu(settings, model) if settings.gpu else _for_cpu(model)
-    if length := loading.short_rope_length(model.config):
+    if length := settings.trains and loading.short_rope_length(model.config):
+        fault = f"with LongRoPE, the learner and vLLM agree only if max_model_len is from 1 to {length}"
+        require(0 < options.get("max_model_len", length) <= length, fault)
         chosen["max_model_len"] = length
-    if hasattr(model.config, "vision_config"):
+    if hasattr(model.config, "vision_config") and not (
+        settings.adapter and lora.adapts_towers(settings.adapter)
+    ):
         chosen["language_model_only"] = True
     if settings.cache_bytes and "gpu_memory_utilization" not in options:
         # Profiling free memory goes wrong while other engines start. The fraction is then only a check.

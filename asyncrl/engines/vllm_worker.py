@@ -3,6 +3,7 @@
 import pickle
 import time
 from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from asyncrl.engines.copy_tracker import CopyTracker
 from asyncrl.models import loading
+from asyncrl.models.lora import is_in_tower
 from asyncrl.models.stored_weights import StoredWeights
 from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
@@ -39,7 +41,7 @@ class WorkerExtension:
     def asyncrl_unused_lora(self: Any, adapter: int) -> list[str]:
         """Returns the adapter's layers that this worker does not have. vLLM silently leaves them out."""
         manager = self.get_model().lora_manager
-        layers = manager.get_adapter(adapter).loras
+        layers = filterfalse(is_in_tower, manager.get_adapter(adapter).loras)
         return [name for name in layers if name.removesuffix(".base_layer") not in manager.modules]
 
 

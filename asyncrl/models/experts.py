@@ -67,5 +67,7 @@ class _FixedTopK(TorchFunctionMode):
             return result
         # vLLM leaves zeros for a layer that it has not recorded.
         known = (chosen[:, :1] >= 0) & (chosen[:, 1:] != chosen[:, :1]).all(1, keepdim=True)
+        # DeepSeek-V2 has zeroed the scores outside its own choice of groups, and they become the weights.
+        known &= scores.gather(1, chosen.clamp(min=0)).ne(0).all(1, keepdim=True)
         indices = torch.where(known, chosen, result.indices)
         return torch.return_types.topk((scores.gather(1, indices), indices))

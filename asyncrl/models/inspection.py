@@ -36,10 +36,10 @@ def inspect_model(name: str, options: Mapping[str, Any], lora: Lora | None, trai
         hasattr(head, "weight"),
         f"{name} ({type(model).__name__}) has no single LM head, so it cannot be used",
     )
-    if trains and Path(name).is_dir() and (files := weight_files(name, options)):
+    if trains and Path(name).is_dir() and (files := weight_files(config, name, options)):
         StoredWeights(model, files)
     if not lora:
-        return shape_of(model)
+        return shape_of(model, trains=trains)
     adapted = loading.skeleton(config, torch.float32, options)
     attach_lora(adapted, lora, torch.float32)
     return shape_of(model, sum(each.numel() for each in lora_tensors(adapted).values()))

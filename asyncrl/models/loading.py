@@ -89,10 +89,10 @@ def shared_parameters(model: nn.Module) -> set[nn.Parameter]:
     return {each for each, count in uses.items() if count > 1}
 
 
-def context_length(config: Any) -> int | None:
+def context_length(config: Any, *, trains: bool = True) -> int | None:
     """Returns None for a recurrent model that has no limit."""
     length: int | None = text_setting(config, "max_position_embeddings", "max_seq_len")
-    return short_rope_length(config) or length
+    return (trains and short_rope_length(config)) or length
 
 
 def short_rope_length(config: Any) -> int | None:

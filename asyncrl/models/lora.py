@@ -2,13 +2,14 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -134,6 +135,15 @@ def write_adapter(folder: Path, config: Any, weights: Mapping[str, Tensor]) -> N
 def read_adapter_config(folder: str) -> Any:
     """Reads it as plain JSON, so that an engine need not import peft."""
     return json.loads(Path(folder, "adapter_config.json").read_bytes())
+
+
+def is_in_tower(name: str) -> bool:
+    """Adapters from elsewhere, or from the first release, may have such layers. Text never reaches them."""
+    return bool(re.search(r"\b(vis|audio|multi_modal)", name))
+
+
+def adapts_towers(folder: str) -> bool:
+    return any(is_in_tower(name) for path in Path(folder).glob(WEIGHTS_FILE) for name in load_file(path))
 
 
 def weight_changes(

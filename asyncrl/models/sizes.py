@@ -9,7 +9,7 @@ from asyncrl.models.experts import count_experts, expert_modules, experts_per_to
 from asyncrl.models.hub import ModelShape
 
 
-def shape_of(model: Any, adapter_parameters: int = 0) -> ModelShape:
+def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) -> ModelShape:
     config, modules = model.config, loading.text_modules(model)
     vocabulary, hidden = model.get_output_embeddings().weight.shape
     layers = loading.text_setting(config, "num_hidden_layers") or 1
@@ -23,7 +23,7 @@ def shape_of(model: Any, adapter_parameters: int = 0) -> ModelShape:
         kv_width=-(-keys // layers),
         vocabulary=vocabulary,
         parameters=parameters,
-        context=loading.context_length(config),
+        context=loading.context_length(config, trains=trains),
         frozen=parameters - sum(each.numel() for each in loading.text_parameters(model).values()),
         adapter_parameters=adapter_parameters,
         recurrent_state=sum(map(_state_size, modules.values())),

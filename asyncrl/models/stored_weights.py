@@ -17,18 +17,22 @@ from asyncrl.errors import ConfigError, first_few, one_line, require
 from asyncrl.models.loading import shapes, text_parameters
 
 Named = Iterable[tuple[str, Tensor]]
+_FILE_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only")
 
 
-def weight_files(model: str, options: Mapping[str, Any]) -> list[str]:
+def weight_files(config: Any, model: str, options: Mapping[str, Any]) -> list[str]:
     """Returns the files that `from_pretrained` reads, if there are any."""
-    where = {name: options[name] for name in ("revision", "token", "cache_dir") if name in options}
-    for whole in ("model.safetensors", "pytorch_model.bin"):
-        for name in (_add_variant(each, options.get("variant")) for each in (whole, f"{whole}.index.json")):
-            if path := cached_file(model, name, _raise_exceptions_for_missing_entries=False, **where):
-                if not name.endswith(".json"):
-                    return [path]
-                shards = set(json.loads(Path(path).read_bytes())["weight_map"].values())
-                return [cached_file(model, shard, **where) for shard in sorted(shards)]
+    where = {name: options[name] for name in _FILE_OPTIONS if name in options}
+    wholes = ("model.safetensors", "pytorch_model.bin")[options.get("use_safetensors") is False :]
+    names = [
+        _add_variant(name, options.get("variant")) for each in wholes for name in (each, f"{each}.index.json")
+    ]
+    for name in [named] if (named := getattr(config, "transformers_weights", None)) else names:
+        if path := cached_file(model, name, _raise_exceptions_for_missing_entries=False, **where):
+            if not name.endswith(".json"):
+                return [path]
+            shards = set(json.loads(Path(path).read_bytes())["weight_map"].values())
+            return [cached_file(model, shard, **where) for shard in sorted(shards)]
     return []
 
 
@@ -56,7 +60,7 @@ class StoredWeights:
 
     @classmethod
     def of(cls, skeleton: Any, model: str, options: Mapping[str, Any]) -> Self:
-        return cls(skeleton, weight_files(model, options))
+        return cls(skeleton, weight_files(skeleton.config, model, options))
 
     def read(self, device: str = "cpu") -> dict[str, Tensor]:
         return {name: each for file in self._files for name, each in load_state_dict(file, device).items()}

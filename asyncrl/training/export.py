@@ -57,6 +57,7 @@ class Exporter:
                 f"the export would not be whole: {self._spec.model} no longer has {first_few(lost)}"
             )
         copies = {name: state[first].clone() for name, first in self._source.tied.items() if first in state}
+        vars(self._skeleton.config).pop("transformers_weights", None)  # the export has the usual file names
         self._skeleton._keys_to_ignore_on_save = None
         self._skeleton.save_pretrained(folder, state_dict=source | copies | state, save_original_format=False)
         if self._model.can_generate():

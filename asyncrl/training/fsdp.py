@@ -18,7 +18,7 @@ from asyncrl.errors import RunError, first_few
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.models import loading
 from asyncrl.models.experts import expert_modules
-from asyncrl.models.lora import PREFIX, lora_disabled, lora_tensors
+from asyncrl.models.lora import PREFIX, is_in_tower, lora_disabled, lora_tensors
 from asyncrl.models.sizes import shape_of
 from asyncrl.training import TrainerPath, TrainerSettings
 from asyncrl.training.accumulator import Accumulator
@@ -142,8 +142,7 @@ class FsdpTrainer:
         _on_every_rank(dcp.load, self._state(), folder)
         saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
         names = [name.removeprefix("model.") for name in saved if name.startswith(f"model.{PREFIX}")]
-        # The first release gave vision towers adapters too, which never had a gradient.
-        if left := [name for name in names if name not in self._optimizer.masters and "vis" not in name]:
+        if left := [name for name in names if name not in self._optimizer.masters and not is_in_tower(name)]:
             raise RunError(f"the checkpoint in {folder} also adapts {first_few(left)}, which would be lost")
 
     def export(self, folder: str) -> None:

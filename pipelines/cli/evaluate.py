@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> None:
 
     for name, value in LOOPBACK_ONLY.items():
         os.environ.setdefault(name, value)
-    settings = EngineSettings(spec=generator, adapter=adapter, dtype=flags.dtype, gpu=gpu)
+    settings = EngineSettings(spec=generator, adapter=adapter, dtype=flags.dtype, gpu=gpu, trains=False)
     lines = run_to_end(_score(settings, runs, flags.seed, progress))
     print(json.dumps(lines))
     if failed := [line["name"] for line in lines if not line["rows"]]:

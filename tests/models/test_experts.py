@@ -23,7 +23,7 @@ from asyncrl.training.batching import prepare
 from asyncrl.training.packing import pack_for_ranks
 from asyncrl.wire import GroupResult
 from tests.helpers.batches import make_group
-from tests.helpers.families import MIXTURES, save_family
+from tests.helpers.families import FAMILIES, MIXTURES, save_family
 from tests.helpers.runs import Run, pipeline
 from tests.helpers.tiny_models import load, plain_logprobs
 from tests.helpers.trainers import trainer_for
@@ -98,6 +98,19 @@ def test_a_sequence_without_usable_experts_is_routed_by_the_learner(tiny):
         [logprobs] = trainer.forward(pack_for_ranks(data, 100, 1)[0])
     expected = torch.cat([plain_logprobs(model, datum.tokens) for datum in data])
     np.testing.assert_allclose(logprobs, expected.detach(), atol=1e-5)
+
+
+def test_an_expert_whose_score_the_router_has_masked_is_not_replayed(tmp_path):
+    """It would get a weight of zero."""
+    config = FAMILIES["deepseek_v3"] | {"topk_method": "group_limited_greedy", "n_shared_experts": 1}
+    source, group = save_family(tmp_path, "deepseek_v2", **config), make_group([9, 9], [0, 1], prompt=1)
+    from_both_groups = np.tile(np.uint8([0, 7]), (9, 2, 1))
+    group = replace(group, trajectories=tuple(with_experts(t, from_both_groups) for t in group.trajectories))
+    data = prepare([group], Advantage(group_relative), ppo())
+    with trainer_for(source) as trainer:
+        [logprobs] = trainer.forward(pack_for_ranks(data, 100, 1)[0])
+    expected = torch.cat([plain_logprobs(load(source), datum.tokens) for datum in data])
+    np.testing.assert_allclose(logprobs, expected.detach(), atol=1e-4)
 
 
 async def test_each_token_keeps_the_experts_of_the_turn_that_first_computed_it():

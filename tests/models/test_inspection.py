@@ -48,6 +48,7 @@ def test_longrope_is_used_only_as_far_as_its_frequencies_stay_the_same(tmp_path)
         shape_of_default(tmp_path, "phi3", max_position_embeddings=131072, rope_parameters=rope).context
         == 4096
     )
+    assert read_shape(str(tmp_path), {}, trains=False).context == 131072
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Exports of checkpoints that differ from what `save_pretrained` would write."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -39,6 +40,12 @@ def in_shards(folder):
         path.replace(folder / path.name)
 
 
+def under_another_name(folder):
+    (folder / "model.safetensors").rename(folder / "own.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"transformers_weights": "own.safetensors"}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def pickled(folder):
     torch.save(parity.stored_tensors(folder), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
@@ -46,7 +53,15 @@ def pickled(folder):
 
 @pytest.mark.parametrize("lora", [None, Lora(4, merge=True, experts=True)], ids=["full", "merged"])
 @pytest.mark.parametrize(
-    "change", [with_the_tied_head_too, without_the_prefix, with_stacked_experts, in_shards, pickled]
+    "change",
+    [
+        with_the_tied_head_too,
+        without_the_prefix,
+        with_stacked_experts,
+        in_shards,
+        under_another_name,
+        pickled,
+    ],
 )
 def test_the_export_has_the_sources_names_and_the_trained_values(tiny, tmp_path, change, lora):
     change(source := Path(shutil.copytree(tiny("qwen3_moe"), tmp_path / "source")))
