@@ -31,6 +31,10 @@ class Actor:
     async def ping(self) -> bool:
         return True
 
+    async def check_work(self, interval: float, limit: float) -> str | None:
+        """Called every `interval` seconds. Returns why its work is frozen, if `limit` seconds show that."""
+        return None
+
     async def wait_forever(self) -> None:
         """Never returns, so that the death of an actor which has finished is still seen."""
         await asyncio.Future()

@@ -10,6 +10,8 @@ from asyncrl.actors.base import Actor, freeze_gc
 from asyncrl.actors.peers import PeerLost
 from asyncrl.errors import RunError
 from asyncrl.monitoring.progress import News
+from asyncrl.scheduling.collapse import ROLLBACK_ADVICE, Collapsed
+from asyncrl.scheduling.collapse_history import replay
 from asyncrl.scheduling.evaluation import EvalPins
 from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig
 from asyncrl.scheduling.state import SchedulerState, sample_line
@@ -28,26 +30,31 @@ class BufferActor(Actor):
         last_id = max(saved.groups, default=0) if saved else 0
         self._scheduler = Scheduler(config, saved, evaluated, max(time.time_ns() // 1000, last_id + 1))
         self._elapsed = saved.elapsed if saved else 0.0
-        self._folder = folder
+        self._folder, self._on_collapse = folder, config.job.on_collapse
+        self._step_end: tuple[SchedulerState, int] | None = None  # with the number of lines that precede it
+        self._after_last_step: tuple[SchedulerState, dict[str, int]] | None = None  # with the logs' sizes
+        self._write_error: OSError | None = None
         self._rows_ahead = config.rules.groups_per_step
         self._moves = 0
         self._news: deque[News] = deque(maxlen=1000)  # a slow terminal must not slow the run
         self._writing = asyncio.Lock()
+        self._collapse: Collapsed | None = None  # one that ends this attempt
         self._began: float | None = None
         self._closed = self._flushed = self._stopping = False
 
     async def run(self) -> None:
         """Waits for lines to log, until the run is over."""
         scheduler, health = self._scheduler, self._scheduler.health
+        self._detector = await asyncio.to_thread(replay, self._folder)
         freeze_gc()
         self._began = time.monotonic() - self._elapsed
         self._changed.fire()
-        while scheduler.lines or health.stuck or not self._over:
+        while scheduler.lines or self._failure or not self._over:
             await self._changed.until(
-                lambda: scheduler.lines or health.warnings or health.stuck or self._over
+                lambda: scheduler.lines or health.warnings or self._failure or self._over
             )
-            if stuck := health.stuck:
-                raise RunError(stuck)
+            if failure := self._failure:
+                raise failure
             await self._write()
 
     async def close(self) -> None:
@@ -63,7 +70,7 @@ class BufferActor(Actor):
     async def lease(self, generator: int) -> Grant:
         """Waits until a lease can be granted, on the version that the generator last announced."""
         grant = partial(self._scheduler.grant, generator)
-        return await self._changed.until(lambda: grant(self._now) if self._open else None)
+        return await self._changed.until(lambda: grant(self._now) if self._sampling else None)
 
     async def join(self, generator: int) -> None:
         self._scheduler.join(generator)
@@ -100,7 +107,7 @@ class BufferActor(Actor):
         self._changed.fire()
 
     async def put(self, results: list[GroupResult]) -> None:
-        if self._open:
+        if self._sampling:
             self._moves += 1
             for result in results:
                 self._scheduler.receive(result, self._now)
@@ -110,6 +117,8 @@ class BufferActor(Actor):
         def attempt() -> Batch | Literal["trained", "stopped"] | None:
             if self._stopping:
                 return "stopped"
+            if self._failure:
+                return None
             return "trained" if self._scheduler.trained else self._scheduler.release(self._now)
 
         found = await self._changed.until(lambda: attempt() if self._open else None)
@@ -120,7 +129,14 @@ class BufferActor(Actor):
         if not self._open:
             raise PeerLost("the buffer has closed")
         self._moves += 1
-        self._scheduler.end_step(metrics, self._now, is_fp32)
+        scheduler = self._scheduler
+        line = scheduler.end_step(metrics, self._now, is_fp32)
+        self._step_end = scheduler.save(self._now), len(scheduler.lines)
+        if collapse := self._detector.add(line):
+            if self._on_collapse == "warn":
+                scheduler.health.warnings.append(collapse.explain(self._folder.checkpoints, ROLLBACK_ADVICE))
+            else:
+                self._collapse = collapse
         self._changed.fire()
         return self._scheduler.evaluator.pins
 
@@ -131,7 +147,13 @@ class BufferActor(Actor):
                 raise PeerLost("the buffer has closed")
             saved = self._scheduler.save(self._now)
             await self._write_out()
-            return await asyncio.to_thread(lambda: (saved.encode(), self._folder.mark()))
+            sizes = await asyncio.to_thread(self._folder.mark)
+            if self._scheduler.health.stuck and self._after_last_step:  # so the rows since are tried again
+                saved, sizes = self._after_last_step
+            return await asyncio.to_thread(saved.encode), sizes
+
+    async def healthy_version(self, at_end: bool = False) -> int:
+        return self._detector.healthy_version_at_end if at_end else self._detector.healthy_version
 
     async def exported(self, version: int, path: str) -> None:
         await self._write()  # so that the step's metrics come first
@@ -142,7 +164,10 @@ class BufferActor(Actor):
         return self._scheduler.failures.at_end() if self._scheduler.done else None
 
     async def request_stop(self) -> None:
-        """Releases no more batches, so that the learner saves and ends."""
+        """Releases no more batches, so that the learner saves and ends.
+
+        Later results are ignored: the same signal may have ended the processes that score them.
+        """
         self._stopping = True
         self._changed.fire()
 
@@ -171,6 +196,15 @@ class BufferActor(Actor):
         return self._began is not None and not self._closed
 
     @property
+    def _sampling(self) -> bool:
+        return self._open and not self._stopping
+
+    @property
+    def _failure(self) -> RunError | None:
+        stuck = self._scheduler.health.stuck
+        return self._collapse or (RunError(stuck) if stuck else None)
+
+    @property
     def _now(self) -> float:
         return round(time.monotonic() - (self._began or 0), 4)
 
@@ -181,8 +215,11 @@ class BufferActor(Actor):
     async def _write_out(self) -> None:
         scheduler = self._scheduler
         lines, scheduler.lines = scheduler.lines, []
-        for log in ("groups", "evals", "metrics"):  # a step's line comes after its groups
-            await self._append(log, [line for name, line in lines if name == log])
+        (saved, cut), self._step_end = self._step_end or (None, 0), None
+        if saved:
+            await self._append(lines[:cut])
+            self._after_last_step = saved, await asyncio.to_thread(self._folder.sizes)
+        await self._append(lines[cut:])
         self._news.extend(("warning", text) for text in scheduler.health.warnings)
         self._news.extend(line for line in lines if line[0] != "groups")
         trained = {line["step"]: line for name, line in lines if name == "groups" and line["step"]}
@@ -193,6 +230,13 @@ class BufferActor(Actor):
         scheduler.health.warnings.clear()
         self._changed.fire()
 
-    async def _append(self, log: Log, lines: list[dict[str, Any]]) -> None:
-        if lines:
-            await asyncio.to_thread(self._folder.append, log, lines)
+    async def _append(self, lines: list[tuple[Log, dict[str, Any]]]) -> None:
+        if self._write_error:  # lines are missing, so nothing may follow them, nor any checkpoint
+            raise self._write_error
+        try:
+            for log in ("groups", "evals", "metrics"):  # a step's line comes after its groups
+                if some := [line for name, line in lines if name == log]:
+                    await asyncio.to_thread(self._folder.append, log, some)
+        except OSError as error:
+            self._write_error = error
+            raise

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
-from typing import Any
+from typing import Any, cast
 
 from asyncrl.actors.base import describe_path
 from asyncrl.actors.engine_base import EngineActor
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.router import Router
-from asyncrl.engines import EngineSettings
+from asyncrl.engines import Engine, EngineSettings
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
 from asyncrl.utils.queues import Depths, Queue
@@ -81,7 +81,7 @@ class GeneratorActor(EngineActor):
         async with self._own_failure(f"could not load version {weights.version}"):
             if self._settings.sleeps:
                 await self.move(onto_gpu=True)
-            paused = await self._engine.load_weights(weights)
+            paused = await self._watched.load_weights(weights)
         self._changed.fire()
         await self._peers.buffer.announce(self._index, weights.version, paused)
 
@@ -114,7 +114,7 @@ class GeneratorActor(EngineActor):
     async def _take_leases(self) -> None:
         """Waits for a lease. A step's end, a lost group or new weights make room for one."""
         spec = self._settings.spec
-        context = RolloutContext(self._engine, self._endpoints, spec.limits, spec.timeout)
+        context = RolloutContext(cast(Engine, self._watched), self._endpoints, spec.limits, spec.timeout)
         await self._peers.buffer.announce(self._index, self._engine.version, 0.0)
         async with asyncio.TaskGroup() as groups:
             while True:

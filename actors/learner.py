@@ -1,6 +1,8 @@
 """The learner: it owns the model, the optimizer and the version counter. Rank 0 calls the others."""
 
 import asyncio
+import sys
+from collections.abc import Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +12,15 @@ from asyncrl.actors.base import describe_path
 from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.trainer_base import TrainerActor
+from asyncrl.scheduling.collapse import Collapsed
 from asyncrl.scheduling.evaluation import EvalPins
+from asyncrl.scheduling.liveness import Silence
+from asyncrl.storage import disk
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import RunFolder
-from asyncrl.training import Trainer, TrainerSettings, build_trainer, path_of
+from asyncrl.training import Trainer, TrainerSettings, build_trainer, path_of, weight_rms
 from asyncrl.training.metrics import Totals, summarise
-from asyncrl.training.state import LearnerState
+from asyncrl.training.state import Diverged, LearnerState
 from asyncrl.training.step import Share, split_batch, train_share
 from asyncrl.types import Array
 from asyncrl.utils.seeds import derive_seed
@@ -27,6 +32,7 @@ if TYPE_CHECKING:
     from asyncrl.weights.snapshot import Snapshot
 
 MAX_SENDERS = 1024  # threads, made as needed: each blocks for as long as its reader takes
+STEP_LIMITS = 10  # freeze timeouts that any step may take, since it may have to compile
 
 
 class LearnerActor(TrainerActor[Trainer]):
@@ -38,13 +44,19 @@ class LearnerActor(TrainerActor[Trainer]):
         self._state = LearnerState(settings.spec, steps, checkpoint.version if checkpoint else 0)
         self._gpu = GpuLock(self._move_engines, self.move, "training", enabled=settings.takes_turns)
         self._stepping = asyncio.Lock()  # one step at a time, so every rank gets its calls in the same order
+        self._in_step = asyncio.Lock()  # until the buffer has the step too, a checkpoint would not match it
         self._snapshots: dict[int, Snapshot] = {}
+        self._training = Silence()
+        self._weight_rms = 0.0
+        self._unproven: int | None = None  # the last checkpoint's version, until it is known to be healthy
 
     async def start(self, peers: Peers) -> str | None:
         await super().start(peers)
         self._folder.check_shared()
         await self._build(build_trainer, peers.learners[0])
         self._path = path_of(self._trainer, self._settings)
+        self._state.first_rms = await self._compute(weight_rms, self._trainer)
+        self._state.lr_factor = self._folder.rollbacks.lr_factor(self._spec.lr)
         if self._checkpoint:
             await self._compute(self._trainer.load, str(self._checkpoint.trainer))
             await self._take_snapshot()
@@ -61,20 +73,31 @@ class LearnerActor(TrainerActor[Trainer]):
         buffer, state = self._peers.buffer, self._state
         if self._checkpoint:
             await self._publish(EvalPins())
-        while isinstance(batch := await buffer.next_batch(), Batch):
-            # The ledger is told first, so that no generator names a version that it does not know.
-            pins = await buffer.end_step(await self.step(batch), self._path.is_fp32)
-            # It is saved before the new weights go out, which makes a synchronous run resume exactly.
-            saved = await buffer.save() if state.checkpoint_due() else None
-            if state.export_due():  # first, so that the export exists when its evaluation is logged
-                await self._export(self._folder.exports / f"step-{batch.step:06}")
-            await self._publish(pins)
-            if saved:
-                await self._commit(*saved)
-        if batch == "trained":  # first: if the disk has room for only one of them, let it be the model
-            await self._export(self._folder.model)
-        if state.last_checkpoint_due(stopped=batch == "stopped"):
-            await self._commit(*await buffer.save())
+        try:
+            while isinstance(batch := await buffer.next_batch(), Batch):
+                async with self._in_step:
+                    await self._train_and_publish(batch)
+            async with self._in_step:
+                if batch == "trained":  # first: if the disk has room for only one, let it be the model
+                    await self._export(self._folder.model)
+                if state.last_checkpoint_due(stopped=batch == "stopped"):
+                    await self._commit(*await buffer.save())
+                await self._prune(at_end=batch == "trained")
+        except Diverged as error:
+            cause = f"training has diverged by step {state.version}: {error}"
+            raise Collapsed(cause, await buffer.healthy_version()) from None
+
+    async def checkpoint(self) -> int:
+        """Saves once the current step has ended, and returns the version."""
+        async with self._in_step:
+            if self._state.last_checkpoint_due(stopped=True):
+                await self._commit(*await self._peers.buffer.save())
+            return self._state.version
+
+    async def check_work(self, interval: float, limit: float) -> str | None:
+        self._training.check(interval)
+        hung = self._training.has_worked and self._training.exceeds(STEP_LIMITS * limit)
+        return f"its step has not ended in {self._training.seconds:.0f} s" if hung else None
 
     def describe(self) -> str:
         if not hasattr(self, "_trainer"):
@@ -101,15 +124,18 @@ class LearnerActor(TrainerActor[Trainer]):
             grad_norm = sum(norm for _, norm in updates) / len(updates)
             metrics = summarise([totals for rank in results for totals, _ in rank], len(updates))
             metrics |= {"entropy": entropy, "learner_peak_bytes": self._trainer.peak_memory()}
+            self._state.check_weights(self._weight_rms, metrics["logprob_gap_mean"])
             return metrics | {"lr": lr, "grad_norm": grad_norm, "skipped": self._state.was_skipped(grad_norm)}
 
     async def train(self, share: Share, lr: float) -> list[tuple[Totals, float]]:
         """This rank's part of a step."""
         seed = derive_seed(self._settings.seed, self._state.version, self._settings.rank)
         await self._compute(self._trainer.seed, seed)
-        result = await self._compute(train_share, self._spec, self._trainer, share, lr)
-        self._state.version += 1
-        await self._take_snapshot()
+        with self._training.waiting():
+            result = await self._compute(train_share, self._spec, self._trainer, share, lr)
+            self._weight_rms = await self._compute(weight_rms, self._trainer)
+            self._state.version += 1
+            await self._take_snapshot()
         return result
 
     async def save(self, folder: str) -> None:
@@ -139,6 +165,22 @@ class LearnerActor(TrainerActor[Trainer]):
         for version in versions:
             del self._snapshots[version]
 
+    async def _train_and_publish(self, batch: Batch) -> None:
+        buffer, state = self._peers.buffer, self._state
+        try:
+            metrics = await self.step(batch)
+        except BaseException:
+            state.saved_version = sys.maxsize  # the weights are unfit to save, even on request
+            raise
+        # The ledger is told first, so that no generator names a version that it does not know.
+        pins = await buffer.end_step(metrics, self._path.is_fp32)
+        # It is saved before the new weights go out, which makes a synchronous run resume exactly.
+        saved = await buffer.save() if state.checkpoint_due() else None
+        if state.export_due():  # first, so that the export exists when its evaluation is logged
+            await self._export(self._folder.exports / f"step-{batch.step:06}")
+        await self._publish(pins)
+        await (self._commit(*saved) if saved else self._prune())
+
     async def _move_engines(self, onto_gpu: bool) -> None:
         """An engine wakes by itself, when new weights reach it. For a dead one, waits for its replacement."""
         while not onto_gpu:
@@ -157,16 +199,32 @@ class LearnerActor(TrainerActor[Trainer]):
         await self._peers.broadcaster.publish(version, self._snapshots[version].layout, pins)
 
     async def _export(self, folder: Path) -> None:
+        self._state.check_before_saving()
         draft = await self._compute(self._folder.begin_export, folder)
-        await gather_or_cancel(*(rank.export(str(draft)) for rank in self._ranks))
+        await self._write(draft, (rank.export(str(draft)) for rank in self._ranks))
         await self._compute(self._folder.commit_export, draft, folder)
         await self._peers.buffer.exported(self._state.version, str(folder))
 
     async def _commit(self, scheduler_state: bytes, logs: dict[str, int]) -> None:
         """Writes a checkpoint. The generators go on meanwhile, as far as the staleness bound lets them."""
-        checkpoints = self._folder.checkpoints
+        self._state.check_before_saving()
+        checkpoints, keep = self._folder.checkpoints, self._spec.keep_checkpoints
         async with self._stepping:
             draft = await self._compute(checkpoints.begin, self._state.version, logs)
-            await gather_or_cancel(*(rank.save(str(draft.trainer)) for rank in self._ranks))
-            await self._compute(checkpoints.commit, draft, scheduler_state, self._spec.keep_checkpoints)
-            self._state.saved_version = self._state.version
+            await self._write(draft.path, (rank.save(str(draft.trainer)) for rank in self._ranks))
+            healthy = await self._peers.buffer.healthy_version()
+            await self._compute(checkpoints.commit, draft, scheduler_state, keep, healthy)
+            self._state.saved_version = self._unproven = self._state.version
+
+    async def _prune(self, *, at_end: bool = False) -> None:
+        """An older checkpoint may have been spared only until the last one's samples were seen."""
+        if self._unproven and (healthy := await self._peers.buffer.healthy_version(at_end)) >= self._unproven:
+            await self._compute(self._folder.checkpoints.prune, self._spec.keep_checkpoints, healthy)
+            self._unproven = None
+
+    async def _write(self, draft: Path, writes: Iterable[Coroutine[Any, Any, None]]) -> None:
+        try:
+            await gather_or_cancel(*writes)
+        except Exception:
+            await asyncio.to_thread(disk.raise_if_full, draft)
+            raise

@@ -7,6 +7,7 @@ import ray
 
 from asyncrl.actors.base import Actor
 from asyncrl.actors.peers import PeerLost
+from asyncrl.utils import signals
 
 # Calls over this limit would wait inside Ray, where a waiting `put` could block the call that frees it.
 # Our queues are what bounds the work.
@@ -36,7 +37,13 @@ class Proxy:
 def spawn(kind: type[Actor], arguments: tuple[Any, ...], *, gpus: float = 0, where: Any = "DEFAULT") -> Any:
     """`where` is a scheduling strategy. No CPU is reserved, so a small machine has room for every actor."""
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": MAX_CALLS}
-    return Proxy(ray.remote(kind).options(**options, scheduling_strategy=where).remote(*arguments))
+
+    def in_own_process(self: Actor, *arguments: Any) -> None:
+        signals.ignore_blocked_sigterm()
+        kind.__init__(self, *arguments)
+
+    remote_kind: Any = ray.remote(type(kind.__name__, (kind,), {"__init__": in_own_process}))
+    return Proxy(remote_kind.options(**options, scheduling_strategy=where).remote(*arguments))
 
 
 def kill(proxy: Any) -> None:

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run that had started cannot go on."""
 
 
+class Explained(RunError):
+    """The message says all that there is to know, so the actors' output is not worth a mention."""
+
+
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
 

@@ -107,15 +107,14 @@ def ceiling(work: Workload, seconds: float) -> dict[str, Any]:
         shape = read_shape(work.model, {})
         placement = place(graph.the(Generator), graph.the(Learner), 0, shape, ray_cluster.survey())
 
-        actor_set = ActorSet(
-            Plan(graph, Job(None, 1, 0), placement, RunFolder(out)), ActorPool(_Host(), 0, print)
-        )
-        return asyncio.run(_each_alone(actor_set, work, rows, seconds))
+        plan = Plan(graph, Job(None, 1, 0, max_restarts=0), placement, RunFolder(out))
+        return asyncio.run(_each_alone(plan, work, rows, seconds))
 
 
 async def _each_alone(
-    actor_set: ActorSet, work: Workload, rows: list[dict[str, Any]], seconds: float
+    plan: Plan, work: Workload, rows: list[dict[str, Any]], seconds: float
 ) -> dict[str, Any]:
+    actor_set = ActorSet(plan, ActorPool(_Host(), plan.job, print))
     await asyncio.gather(*(actor.start(actor_set.peers(name)) for name, actor in actor_set.actors.items()))
     generators: Any = list(actor_set.generators.values())
     common: Any = {"source": "", "epoch": 0, "group_size": work.group_size, "sampling": work.sampling}

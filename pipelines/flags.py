@@ -44,7 +44,8 @@ _MORE_ALWAYS = """filter_flat max_prompt_tokens mask_truncated truncation_penalt
 offload_optimizer export_every take_turns loss advantage schedule activation_checkpointing""".split()
 _MORE_NEVER = """replicas engine groups_per_step group_size sampling max_staleness on_stale ranks lr
 checkpoint_every""".split()
-_MORE_WARNS_OF = "stop top_p top_k transport max_restarts stall_timeout node_timeout quiet".split()
+_MORE_WARNS_OF = """stop top_p top_k transport max_restarts stall_timeout node_timeout quiet restart_window
+freeze_timeout stop_timeout time_limit on_collapse""".split()
 
 
 _Declared: Any = flags_of(Job, Buffer, Sampling, Learner, Lora, Generator, Limits, Broadcaster, Evaluation)

@@ -1,5 +1,6 @@
 """Places a checked graph on Ray, and runs it to its end."""
 
+import asyncio
 import math
 import signal
 import time
@@ -17,11 +18,14 @@ from asyncrl.pipelines.cluster.actor_logs import actor_logs
 from asyncrl.pipelines.cluster.placement import Placement, TooFewGpus, place
 from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
+from asyncrl.storage.disk import DiskNeeds
 from asyncrl.storage.run_folder import RunFolder
+from asyncrl.utils import signals
 from asyncrl.utils.event_loop import run_to_end
-from asyncrl.utils.signals import on_stop_signal
+from asyncrl.utils.tasks import first_completed
 
 USUAL_PROMPT = 512  # tokens
+OUT_OF_TIME = 124  # the exit code, as for timeout(1)
 
 
 def launch(
@@ -33,9 +37,11 @@ def launch(
     record: dict[str, Any],
     address: str | None,
     progress: Progress,
+    began: float,
 ) -> None:
     progress.phase("starting Ray")
-    with progress.watching(), ray_cluster.connect(address) as can_grow, actor_logs(folder):
+    too_early = signals.handled(lambda _: None, signals.SAVE)  # there is nothing to save yet
+    with too_early, progress.watching(), ray_cluster.connect(address) as can_grow, actor_logs(folder):
         progress.phase("finding room for the models")
         placement = _wait_for_placement(graph, shape, job.node_timeout if can_grow else 0, progress)
         learner = graph.the(Learner)
@@ -44,11 +50,11 @@ def launch(
         if placement.takes_turns:
             record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0
         with ray_cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout) as host:
-            supervisor = Supervisor(Plan(graph, job, placement, folder, left_out), host, record, progress)
-            stopped_by = run_to_end(_until_signalled(supervisor, progress))
-    if stopped_by:
+            plan = Plan(graph, job, placement, folder, left_out, _disk_needs(learner, shape))
+            exit_code = run_to_end(_until_stopped(Supervisor(plan, host, record, progress), progress, began))
+    if exit_code:
         progress.say(f"stopped; to go on, run the same command with --out {folder.path}")
-        raise KeyboardInterrupt if stopped_by == signal.SIGINT else SystemExit(128 + stopped_by)
+        raise KeyboardInterrupt if exit_code == 128 + signal.SIGINT else SystemExit(exit_code)
     progress.say(f"done; the model is in {folder.model}")
 
 
@@ -81,15 +87,35 @@ def _wait_for_placement(
         time.sleep(1)
 
 
-async def _until_signalled(supervisor: Supervisor, progress: Progress) -> int | None:
-    """Returns the signal that stopped the run, if one did."""
-    received: list[int] = []
+def _disk_needs(learner: Learner, shape: ModelShape | None) -> DiskNeeds:
+    """A checkpoint holds each trained weight and its two moments, in fp32."""
+    if not shape or learner.trainer:
+        return DiskNeeds()
+    trained = shape.adapter_parameters or shape.parameters - shape.frozen
+    exported = trained if learner.lora and not learner.lora.merge else shape.parameters
+    return DiskNeeds(12 * trained, 4 * exported)
 
-    def stop(number: int) -> None:
-        received.append(number)
-        progress.warn("saving and stopping; press Ctrl-C again to quit at once")
+
+async def _until_stopped(supervisor: Supervisor, progress: Progress, began: float) -> int:
+    """Returns the exit code, which says what stopped the run."""
+    loop, codes = asyncio.get_running_loop(), []
+
+    def stop(code: int, text: str) -> None:
+        codes.append(code)
         supervisor.stop.set()
+        progress.warn(text)
 
-    with on_stop_signal(stop):
-        await supervisor.run()
-    return received[0] if received else None
+    async def stop_at_time_limit() -> None:
+        while time.monotonic() - began < supervisor.time_limit.stop_at:  # noqa: ASYNC110
+            await asyncio.sleep(1)
+        stop(OUT_OF_TIME, "saving and stopping, to keep within the time limit")
+        await asyncio.Future()
+
+    with (
+        signals.on_stop_signal(
+            lambda n: stop(128 + n, "saving and stopping; press Ctrl-C again to quit at once")
+        ),
+        signals.handled(lambda _: loop.call_soon_threadsafe(supervisor.requests.save.set), signals.SAVE),
+    ):
+        await first_completed(supervisor.run(), stop_at_time_limit())
+    return codes[0] if codes else 0

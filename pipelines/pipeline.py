@@ -14,7 +14,7 @@ from msgspec import Struct
 from asyncrl.actors import Buffer, Learner
 from asyncrl.config.changes import changes
 from asyncrl.config.graph import Condition, Graph
-from asyncrl.config.job import Job
+from asyncrl.config.job import Job, OnCollapse
 from asyncrl.config.node import Node, Port
 from asyncrl.config.serialize import describe
 from asyncrl.data.sources import fingerprint
@@ -77,13 +77,20 @@ class Pipeline:
         dry_run: bool = False,
         quiet: bool = False,
         loggers: Sequence[Logger] = (),
+        restart_window: float = _DEFAULT.restart_window,
+        freeze_timeout: float = _DEFAULT.freeze_timeout,
+        stop_timeout: float = _DEFAULT.stop_timeout,
+        time_limit: float | None = None,
+        on_collapse: OnCollapse = _DEFAULT.on_collapse,
     ) -> Result:
         """Train until `steps` or `epochs`, whichever comes first; with neither, for one epoch.
 
         If `out` holds this same run, it resumes from its last checkpoint.
         Raises ConfigError if a setting is wrong, and RunError if the run breaks.
         """
-        job = Job(steps, epochs, seed, max_restarts, stall_timeout, node_timeout)
+        began = time.monotonic()
+        limits = restart_window, freeze_timeout, stop_timeout, time_limit
+        job = Job(steps, epochs, seed, max_restarts, stall_timeout, node_timeout, *limits, on_collapse)
         out = out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         folder = RunFolder(out, self._config)
         progress = _progress(steps, quiet, loggers)
@@ -121,7 +128,7 @@ class Pipeline:
             from asyncrl.pipelines.launch import launch  # Ray is slow to import
 
             with folder.locked():
-                launch(self._graph, job, shape, left_out, folder, record, address, progress)
+                launch(self._graph, job, shape, left_out, folder, record, address, progress, began)
         return Result(folder.path, folder.read("metrics"), folder.read("evals"))
 
 

@@ -10,7 +10,7 @@ _HOW_IT_RUNS = {
     *("steps", "epochs", "max_restarts", "stall_timeout", "node_timeout", "patience", "max_error_rate"),
     *("replicas", "engine", "ranks", "token_budget", "compile", "activation_checkpointing", "take_turns"),
     *("offload_optimizer", "checkpoint_every", "keep_checkpoints", "transport", "concurrency", "rate_limit"),
-    "fast_path",
+    *("fast_path", "restart_window", "freeze_timeout", "stop_timeout", "time_limit", "on_collapse"),
     *("tensor_parallel_size", "gpu_memory_utilization", "max_num_seqs", "enforce_eager"),  # engine options
 }
 

@@ -7,12 +7,19 @@ from typing import Any
 
 from msgspec import Struct
 
+from asyncrl.storage.rollbacks import Rollback
 from asyncrl.storage.run_folder import RunFolder
 
 SAMPLES, SAMPLE_SIZE, SAMPLE_LENGTH = 60, 8, 3000  # groups, trajectories per group, characters per text
 WINDOW_STEPS, WINDOW_GROUPS = 12, 300  # of the timeline
 
 Line = dict[str, Any]
+
+
+class Discarded(Struct):
+    folder: str
+    rollback: Rollback
+    steps: list[Line]
 
 
 class Digest(Struct):
@@ -25,6 +32,7 @@ class Digest(Struct):
     outcomes: dict[str, int] = {}
     lags: dict[int, int] = {}  # trained trajectories, by lag
     samples: list[Line] = []
+    rollbacks: list[Discarded] = []
 
 
 def digest(path: str | Path, name: str) -> Digest:
@@ -46,6 +54,8 @@ def digest(path: str | Path, name: str) -> Digest:
             leases.offer(line | {"trajectories": []})
     run.outcomes, run.lags = dict(outcomes), dict(sorted(lags.items()))
     run.leases, run.samples = leases.kept(), samples.kept()
+    rollbacks = folder.rollbacks.all().items()
+    run.rollbacks = [Discarded(kept.name, each, RunFolder(kept).read("metrics")) for kept, each in rollbacks]
     return run
 
 

@@ -29,6 +29,7 @@ def write_report(folders: Sequence[str | Path]) -> Path:
             "Timeline": "".join(map(timeline, runs)),
             "Where the time goes": _grid(_time(runs)),
             "Learning": _grid(_learning(runs)),
+            "Rollbacks": _grid(cell for run in runs for cell in _rollbacks(run)),
             "Staleness and outcomes": _grid(_staleness(runs)),
             "Graph and settings": _graphs(runs) + _differences(runs) + _grid(map(_settings, runs)),
             "Samples": _SAMPLES_HEAD + _grid(map(_samples, runs)),
@@ -98,6 +99,18 @@ def _learning(runs: Sequence[Digest]) -> Iterator[str]:
         yield charts.lines(f"Evaluation: {name}", "version", series)
     yield _plot(runs, "Completion length", "length_mean")
     yield _plot(runs, "Entropy", "entropy")
+
+
+def _rollbacks(run: Digest) -> Iterator[str]:
+    for each in run.rollbacks:
+        title = f"{run.name}: back to step {each.rollback.to_version}, discarding {len(each.steps)} steps"
+        kept, discarded = (_points(steps, "step", "reward_mean") for steps in (run.steps, each.steps))
+        chart = charts.lines("Reward, as kept and as discarded", "step", [kept, discarded])
+        legend = (
+            f'<span style="color:{colour(n)}">{word}</span>' for n, word in enumerate(("kept", "discarded"))
+        )
+        cause = escape(f"{each.rollback.cause}. The logs are in rollbacks/{each.folder}.")
+        yield f"<div><h3>{escape(title)}</h3><p>{cause}</p>{chart}<small>{', '.join(legend)}</small></div>"
 
 
 def _staleness(runs: Sequence[Digest]) -> Iterator[str]:

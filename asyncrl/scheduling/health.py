@@ -85,7 +85,7 @@ class Health:
     def check_gap(self, line: dict[str, Any], *, is_fp32: bool) -> None:
         gap = line.get("logprob_gap_by_lag", {}).get("0", 0)
         if gap > (STALE_CACHE_GAP if line["lag_max"] else FP32_GAP if is_fp32 else BF16_GAP):
-            found = f"on the same weights, the engine's and learner's logprobs differ by {gap:.2g}"
+            found = f"on the same weights, the engine's and learner's logprobs differ by {gap:#.2g}"
             self.warn(
                 "gap",
                 f"{found}, which is more than rounding explains; try --no-fast-path or another --engine",

@@ -163,6 +163,7 @@ class StepMetrics:
             "pause_seconds": self._paused,
             "weights_loaded": self._loads,
             **means.result(),
+            "reward_min": min((t.reward or 0 for t in trajectories if is_valid(t.reward)), default=None),
             "lag_mean": sum(lags) / len(lags),
             "lag_max": max(lags),
             "lag_counts": [lags.count(lag) for lag in range(max(lags) + 1)],

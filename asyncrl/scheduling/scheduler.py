@@ -187,7 +187,8 @@ class Scheduler:
         results = [result for ticket in tickets if (result := self._leased[ticket.id].result)]
         return Batch(self._ledger.released, self._config.rules.max_staleness, results, self._length_by_data())
 
-    def end_step(self, learner_metrics: dict[str, Any], now: float, is_fp32: bool = False) -> None:
+    def end_step(self, learner_metrics: dict[str, Any], now: float, is_fp32: bool = False) -> dict[str, Any]:
+        """Returns the step's metrics."""
         assert self._step_started is not None
         settled = self._ledger.end_step()
         groups = [self._usable(self._leased[ticket.id].trajectories) for ticket, _ in settled]
@@ -206,6 +207,7 @@ class Scheduler:
         for number, holder in self._generators.items():
             if holder.behind_since is None and self._is_behind(number):
                 holder.behind_since = now
+        return line
 
     def stop(self) -> None:
         self._write(self._ledger.stop())

@@ -18,9 +18,13 @@ def sync(*paths: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    (draft := path.with_name(f"{path.name}.draft")).write_text(text, "utf-8", "backslashreplace")
-    sync(draft)
-    draft.replace(path)
+    draft = path.with_name(f"{path.name}.draft")
+    try:
+        draft.write_text(text, "utf-8", "backslashreplace")
+        sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def commit(draft: Path, folder: Path) -> None:

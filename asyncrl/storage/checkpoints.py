@@ -1,5 +1,6 @@
 """Checkpoints on disk. One is written under another name, and a single rename commits all of it."""
 
+import math
 import shutil
 import zlib
 from collections.abc import Callable
@@ -50,8 +51,10 @@ class Checkpoints:
         draft.trainer.mkdir(parents=True)
         return draft
 
-    def commit(self, draft: Checkpoint, scheduler_state: bytes, keep: int) -> None:
-        """Commits the draft, and only then removes all but the last `keep` checkpoints."""
+    def commit(
+        self, draft: Checkpoint, scheduler_state: bytes, keep: int, healthy: int | None = None
+    ) -> None:
+        """Commits the draft, and only then prunes."""
         draft.scheduler_state.write_bytes(scheduler_state)
         paths = [path for path in draft.path.rglob("*") if path.is_file()]
         files = {path.relative_to(draft.path).as_posix(): _digest(path) for path in paths}
@@ -61,12 +64,28 @@ class Checkpoints:
             if version >= draft.version:  # found damaged, or the run would have resumed from it
                 self._remove(path)
         atomic.commit(draft.path, self.path / f"step-{draft.version:06}")
-        for _, path in self._committed()[keep:]:
-            self._remove(path)
+        self.prune(keep, healthy)
 
-    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+    def prune(self, keep: int, healthy: int | None = None) -> None:
+        """Keeps the last `keep`, and the newest up to the version `healthy`."""
+        spared = None if healthy is None else self.newest_up_to(healthy)
+        for _, path in self._committed()[keep:]:
+            if path != spared:
+                self._remove(path)
+
+    def newest_up_to(self, version: int) -> Path | None:
+        return next((path for number, path in self._committed() if number <= version), None)
+
+    def discard_after(self, version: int, keep_newest_as: Path) -> None:
+        for number, path in self._committed():
+            if number > version and not keep_newest_as.exists():
+                shutil.move(path, keep_newest_as)
+            elif number > version:
+                self._remove(path)
+
+    def latest(self, warn: Callable[[str], None], up_to: float = math.inf) -> Checkpoint | None:
         """Returns the newest that is undamaged. Raises if all are damaged: a new start would delete them."""
-        committed = self._committed()
+        committed = [(version, path) for version, path in self._committed() if version <= up_to]
         for _, path in committed:
             try:
                 return _verify(path)
@@ -76,6 +95,10 @@ class Checkpoints:
                 warn(f"the checkpoint {path} is damaged, and is passed over: {damage}")
         require(not committed, f"every checkpoint in {self.path} is damaged; start again in another --out")
         return None
+
+    def remove_drafts(self) -> None:
+        for name in ("draft", "trash"):
+            shutil.rmtree(self.path / name, ignore_errors=True)
 
     def mention(self, text: str) -> bool:
         """Whether the name of a saved tensor has this text. It needs no torch."""

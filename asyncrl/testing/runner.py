@@ -18,7 +18,7 @@ from asyncrl.errors import require
 from asyncrl.models.chat import Chat
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline, preflight
-from asyncrl.pipelines.cluster.host import ActorSpec
+from asyncrl.pipelines.cluster.host import ActorSpec, Host
 from asyncrl.pipelines.cluster.placement import CPU_TOKEN_BUDGET, Placement
 from asyncrl.pipelines.runtime.actor_set import Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
@@ -75,7 +75,7 @@ def run_scripted(
         return History(folder.read("metrics"), folder.read("groups"), folder.read("evals"))
 
 
-class _Host:
+class _Host(Host):
     def __init__(self, replies: Replies | None) -> None:
         self._engine = ScriptedEngine if replies is None else partial(_ReplyingEngine, replies=replies)
 

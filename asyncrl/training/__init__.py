@@ -92,6 +92,11 @@ def path_of(trainer: Trainer, settings: TrainerSettings) -> TrainerPath:
     return path if isinstance(path, TrainerPath) else TrainerPath(settings.token_budget)
 
 
+def weight_rms(trainer: Trainer) -> float:
+    """The root mean square of the trained weights. A user's own trainer need not report it."""
+    return float(getattr(trainer, "weight_rms", float)())
+
+
 def build_trainer(settings: TrainerSettings) -> Trainer:
     """Blocks while the model loads."""
     if settings.spec.trainer:

@@ -112,6 +112,9 @@ class FsdpTrainer:
         trim_cache(self._device)
         return norm
 
+    def weight_rms(self) -> float:
+        return self._optimizer.weight_rms()
+
     def peak_memory(self) -> int | None:
         return torch.cuda.max_memory_allocated() if self._settings.gpu else None
 

@@ -42,6 +42,13 @@ class Optimizer:
         self.zero_grad()
         return value
 
+    @torch.no_grad()
+    def weight_rms(self) -> float:
+        masters = list(self.masters.values())
+        norm: Any = torch.nn.utils.get_total_norm(masters)
+        count = sum(master.numel() for master in masters)
+        return float(norm.full_tensor() if isinstance(norm, DTensor) else norm) / math.sqrt(count)
+
     def zero_grad(self) -> None:
         for master in self.masters.values():
             master.grad = None

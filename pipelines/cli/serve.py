@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from asyncrl.actors import Generator, Learner
 from asyncrl.actors.base import describe_path
+from asyncrl.config.job import Job
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require, require_count
 from asyncrl.models.hub import ModelShape, fingerprint_model, read_shape
@@ -20,7 +21,6 @@ from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.cluster.placement import TURNS, Hardware, Placement, place
 from asyncrl.pipelines.flag_parser import Parser, flags_of
 from asyncrl.pipelines.flags import Flags
-from asyncrl.pipelines.runtime.actor_pool import ActorPool
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.event_loop import run_to_end
 from asyncrl.utils.schema import COUNT, POSITIVE, Setting, check_all, declared
@@ -29,10 +29,10 @@ from asyncrl.utils.signals import on_stop_signal
 if TYPE_CHECKING:
     from asyncrl.tinker_api.service import Service
 
-MAX_RESTARTS = 5
 KEY = "ASYNCRL_API_KEY"  # not a flag, which other users of the machine could read
 _SHARED = "engine generators learners tensor_parallel dtype take_turns address".split()
-_Declared: Any = flags_of(Flags, only=_SHARED)
+_FAULTS = "max_restarts restart_window freeze_timeout".split()
+_Declared: Any = flags_of(Flags, only=_SHARED + _FAULTS)
 
 
 class ServeFlags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg]
@@ -113,7 +113,8 @@ async def running(
     from asyncrl.tinker_api.store import Store
 
     async with AsyncExitStack() as held:
-        backend = TinkerBackend(*flags.nodes(), placement, ActorPool(host, MAX_RESTARTS, warn))
+        job = Job(**{name: getattr(flags, name) for name in _FAULTS})
+        backend = TinkerBackend(*flags.nodes(), placement, host, job, warn)
         held.push_async_callback(backend.close)
         layers, (context, vocabulary) = await backend.start()
         print(describe_path("learner", backend.path.why_plain), flush=True)

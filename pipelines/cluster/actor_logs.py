@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from asyncrl.errors import RunError
+from asyncrl.errors import Explained, RunError
 from asyncrl.pipelines.cluster.ray_compat import intercept_output
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.terminal import escape_control_chars, uncoloured
@@ -40,7 +40,7 @@ def actor_logs(folder: RunFolder) -> Iterator[None]:
         # A run that never started leaves nothing in its folder.
         if is_new and kept.exists() and {each.name for each in folder.path.iterdir()} <= {kept.name, ".lock"}:
             kept = Path(shutil.move(kept, tempfile.mkdtemp(prefix="asyncrl-")))
-        if failure and kept.exists():
+        if failure and kept.exists() and not isinstance(failure, Explained):
             tail = logs.tail(str(failure))
             failure.args = (f"{failure}\n\n{tail}All that the actors printed is in {kept}",)
 
@@ -68,7 +68,7 @@ class _Logs:
 
     def tail(self, error: str) -> str:
         """The last lines of the actor that the error names. vLLM prints a cause, and raises only a hint."""
-        found = re.match(r"(\S+?)(\[\d+\])? (died|failed)", error)
+        found = re.match(r"(\S+?)(\[\d+\])? (died|failed|froze)", error)
         name = found and (found[1] if found[1] in _FILES.values() else "stage")
         lines = name and self._tails.get(name)
         return f"The last lines of {name}.log:\n{''.join(lines)}" if lines else ""

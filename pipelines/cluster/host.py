@@ -27,3 +27,11 @@ class ActorSpec(Struct, frozen=True):
 class Host(Protocol):
     def spawn(self, spec: ActorSpec) -> Any: ...
     def kill(self, actor: Any) -> None: ...
+
+    async def is_stopped(self, actor: Any) -> bool:
+        """Whether a signal has stopped its process."""
+        return False
+
+    async def kill_processes(self, actor: Any) -> None:
+        """Kills its process and those that it started, without its help."""
+        self.kill(actor)

@@ -1,15 +1,17 @@
 """Connects to the user's Ray cluster, or starts a private one."""
 
+import asyncio
 import ipaddress
 import logging
 import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
@@ -19,7 +21,8 @@ from asyncrl.pipelines.cluster import reaper
 from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.cluster.placement import Hardware
-from asyncrl.pipelines.cluster.ray_compat import start_private_ray
+from asyncrl.pipelines.cluster.ray_compat import find_process, start_private_ray
+from asyncrl.utils import processes, signals
 
 # For every process of an embedded Ray.
 _EMBEDDED = {
@@ -51,10 +54,11 @@ def connect(address: str | None = None) -> Iterator[bool]:
         else:
             mark = secrets.token_hex(16)
             command = [sys.executable, "-P", reaper.__file__, mark]
-            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
-            stack.callback(ray.shutdown)
-            with _environment(_EMBEDDED | {reaper.MARK: mark}):
-                start_private_ray()
+            with signals.blocked_in_children():
+                stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+                stack.callback(ray.shutdown)
+                with _environment(_EMBEDDED | {reaper.MARK: mark}):
+                    start_private_ray()
         yield address not in (None, "", "local")
 
 
@@ -84,6 +88,22 @@ class RayHost:
 
     def kill(self, actor: Any) -> None:
         remote.kill(actor)
+
+    async def is_stopped(self, actor: Any) -> bool:
+        return bool(await _on_its_process(actor, processes.is_stopped))
+
+    async def kill_processes(self, actor: Any) -> None:
+        await _on_its_process(actor, processes.kill_with_descendants)
+
+
+async def _on_its_process(actor: Any, function: Callable[[psutil.Process], Any]) -> Any:
+    """Calls the function from another process on the actor's node, if the actor has a process."""
+    if not (found := await asyncio.to_thread(find_process, actor._handle)):
+        return None
+    node, pid = found
+    where = NodeAffinitySchedulingStrategy(node, soft=False)
+    task = ray.remote(lambda: function(psutil.Process(pid)))
+    return await task.options(num_cpus=0, scheduling_strategy=where).remote()
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, state, worker
 from ray._private.node import Node
 from ray._private.ray_logging import global_worker_stdstream_dispatcher as dispatcher
 
@@ -22,6 +22,18 @@ def start_private_ray() -> None:
         ray.init("local", include_dashboard=False, logging_level=logging.WARNING)
     finally:
         ray_constants.ENABLE_RAY_CLUSTER, Node.start_api_server = before  # type: ignore[method-assign]
+    # Its processes have SIGTERM blocked, so Ray would wait in vain for each of them to end.
+    node: Any = worker._global_node
+    kill_all = node.kill_all_processes
+    node.kill_all_processes = lambda **options: kill_all(**options | {"allow_graceful": False})
+
+
+def find_process(handle: Any) -> tuple[str, int] | None:
+    """Returns an actor's node and process id. The public way needs the API server."""
+    actor = state.actors(handle._actor_id.hex())
+    return (
+        (actor["Address"]["NodeID"], actor["Pid"]) if actor.get("Pid") and actor["State"] != "DEAD" else None
+    )
 
 
 @contextmanager

@@ -1,53 +1,85 @@
 """Spawns, watches and closes actors, and counts their failures. Pipelines and the server both use it."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from asyncrl.actors.peers import PeerLost
+from asyncrl.config.job import Job
 from asyncrl.errors import RunError
 from asyncrl.pipelines.cluster.host import ActorSpec, Host
+from asyncrl.pipelines.runtime.heartbeat import Heartbeat
+from asyncrl.scheduling.liveness import RestartBudget
 from asyncrl.utils.tasks import gather_within
 
 CLOSE_SECONDS = 20
 
 
 class ActorPool:
-    def __init__(self, host: Host, max_restarts: int, warn: Callable[[str], None]) -> None:
-        self._host, self._max_restarts, self._warn = host, max_restarts, warn
-        self._alive: list[Any] = []
+    """A frozen actor is killed, so its callers handle it as they do a dead one."""
+
+    def __init__(self, host: Host, job: Job, warn: Callable[[str], None]) -> None:
+        self._host, self._job, self._warn = host, job, warn
+        self.budget = RestartBudget(job.max_restarts, job.restart_window)
+        self._heartbeats: dict[Any, Heartbeat] = {}
+        self._monitors: dict[Any, asyncio.Task[None]] = {}  # of the actors that have not been closed
         self._runs: dict[Any, asyncio.Task[None]] = {}
-        self._failures: list[object] = []
+        self._frozen: dict[Any, str] = {}
 
     def spawn(self, spec: ActorSpec) -> Any:
-        self._alive.append(actor := self._host.spawn(spec))
+        actor = self._host.spawn(spec)
+        self._heartbeats[actor] = Heartbeat(actor, spec, self._host, self._job.freeze_timeout, self._warn)
+        self._monitors[actor] = asyncio.create_task(self._kill_if_frozen(actor))
         return actor
 
     def watch(self, actor: Any) -> asyncio.Task[None]:
-        """The actor's one `run` call, which ends if it fails, dies or is closed."""
+        """The actor's one `run` call, which ends if it fails, dies, freezes or is closed."""
         if actor not in self._runs:
             self._runs[actor] = asyncio.create_task(actor.run())
         return self._runs[actor]
 
+    def frozen(self, actor: Any) -> str | None:
+        """Why the actor was killed as frozen, if it was."""
+        return self._frozen.get(actor)
+
+    def silence(self, actor: Any) -> float:
+        """The seconds for which it has left a ping unanswered."""
+        return self._heartbeats[actor].silence
+
     async def close(self, *actors: Any) -> None:
         """Gives them time to clean up, and kills them."""
-        self._alive = [actor for actor in self._alive if actor not in actors]
+        monitors = [self._monitors.pop(actor) for actor in actors if actor in self._monitors]
         try:
-            await gather_within(0, (self._runs[actor] for actor in actors if actor in self._runs))  # cancels
-            await gather_within(CLOSE_SECONDS, (actor.close() for actor in actors))
+            await gather_within(0, [*monitors, *(self._runs[each] for each in actors if each in self._runs)])
+            answers = zip(
+                actors, await gather_within(CLOSE_SECONDS, (a.close() for a in actors)), strict=True
+            )
+            silent = (actor for actor, answer in answers if isinstance(answer, TimeoutError))
+            await gather_within(CLOSE_SECONDS, map(self._host.kill_processes, silent))
         finally:  # even for a caller that is cancelled, or they would keep their GPUs
             for actor in actors:
                 self._host.kill(actor)
 
     async def close_all(self) -> None:
-        await self.close(*self._alive)
+        await self.close(*self._monitors)
 
     def count_failure(self, cause: object, remedy: str) -> None:
-        self._failures.append(cause)
-        if (count := len(self._failures)) <= self._max_restarts:
-            self._warn(f"{cause}\n{remedy} (restart {count} of at most {self._max_restarts})")
+        if which := self.budget.count(str(cause), time.monotonic()):
+            self._warn(f"{cause}\n{remedy} ({which})")
+
+    @property
+    def is_spent(self) -> bool:
+        return self.budget.why_spent(time.monotonic()) is not None
 
     def check_restarts(self) -> None:
-        """Raises once there have been too many, with the first cause: later ones may only follow from it."""
-        if len(self._failures) > self._max_restarts:
-            last = f"\n\nGiven up after {self._max_restarts} restarts. The last cause: {self._failures[-1]}"
-            raise RunError(f"{self._failures[0]}{last if self._max_restarts else ''}") from None
+        """Raises while there have been too many."""
+        if why := self.budget.why_spent(time.monotonic()):
+            raise RunError(why) from None
+
+    async def _kill_if_frozen(self, actor: Any) -> None:
+        with suppress(PeerLost):
+            self._frozen[actor] = await self._heartbeats[actor].until_frozen()
+            await gather_within(CLOSE_SECONDS, [self._host.kill_processes(actor)])
+            self._host.kill(actor)

@@ -29,6 +29,7 @@ from asyncrl.scheduling.ledger import Rules
 from asyncrl.scheduling.row_sampler import SourceRows, count_rows
 from asyncrl.scheduling.scheduler import SchedulerConfig
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.disk import DiskNeeds
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.types import Outcome
 from asyncrl.weights.transport import resolve_transport
@@ -42,6 +43,7 @@ class Plan(Struct, frozen=True):
     placement: Placement
     folder: RunFolder
     left_out: LeftOut = {}
+    disk: DiskNeeds = DiskNeeds()
 
     @property
     def steps(self) -> int | None:

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
+
+from msgspec import Struct, field, structs
 
 from asyncrl.actors.peers import PeerLost
 from asyncrl.config.job import Job
@@ -12,30 +14,41 @@ from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.runtime import queue_depths, watchdog
 from asyncrl.pipelines.runtime.actor_pool import CLOSE_SECONDS
 from asyncrl.pipelines.runtime.actor_set import ActorSet
+from asyncrl.pipelines.runtime.failures import Crash, failure, for_supervisor
 from asyncrl.pipelines.runtime.iterator_feed import feed
+from asyncrl.scheduling.collapse import Collapsed
 from asyncrl.utils.tasks import first_completed, gather_or_cancel, gather_within
 from asyncrl.utils.terminal import escape_control_chars, uncoloured
-from asyncrl.utils.user_code import explain
 
 
-class Crash(RunError):
-    """An actor has died whose state only a checkpoint can restore."""
+class Requests(Struct, frozen=True):
+    """Set one to have the run save and end, or save and go on."""
+
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+    save: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Driver:
-    def __init__(self, actor_set: ActorSet, job: Job, progress: Progress) -> None:
+    def __init__(self, actor_set: ActorSet, job: Job, progress: Progress, requests: Requests) -> None:
         self._set, self._pool, self._job, self._progress = actor_set, actor_set.pool, job, progress
+        self._requests = requests
         self._unfinished = {actor_set.buffer, actor_set.leader}
         self._finished = asyncio.Event()
         self._rewiring = asyncio.Lock()
+        self._vacant: set[int | None] = set()  # generators that have failed, and will not be replaced
         self._running = False
 
-    async def drive(self, on_ready: Callable[[], None], stop: asyncio.Event) -> None:
-        """Returns when the last step, evaluation and export are done, or when `stop` has taken effect."""
-        relay = asyncio.create_task(self._relay())
+    async def drive(self, on_ready: Callable[[], None], on_step: Callable[[dict[str, Any]], None]) -> None:
+        """Returns when the last step, evaluation and export are done, or when a stop has taken effect."""
+        relay = asyncio.create_task(self._relay(on_step))
         try:
             stall = watchdog.watch(self._set, self._job.stall_timeout)
-            await first_completed(self._run(on_ready), self._stop_on(stop), stall)
+            await first_completed(self._run(on_ready), self._stop_on_request(), stall)
+        except RunError as error:
+            rolls_back = isinstance(error, Collapsed) and self._job.on_collapse == "rollback"
+            if not (isinstance(error, Crash) or rolls_back or self._requests.stop.is_set()):
+                await self._save_before_giving_up()
+            raise
         finally:
             # The buffer closes first, or the episodes that closing an engine breaks would count as failed.
             await gather_within(CLOSE_SECONDS, [self._set.buffer.close(), relay])
@@ -47,36 +60,67 @@ class Driver:
         self._running = True
         feeds = (feed(name, iterator, self._set.buffer) for name, iterator in self._set.iterators.items())
         polls = [queue_depths.poll(self._set, self._progress.gauge)] if self._progress.wants_depths else []
-        await first_completed(self._end(), *map(self._supervise, self._set.actors), *feeds, *polls)
+        supervisors = map(self._supervise, self._set.actors)
+        await first_completed(self._end(), *supervisors, self._save_on_request(), *feeds, *polls)
 
     async def _end(self) -> None:
         await self._finished.wait()
         try:
-            failure = await self._set.buffer.failed_source()  # only now, when the model has been saved
+            failed = await self._set.buffer.failed_source()  # only now, when the model has been saved
         except PeerLost as error:
-            raise Crash(_failure("the buffer", error)) from None
-        if failure:
-            raise RunError(escape_control_chars(uncoloured(failure)))
+            raise Crash(failure("the buffer", error, self._pool.frozen(self._set.buffer))) from None
+        if failed:
+            raise RunError(escape_control_chars(uncoloured(failed)))
 
-    async def _stop_on(self, stop: asyncio.Event) -> None:
-        await stop.wait()
+    async def _stop_on_request(self) -> None:
+        await self._requests.stop.wait()
         if self._running:
-            with suppress(PeerLost):
-                await self._set.buffer.request_stop()
-            await asyncio.Future()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds := self._job.stop_timeout):
+                    with suppress(PeerLost):
+                        await self._set.buffer.request_stop()
+                    await asyncio.Future()
+            waits = await watchdog.describe(self._set)
+            raise RunError(f"the run had not saved {seconds:g} s after it was told to stop.\n{waits}")
 
-    async def _relay(self) -> None:
+    async def _save_on_request(self) -> NoReturn:
+        while True:
+            await self._requests.save.wait()
+            self._requests.save.clear()
+            try:
+                self._progress.say(f"saved step {await self._set.leader.checkpoint()}, as asked")
+            except Exception as error:
+                await self._check_for_crash()
+                raise for_supervisor(error) or failure("the save", error) from None
+
+    async def _save_before_giving_up(self) -> None:
+        if not self._running or (learner := self._pool.watch(self._set.leader)).done():
+            return
+
+        async def save() -> None:
+            await self._set.buffer.request_stop()
+            await asyncio.shield(learner)
+
+        self._progress.say("the run cannot go on; saving")
+        [error] = await gather_within(min(self._job.stop_timeout, self._job.stall_timeout), [save()])
+        if error:
+            self._progress.warn("the run could not save, so it will resume from its last checkpoint")
+
+    async def _relay(self, on_step: Callable[[dict[str, Any]], None]) -> None:
         while news := await self._set.buffer.news():
-            for item in news:
-                self._progress.show(item)
+            for kind, item in news:
+                if kind == "metrics":
+                    on_step(item)
+                self._progress.show((kind, item))
 
     async def _start(self, name: str) -> None:
+        actor = self._set.actors[name]
         try:
-            line = await self._set.actors[name].start(self._set.peers(name))
+            line = await actor.start(self._set.peers(name))
         except Exception as error:
             await self._check_for_crash()
-            failure = _failure(name, error)
-            raise Crash(failure) if isinstance(error, PeerLost) else failure from None
+            cause = failure(name, error, self._pool.frozen(actor))
+            raise Crash(cause) if isinstance(error, PeerLost) else cause from None
         self._progress.started(name)
         if line:
             self._progress.say(line)
@@ -85,39 +129,49 @@ class Driver:
         """Runs the actor of this name, and then its replacements."""
         while True:
             try:
-                await self._pool.watch(actor := self._set.actors[name])
+                await asyncio.shield(self._pool.watch(actor := self._set.actors[name]))
                 self._unfinished.discard(actor)
                 if not self._unfinished:
                     self._finished.set()
                 await actor.wait_forever()
             except Exception as error:
                 await self._check_for_crash()
+                cause = failure(name, error, self._pool.frozen(actor))
                 if not self._set.specs[name].replaceable:
-                    raise _failure(name, error) from None
-                await self._replace(name, _failure(name, error))
+                    raise for_supervisor(error) or cause from None
+                await self._replace(name, cause)
 
     async def _check_for_crash(self) -> None:
         """An actor also fails when one that it calls has died. Then the dead one is the cause."""
-        names = [name for name, spec in self._set.specs.items() if not spec.replaceable]
-        pings = await gather_within(watchdog.ANSWER_SECONDS, (self._set.actors[n].ping() for n in names))
-        for name, answer in zip(names, pings, strict=True):
-            if isinstance(answer, Exception) and not isinstance(answer, TimeoutError):
-                raise Crash(_failure(name, answer)) from None
+        actors = {name: self._set.actors[name] for name, s in self._set.specs.items() if not s.replaceable}
+        pings = await gather_within(watchdog.ANSWER_SECONDS, (actor.ping() for actor in actors.values()))
+        for (name, actor), answer in zip(actors.items(), pings, strict=True):
+            frozen = self._pool.frozen(actor)
+            if frozen or (isinstance(answer, Exception) and not isinstance(answer, TimeoutError)):
+                raise Crash(failure(name, answer, frozen)) from None
 
     async def _replace(self, name: str, cause: RunError) -> None:
         """Training goes on meanwhile. The other actors are told of the new one only once it has started."""
         spec, actor = self._set.specs[name], self._set.actors[name]
         while True:
-            self._pool.count_failure(cause, f"Replacing {name}")
-            self._pool.check_restarts()
-            await gather_within(CLOSE_SECONDS, [self._reissue(spec.generator), self._pool.close(actor)])
+            if not self._requests.stop.is_set():  # or the same signal may have ended its engine
+                self._pool.count_failure(cause, f"Replacing {name}")
+            # With no deadline: if the buffer missed this, the rows would never be leased again.
+            await asyncio.gather(
+                self._reissue(spec.generator), self._pool.close(actor), return_exceptions=True
+            )
+            if self._requests.stop.is_set() or self._pool.is_spent:
+                await self._go_on_without(name)
+                self._pool.check_restarts()
+                if self._requests.stop.is_set():
+                    await asyncio.Future()
             spec, actor = self._set.spawn_replacement(name)
             try:
                 await actor.start(self._set.peers(name))
                 break
             except Exception as error:
                 await self._check_for_crash()
-                cause = _failure(name, error)
+                cause = failure(name, error, self._pool.frozen(actor))
 
         async with self._rewiring:
             self._set.specs[name], self._set.actors[name] = spec, actor
@@ -129,6 +183,14 @@ class Driver:
                 if spec.generator is None:
                     await self._reissue(None)  # again, for what was sent to the old one meanwhile
 
+    async def _go_on_without(self, name: str) -> None:
+        """A learner that takes turns with a generator would wait for its replacement, and never save."""
+        self._vacant.add(self._set.specs[name].generator)
+        leader = next(each for each, actor in self._set.actors.items() if actor is self._set.leader)
+        peers = self._set.peers(leader)
+        left = {number: each for number, each in peers.generators.items() if number not in self._vacant}
+        await gather_within(CLOSE_SECONDS, [self._set.leader.rewire(structs.replace(peers, generators=left))])
+
     async def _reissue(self, generator: int | None) -> None:
         """Leases again what a generator held; or, for a stage, all that had left the generators."""
         if generator is not None:
@@ -138,17 +200,3 @@ class Driver:
         answers = await asyncio.gather(*calls, return_exceptions=True)
         running = [lease for held in answers if isinstance(held, list) for lease in held]
         await self._set.buffer.reissue_all_but(running)
-
-
-def _failure(name: str, error: BaseException) -> RunError:
-    text = uncoloured(f"{name} {_what_happened(error)}")
-    return RunError(escape_control_chars(text))  # it may quote the model
-
-
-def _what_happened(error: BaseException) -> str:
-    if isinstance(error, PeerLost):
-        return f"died: {error}"
-    cause = getattr(error, "cause", error)  # Ray wraps an error, and keeps the traceback in its text
-    if isinstance(cause, RunError):
-        return f"ended the run: {cause}"
-    return f"failed: {explain(error) if cause is error else error}"

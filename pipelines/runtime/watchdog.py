@@ -20,16 +20,23 @@ async def watch(actor_set: ActorSet, timeout: float) -> NoReturn:
         with suppress(TimeoutError, PeerLost):
             if (now := await asyncio.wait_for(actor_set.buffer.moves(), ANSWER_SECONDS)) != moves:
                 moves, since = now, time.monotonic()
+    raise RunError(f"nothing has moved for {timeout:g} s.\n{await describe(actor_set)}")
+
+
+async def describe(actor_set: ActorSet) -> str:
     reports = await asyncio.gather(*(_report(actor_set, name) for name in actor_set.actors))
     states, stacks = ("\n".join(filter(None, texts)) for texts in zip(*reports, strict=True))
-    raise RunError(f"nothing has moved for {timeout:g} s.\n{states}\n\n{stacks}")
+    return f"{states}\n\n{stacks}"
 
 
 async def _report(actor_set: ActorSet, name: str) -> tuple[str, str]:
     try:
         state, stacks = await asyncio.wait_for(actor_set.actors[name].report(), ANSWER_SECONDS)
     except TimeoutError:
-        return f"  {name} does not answer: its event loop is blocked, or Ray has no room for it", ""
+        return (
+            f"  {name} does not answer: it is stopped, its event loop is blocked, or Ray has no room for it",
+            "",
+        )
     except PeerLost:
         return f"  {name} is dead", ""
     return f"  {name} {state}", f"Stacks of {name}:\n{stacks}"

@@ -12,6 +12,7 @@ from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.config.job import Job
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline
+from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.pipelines.pipeline import _record
 from asyncrl.pipelines.runtime.actor_set import Plan
@@ -76,7 +77,7 @@ def record_of(graph):
     return _record(graph._graph, Job(None, 1, 0), {})
 
 
-class Run(Progress):
+class Run(Progress, Host):
     def __init__(
         self,
         graph,

@@ -1,8 +1,11 @@
 """A real server in a thread, with the real engine and trainer but no Ray, for the real SDK to call."""
 
 import asyncio
+import json
 import os
 import threading
+import urllib.error
+import urllib.request
 from concurrent.futures import Future
 from contextlib import contextmanager
 
@@ -12,6 +15,7 @@ import pytest
 
 from asyncrl.models.hub import read_shape
 from asyncrl.pipelines.cli.serve import ServeFlags, listen, running
+from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.cluster.placement import Hardware
 from asyncrl.testing.local_host import LocalActor
 
@@ -19,9 +23,10 @@ os.environ["TINKER_TELEMETRY"] = "0"
 tinker = pytest.importorskip("tinker")
 
 PROMPT = list(range(10, 20))
+HEALTHY = 200, {"status": "ok"}
 
 
-class Server:
+class Server(Host):
     def __init__(self, flags, key):
         self.flags, self.key, self.model = flags, key, flags.model
         self.actors, self.warnings, self.clients = [], [], []
@@ -83,6 +88,16 @@ def serving(model, out, key=None, **flags):
         server.close_clients()
         server.loop.call_soon_threadsafe(server.stop.set)
         thread.join()
+
+
+def health(url):
+    """Gives the status and the answer."""
+    try:
+        answer = urllib.request.urlopen(f"{url}/api/v1/healthz")
+    except urllib.error.HTTPError as error:
+        answer = error
+    with answer:
+        return answer.status, json.load(answer)
 
 
 def datum(tokens, targets=None, **inputs):
