@@ -81,16 +81,17 @@ class Decoder(ABC):
 
 
 def _draw(logits: Tensor, states: list[DecodeState]) -> None:
-    """Samples a token for each sequence from its own RNG, so the result does not depend on the batch."""
+    """Samples a token for each sequence from its own RNG, so the result does not depend on the batch.
+
+    A sequence whose logits are not finite gets an arbitrary token, with a logprob of NaN.
+    """
     for row, state in zip(logits, states, strict=True):
         sampling = state.request.sampling
         logprobs = _distribution(row, sampling)
-        if sampling.temperature == 0:
+        if sampling.temperature == 0 or logprobs[0].isnan():  # log_softmax spreads a NaN over the whole row
             token = int(logprobs.argmax())
         else:
             cumulative = logprobs.exp().cumsum(0, dtype=torch.float64)
-            if not cumulative[-1].isfinite():
-                raise FloatingPointError("the model's logits are not finite")
             token = int(torch.searchsorted(cumulative, state.rng.random() * cumulative[-1], right=True))
         state.tokens.append(token)
         state.logprobs.append(float(logprobs[token]))
@@ -104,5 +105,6 @@ def _distribution(logits: Tensor, sampling: Sampling) -> Tensor:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
     if sampling.top_p < 1:
         probabilities, order = logits.softmax(0).sort(descending=True)
-        logits[order[probabilities.cumsum(0) - probabilities >= sampling.top_p]] = -torch.inf
+        # The first always stays, even if top_p rounds to 0.
+        logits[order[1:][probabilities.cumsum(0)[:-1] >= sampling.top_p]] = -torch.inf
     return logits.log_softmax(0)

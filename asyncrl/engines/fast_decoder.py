@@ -32,9 +32,10 @@ class FastDecoder(Decoder):
         size = sum(state not in leaving for state in self.states)
         gaps = [row for row in range(size) if self.states[row] in leaving]
         movers = [row for row in range(size, len(self.states)) if self.states[row] not in leaving]
-        if gaps:
+        if size < len(self.states):
             for cache in self._cache.values():
                 cache[:, gaps] = cache[:, movers]
+                cache[:, size : len(self.states)] = 0  # a mask would not hide a NaN from the row's next user
         for gap, mover in zip(gaps, movers, strict=True):
             self.states[gap] = self.states[mover]
         del self.states[size:]

@@ -1,6 +1,7 @@
 """The engine for machines without a GPU."""
 
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.engines.decoder import DecodeState
 from asyncrl.engines.decoder_check import choose_decoder
 from asyncrl.engines.drain import Drain
+from asyncrl.engines.finite import NOT_FINITE, require_finite
 from asyncrl.models import loading
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.models.lora import attach_lora, lora_tensors
@@ -78,7 +80,9 @@ class TransformersEngine:
 
     async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
         async with self._drain.passing(), self._busy:
-            return (await self._compute(self._decoder.score, tokens, slot)).numpy()
+            logprobs = (await self._compute(self._decoder.score, tokens, slot)).numpy()
+        require_finite(logprobs)
+        return logprobs
 
     async def load_weights(self, weights: Weights) -> float:
         weights.layout.check(loading.shapes(self._weights))
@@ -126,7 +130,11 @@ class TransformersEngine:
         for job in self._running:
             job.versions.append((self.version, 1))
             job.request.progress = len(job.tokens)
-            if not job.result.done() and (finish := self._finish(job)):
+            if job.result.done():
+                continue
+            if math.isnan(job.logprobs[-1]):
+                job.result.set_exception(FloatingPointError(NOT_FINITE))
+            elif finish := self._finish(job):
                 job.result.set_result(Sample(job.tokens, job.logprobs, merge_spans(job.versions), finish))
 
     def _finish(self, job: _Job) -> Finish | None:

@@ -2,14 +2,13 @@
 
 import asyncio
 import itertools
-import math
 import os
 import pickle
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,9 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from asyncrl.engines import EngineSettings, Request, Sample
+from asyncrl.engines import EngineSettings, Request, Sample, vllm_zeroing
 from asyncrl.engines.drain import Drain
+from asyncrl.engines.finite import require_finite
 from asyncrl.engines.vllm_options import engine_options
 from asyncrl.errors import ConfigError, first_few, one_line, require
 from asyncrl.models import loading, lora
@@ -77,7 +77,8 @@ class VllmEngine:
         self._drain = Drain()
         self._loads: Counter[int | None] = Counter()  # of each slot
         self._broken: BaseException | None = None
-        self._adapting = self._live_slot is not None  # until it holds version 0's adapter
+        self._zeroes_on_gpu = settings.gpu and vllm_zeroing.is_wanted(settings)
+        self._starting = self._live_slot is not None or self._zeroes_on_gpu  # until `run` has prepared it
 
     async def run(self) -> None:
         """Polls: vLLM has no event for its death, and never answers a weight update that it died in."""
@@ -100,7 +101,9 @@ class VllmEngine:
             await self._admit()
             [*_, output] = [output async for output in self._generate(tokens, parameters, slot)]
         pairs = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
-        return np.array([choices[token].logprob for choices, token in pairs], np.float32)
+        logprobs = np.array([choices[token].logprob for choices, token in pairs], np.float32)
+        require_finite(logprobs)
+        return logprobs
 
     async def load_weights(self, weights: Weights) -> float:
         weights.layout.check(self._shapes)
@@ -116,7 +119,7 @@ class VllmEngine:
             except BaseException as error:
                 self._break(error)
                 raise
-            self.version, self._adapting = weights.version, False
+            self.version, self._starting = weights.version, False
         self._changed.fire()
         return seconds
 
@@ -172,7 +175,7 @@ class VllmEngine:
     async def _sample(self, request: Request) -> Sample:
         await self._admit()
         first = version = self.version
-        spans = []
+        spans, logprobs = [], list[float]()
         try:
             async with aclosing(self._generate(request.prompt, _params(request), request.slot)) as outputs:
                 async for output in outputs:
@@ -180,6 +183,10 @@ class VllmEngine:
                     spans.append((version, len(completion.token_ids) - request.progress))
                     request.progress = len(completion.token_ids)
                     version = self._streamed = max(self._streamed, first)
+                    flat = completion.logprobs  # the sampled token comes first at each position
+                    new = [flat.logprobs[start] for start in flat.start_indices[len(logprobs) :]]
+                    require_finite(new)  # vLLM would go on drawing arbitrary tokens
+                    logprobs += new
         except Exception as error:
             if self._llm.errored:
                 self._break(error)
@@ -187,9 +194,6 @@ class VllmEngine:
         await self._admit()  # an update that is under way may yet fail, and spoil these tokens
         if completion.finish_reason not in ("stop", "length"):
             raise RuntimeError(f"vLLM ended a request with the reason {completion.finish_reason!r}")
-        flat = completion.logprobs  # the sampled token comes first at each position
-        logprobs = [flat.logprobs[start] for start in flat.start_indices]
-        logprobs = [math.nan if logprob is None else logprob for logprob in logprobs]
         tokens, experts = list(completion.token_ids), completion.routed_experts
         if experts is not None:  # vLLM may have sampled past a stop string
             experts = experts[: len(request.prompt) + len(tokens) - 1]
@@ -202,15 +206,18 @@ class VllmEngine:
         it. But it is read in order: all that follows the first token of a new request is new.
         """
         async with self._update:
+            if self._zeroes_on_gpu:
+                await self._llm.collective_rpc("asyncrl_prepare_zeroing")
             if self._fixed_adapter:
                 await self._fill_slot(0, self._fixed_adapter)
-            elif self._adapting:
+            elif self._starting and self._live_slot is not None:
                 await self._load_live_adapter((name, torch.zeros(s)) for name, s in self._shapes.items())
-            self._adapting = False
+            self._starting = False
         self._changed.fire()
         while True:
             await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
-            await self.sample(Request((0,), Sampling(max_new_tokens=1), seed=0))
+            with suppress(FloatingPointError):  # diverged weights mark the place as well as any
+                await self.sample(Request((0,), Sampling(max_new_tokens=1), seed=0))
 
     def _generate(self, tokens: Sequence[int], parameters: SamplingParams, slot: int | None) -> Any:
         slot = self._live_slot if slot is None else slot
@@ -221,7 +228,7 @@ class VllmEngine:
         return self._llm.generate(prompt, parameters, next(self._ids), lora_request=adapter)
 
     async def _admit(self) -> None:
-        await self._changed.until(lambda: bool(self._broken) or not (self._update.locked() or self._adapting))
+        await self._changed.until(lambda: bool(self._broken) or not (self._update.locked() or self._starting))
         if self._broken:
             raise RuntimeError("vLLM has died, or a weight update failed half way") from self._broken
 

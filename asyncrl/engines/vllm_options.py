@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from asyncrl.engines import EngineSettings
+from asyncrl.engines import EngineSettings, vllm_zeroing
 from asyncrl.engines.vllm_worker import WorkerExtension
 from asyncrl.errors import require
 from asyncrl.models import loading, lora
@@ -24,6 +24,8 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
     require(dtype == torch.bfloat16 or not delta_net_layers(model), fault)
     chosen: dict[str, Any] = {"disable_log_stats": True, "stream_interval": 16, "use_tqdm_on_load": False}
     chosen |= _for_gpu(settings, model) if settings.gpu else _for_cpu(model)
+    if vllm_zeroing.is_wanted(settings):
+        chosen["scheduler_cls"] = f"{vllm_zeroing.__name__}.scheduler"
     if length := settings.trains and loading.short_rope_length(model.config):
         fault = f"with LongRoPE, the learner and vLLM agree only if max_model_len is from 1 to {length}"
         require(0 < options.get("max_model_len", length) <= length, fault)
@@ -96,6 +98,9 @@ def _for_lora(settings: EngineSettings, model: Any) -> dict[str, Any]:
     fault = "vLLM applies LoRA to a mixture of experts only on a GPU; pass --engine transformers"
     require(settings.gpu or not expert_modules(model), fault)
     options: dict[str, Any] = {"enable_lora": True, "max_loras": settings.slots or 1}
+    if settings.slots and not settings.gpu:
+        # The CPU kernels apply the last slot to requests with no adapter, so that one must stay empty.
+        options["max_loras"] += 1
     options["max_lora_rank"] = next(allowed for allowed in _LORA_RANKS if allowed >= rank)
     options["enable_mixed_moe_lora_format"] = experts  # without it, peft's stacked format fails an assertion
     if not settings.adapter or expert_modules(model):

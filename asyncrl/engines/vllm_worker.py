@@ -38,6 +38,10 @@ class WorkerExtension:
             torch.cuda.synchronize(self.device)  # the learner may reuse the memory once we return
         return time.monotonic() - began, list(tracker.left)
 
+    def asyncrl_prepare_zeroing(self: Any) -> None:
+        """On a GPU, a kernel zeroes blocks of the cache, and must first be told where they are."""
+        self.model_runner._init_kv_zero_meta()
+
     def asyncrl_unused_lora(self: Any, adapter: int) -> list[str]:
         """Returns the adapter's layers that this worker does not have. vLLM silently leaves them out."""
         manager = self.get_model().lora_manager

@@ -180,6 +180,7 @@ async def test_a_seed_repeats_and_narrow_sampling_is_greedy(harness):
     assert (
         greedy.tokens == (await harness.sample(top_k=1)).tokens == (await harness.sample(top_p=1e-6)).tokens
     )
+    assert greedy.tokens == (await harness.sample(top_p=1e-300)).tokens  # 0 in float32
 
 
 async def test_every_end_token_ends_a_sample_and_keeps_its_logprob(harness):
