@@ -3,15 +3,16 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
+import psutil
 from msgspec import structs
 
 from asyncrl.actors.engine_base import EngineActor
 from asyncrl.actors.trainer_base import TrainerActor
 from asyncrl.config.lora import Lora
-from asyncrl.engines import Request, Sample
+from asyncrl.engines import Engine, Request, Sample
 from asyncrl.losses import Loss
 from asyncrl.tinker_api import forward_backward
 from asyncrl.tinker_api.forward_backward import RankResult
@@ -20,6 +21,7 @@ from asyncrl.tinker_api.slots import Adapter, Slots
 from asyncrl.training import TrainerPath, TrainerSettings
 from asyncrl.training.packing import Pack
 from asyncrl.types import Array
+from asyncrl.utils import processes
 from asyncrl.utils.tasks import gather_or_cancel
 
 if TYPE_CHECKING:
@@ -29,15 +31,28 @@ T = TypeVar("T")
 
 
 class TinkerEngineActor(EngineActor):
+    _stopped_seconds = 0.0
+
     async def begin(self) -> tuple[int, int]:
         """Returns the engine's context length, and the size of its vocabulary."""
         await self._build()
-        self._slots = Slots(self._engine, self._settings.slots)
+        self._slots = Slots(cast(Engine, self._watched), self._settings.slots)
         self._tasks: dict[int, asyncio.Task[Any] | None] = {}
         return self._engine.context_length, self._engine.vocab_size
 
     async def run(self) -> None:
         await self._engine.run()
+
+    async def fault(self) -> str | None:
+        """vLLM computes in processes of its own, which a signal may stop while this one answers."""
+        children = await asyncio.to_thread(psutil.Process().children, recursive=True)
+        return "a process of its engine is stopped" if any(map(processes.is_stopped, children)) else None
+
+    async def check_work(self, interval: float, limit: float) -> str | None:
+        """A server's engine may have no work, and must be replaced even so."""
+        fault = await self.fault()
+        self._stopped_seconds = self._stopped_seconds + interval if fault else 0
+        return fault if self._stopped_seconds >= limit else await super().check_work(interval, limit)
 
     async def sample(
         self, ticket: int, adapter: Adapter | None, requests: Sequence[Request], score: bool
@@ -45,7 +60,7 @@ class TinkerEngineActor(EngineActor):
         self._tasks[ticket] = asyncio.current_task()
         try:
             async with self._slots.hold(adapter) as slot:
-                calls = (self._engine.sample(structs.replace(each, slot=slot)) for each in requests)
+                calls = (self._watched.sample(structs.replace(each, slot=slot)) for each in requests)
                 samples = await gather_or_cancel(*calls)
                 return samples, await self._score(requests[0].prompt, slot) if score else None
         finally:
@@ -59,7 +74,7 @@ class TinkerEngineActor(EngineActor):
         await self._slots.refresh(adapter)
 
     async def _score(self, tokens: Sequence[int], slot: int | None) -> Array:
-        return await self._engine.score(tokens, slot) if len(tokens) > 1 else np.zeros(0, np.float32)
+        return await self._watched.score(tokens, slot) if len(tokens) > 1 else np.zeros(0, np.float32)
 
 
 class TinkerTrainerActor(TrainerActor["MultiLoraTrainer"]):
@@ -72,6 +87,9 @@ class TinkerTrainerActor(TrainerActor["MultiLoraTrainer"]):
 
     async def run(self) -> None:
         await self.wait_forever()
+
+    async def fault(self) -> None:
+        """A rank has no process but this one, so it is enough that it answers."""
 
     async def path(self) -> TrainerPath:
         return self._trainer.path

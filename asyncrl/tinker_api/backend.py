@@ -35,3 +35,6 @@ class Backend(Protocol):
         """Samples requests that share a prompt; `score` adds its logprobs. Cancelling aborts them."""
 
     async def refresh(self, adapter: Adapter) -> None: ...
+
+    async def faults(self) -> list[str]:
+        """Says which actors cannot work now, and why."""

@@ -16,6 +16,8 @@ from asyncrl.losses import Loss, MicroBatch
 if TYPE_CHECKING:
     from torch import Tensor
 
+_LARGEST = 3.4e38  # in float32
+
 
 class LossKind(Struct, frozen=True):
     make: Callable[..., Loss]  # takes the values of `settings`, in order
@@ -70,4 +72,6 @@ def find(name: str, config: Mapping[str, float]) -> tuple[Loss, tuple[str, ...]]
     settings = kind.settings | dict(config)
     for key, value in settings.items():
         require(value is not None and value >= 0, f"{name} needs {key} in loss_fn_config, a number from 0 up")
+        fits = value == math.inf or (value or 0) <= _LARGEST  # or torch would raise, in the shared learner
+        require(fits, f"{name}'s {key} must be at most {_LARGEST:g}, or infinite, not {value}")
     return kind.make(*settings.values()), kind.inputs

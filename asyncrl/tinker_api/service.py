@@ -49,6 +49,9 @@ class Service:
             self.end_session(session)
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
+    async def faults(self) -> list[str]:
+        return await self._backend.faults()
+
     def expire(self, now: float) -> None:
         self.futures.expire(now)
         for session, last_seen in list(self._last_seen.items()):

@@ -1,9 +1,10 @@
-"""The actors behind a server. One that dies is replaced, and the calls that it held end with the cause."""
+"""The actors behind a server. One that dies or freezes is replaced, and its calls end with the cause."""
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,31 +14,44 @@ from asyncrl.actors import Generator, Learner
 from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.peers import PeerLost
 from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
+from asyncrl.config.job import Job
 from asyncrl.config.lora import Lora
 from asyncrl.engines import Request, Sample
-from asyncrl.errors import RunError, one_line
-from asyncrl.pipelines.cluster.host import ActorSpec
+from asyncrl.errors import ConfigError, RunError, one_line
+from asyncrl.pipelines.cluster.host import ActorSpec, Host
 from asyncrl.pipelines.cluster.placement import Placement
 from asyncrl.pipelines.runtime.actor_pool import ActorPool
+from asyncrl.pipelines.runtime.tinker_health import find_fault
 from asyncrl.tinker_api.forward_backward import ForwardBackward
 from asyncrl.tinker_api.futures import Missing
 from asyncrl.tinker_api.schemas import AdamParams
 from asyncrl.tinker_api.slots import Adapter
 from asyncrl.types import Array
+from asyncrl.utils.background import Background
 from asyncrl.utils.tasks import gather_or_cancel
 
 T = TypeVar("T")
 
 SLOTS = 4  # adapters that an engine samples from at once
-_REMEDY = "The next call replaces it"
+REPAIR_SECONDS = 1.0  # between looks for an actor to replace
+_REMEDY = "Replacing it"
 
 
 class TinkerBackend:
-    """Implements `tinker_api.backend.Backend`. A dead actor is noticed by the call that needs it."""
+    """Implements `tinker_api.backend.Backend`."""
 
-    def __init__(self, generator: Generator, learner: Learner, placement: Placement, pool: ActorPool) -> None:
+    def __init__(
+        self,
+        generator: Generator,
+        learner: Learner,
+        placement: Placement,
+        host: Host,
+        job: Job,
+        warn: Callable[[str], None],
+    ) -> None:
         assert learner.lora
-        self._placement, self._pool = placement, pool
+        self._placement, self._pool = placement, ActorPool(host, job, warn)
+        self._find_fault = partial(find_fault, host=host, pool=self._pool, freeze_timeout=job.freeze_timeout)
         settings = placement.engine_settings(generator, learner)
         settings = structs.replace(
             settings, lora=None, slots=SLOTS, slot_rank=learner.lora.rank, reports_experts=False
@@ -53,6 +67,8 @@ class TinkerBackend:
         self._gpu = GpuLock(self._move_engine, self._move_learner, "sampling", enabled=placement.takes_turns)
         self._tickets = itertools.count()
         self._models: dict[str, str | None] = {}  # with the cause, if the learner has lost one
+        self._down: dict[int | None, str] = {}  # causes, until replaced: by engine, and None for the learner
+        self._repairs = Background()
 
     async def start(self) -> tuple[dict[str, list[str]], tuple[int, int]]:
         """Returns the layers that can be adapted, and the engines' context length and vocabulary size."""
@@ -60,15 +76,34 @@ class TinkerBackend:
             if self._placement.takes_turns:  # one after the other, as they do not fit together
                 layers = await self._start_ranks()
                 await self._ranks[0].move(False)
-                return layers, await self._start_engine(0)
-            engines = map(self._start_engine, range(self._placement.generators))
-            layers, *sizes = await gather_or_cancel(self._start_ranks(), *engines)
+                sizes = [await self._start_engine(0)]
+            else:
+                engines = map(self._start_engine, range(self._placement.generators))
+                layers, *sizes = await gather_or_cancel(self._start_ranks(), *engines)
         except Exception as error:
             raise RunError(f"the server could not start: {error}") from None
+        for index in self._engines:
+            self._repairs.start(_repeat(partial(self._repair_engine, index)))
+        self._repairs.start(_repeat(self._repair_learner))
         return layers, min(sizes)
 
     async def close(self) -> None:
+        await self._repairs.close()
         await self._pool.close_all()
+
+    async def faults(self) -> list[str]:
+        ranks = [] if None in self._down else self._ranks
+        actors = [("learner", rank) for rank in ranks] + [("engine", each) for each in self._engines.values()]
+        found = await asyncio.gather(*(self._find_fault(actor) for _, actor in actors))
+        causes = (self._why_ended(actor) or fault for (_, actor), fault in zip(actors, found, strict=True))
+        faults = [f"the {who} failed: {why}" for (who, _), why in zip(actors, causes, strict=True) if why]
+        faults += self._down.values()
+        try:
+            if faults:
+                self._pool.check_restarts()
+        except RunError as error:
+            faults.append(f"it is not replaced for now: {error}")
+        return list(dict.fromkeys(faults))
 
     def training(self) -> AbstractAsyncContextManager[None]:
         return self._gpu.of("training")
@@ -112,9 +147,14 @@ class TinkerBackend:
                     with suppress(PeerLost):
                         await engine.abort(ticket)
                     raise
+                except FloatingPointError as error:
+                    if adapter is None:
+                        raise RunError(f"the base model failed: {_cause(error)}") from None
+                    advice = "go back to a saved state, and lower the learning rate"
+                    raise ConfigError(f"the adapter has diverged ({_cause(error)}); {advice}") from None
                 except Exception as error:
                     if last or not await self._has_died(engine):
-                        raise RunError(f"the engine failed: {_cause(error)}") from None
+                        raise RunError(f"the engine failed: {self._why(error, engine)}") from None
         raise AssertionError
 
     async def refresh(self, adapter: Adapter) -> None:
@@ -153,11 +193,24 @@ class TinkerBackend:
             except Exception as error:
                 if started and isinstance(error, OSError):
                     raise RunError(_cause(error)) from None
-                self._pool.count_failure(cause := f"the learner failed: {_cause(error)}", _REMEDY)
-                self._models = {name: lost or cause for name, lost in self._models.items()}
-                ranks, self._ranks = self._ranks, []
-                await self._pool.close(*ranks)
-                raise RunError(cause) from None
+                raise RunError(await self._drop_ranks(self._why(error, *self._ranks))) from None
+
+    async def _repair_learner(self) -> None:
+        """No call may come to notice a death: a proxy sends none to a server that is unhealthy."""
+        async with self._stepping:
+            if why := next(filter(None, map(self._why_ended, self._ranks)), None):
+                await self._drop_ranks(why)
+        if not self._ranks:
+            self._pool.check_restarts()
+            async with self.training(), self._learner(None):
+                pass
+
+    async def _repair_engine(self, index: int) -> None:
+        if index in self._down:
+            self._pool.check_restarts()
+        if index in self._down or self._why_ended(self._engines[index]):
+            async with self._gpu.of("sampling"):
+                await self._engine(index)
 
     async def _engine(self, index: int) -> TinkerEngineActor:
         async with self._replacing[index]:
@@ -168,7 +221,7 @@ class TinkerBackend:
                 try:
                     await self._start_engine(index)
                 except Exception as error:
-                    self._pool.count_failure(f"the engine could not start: {_cause(error)}", _REMEDY)
+                    self._count_failure(index, f"the engine could not start: {_cause(error)}")
                     raise
             return self._engines[index]
 
@@ -191,10 +244,13 @@ class TinkerBackend:
         engine: TinkerEngineActor = self._pool.spawn(self._engine_spec)
         try:
             sizes = await engine.begin()
-        except BaseException:
+        except BaseException as error:
             await self._pool.close(engine)
+            if isinstance(error, PeerLost) and self._pool.frozen(engine):
+                raise RunError(self._why(error, engine)) from None
             raise
         self._engines[index] = engine
+        self._down.pop(index, None)
         self._pool.watch(engine)
         return sizes
 
@@ -202,11 +258,45 @@ class TinkerBackend:
         self._ranks = list(map(self._pool.spawn, self._rank_specs))
         layers, *_ = await gather_or_cancel(*(rank.begin(self._ranks[0]) for rank in self._ranks))
         self.path = await self._ranks[0].path()
+        self._down.pop(None, None)
+        for rank in self._ranks:
+            self._pool.watch(rank)
         return layers
 
     async def _drop_engine(self, index: int, error: BaseException | None) -> None:
-        self._pool.count_failure(f"the engine failed: {_cause(error)}", _REMEDY)
-        await self._pool.close(self._engines.pop(index))
+        engine = self._engines.pop(index)
+        self._count_failure(index, f"the engine failed: {self._why(error, engine)}")
+        await self._pool.close(engine)
+
+    async def _drop_ranks(self, why: str) -> str:
+        """Returns the whole cause."""
+        self._count_failure(None, cause := f"the learner failed: {why}")
+        self._models = {name: lost or cause for name, lost in self._models.items()}
+        ranks, self._ranks = self._ranks, []
+        await self._pool.close(*ranks)
+        return cause
+
+    def _count_failure(self, index: int | None, cause: str) -> None:
+        self._down[index] = cause
+        self._pool.count_failure(cause, _REMEDY)
+
+    def _why_ended(self, actor: Any) -> str | None:
+        run = self._pool.watch(actor)
+        if not (run.done() or self._pool.frozen(actor)):
+            return None
+        return self._why(run.exception() if run.done() and not run.cancelled() else None, actor)
+
+    def _why(self, error: BaseException | None, *actors: Any) -> str:
+        """A frozen actor was killed, so the error would only say that it has died."""
+        frozen = next(filter(None, map(self._pool.frozen, actors)), None)
+        return f"it froze: {frozen}" if frozen else _cause(error)
+
+
+async def _repeat(repair: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(REPAIR_SECONDS)
+        with suppress(Exception):  # it has been counted and reported, or there are no restarts left
+            await repair()
 
 
 def _cause(error: BaseException | None) -> str:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import numpy as np
 import peft  # noqa: F401 (two threads that import it and transformers at once spoil each other)
 import pytest
+import torch.distributed as dist
 
 from asyncrl.models.hub import read_shape
 from asyncrl.pipelines.cli.serve import ServeFlags, listen, running
@@ -39,7 +40,10 @@ class Server(Host):
 
     def kill(self, actor):
         actor.die()
-        self.actors.remove(actor)
+        if actor in self.actors:
+            self.actors.remove(actor)
+            if hasattr(actor, "_trainer") and dist.is_initialized():
+                dist.destroy_process_group()  # it would end with a real process
 
     def actor(self, kind):
         return next(each for each in self.actors if isinstance(each.actor, kind))
