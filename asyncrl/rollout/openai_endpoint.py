@@ -16,6 +16,7 @@ from asyncrl.errors import one_line
 from asyncrl.models.tool_calls import parse_calls
 from asyncrl.rollout.conversation import Reply
 from asyncrl.rollout.policy import LimitReached, Policy
+from asyncrl.utils.json_depth import check_depth
 
 if TYPE_CHECKING:
     from aiohttp import web
@@ -54,6 +55,10 @@ class _Request(Struct):
             raise ValueError("response_format must be text: forced tokens are not sampled from the policy")
         if self.n is not None and not 1 <= self.n <= 128:
             raise ValueError("n must be from 1 to 128")
+        for call in (call for message in self.messages for call in message.get("tool_calls") or ()):
+            match call:
+                case {"function": {"arguments": str(arguments)}}:  # JSON in a string, which is parsed later
+                    check_depth(arguments.encode(), "the JSON of a tool call's arguments")
 
 
 class Endpoints:
@@ -116,6 +121,7 @@ class Endpoints:
                 return web.json_response({"object": "list", "data": [model]})
             if (http.method, http.match_info["route"]) != ("POST", "chat/completions"):
                 return _error(404, "this endpoint serves chat/completions and models")
+            check_depth(body, "the request")
             request = msgspec.json.decode(body, type=_Request)
             completion = await self._complete(policy, request)
         except LimitReached as error:

@@ -13,6 +13,7 @@ from asyncrl.tinker_api import losses
 from asyncrl.tinker_api.base_model import BaseModelInfo
 from asyncrl.tinker_api.forward_backward import Example, ForwardBackward
 from asyncrl.types import Array
+from asyncrl.utils.json_depth import MAX_DEPTH
 
 _DTYPES: dict[int, Any] = {schema.DTYPE_FLOAT32: np.dtype("<f4"), schema.DTYPE_INT64: np.dtype("<i8")}
 _STOP_REASONS = {"stop": schema.STOP_REASON_STOP, "length": schema.STOP_REASON_LENGTH}
@@ -22,7 +23,10 @@ def parse_pass(body: bytes) -> Any:
     try:
         return schema.ForwardBackwardRequest.FromString(body)
     except DecodeError:
-        raise ConfigError("the body is not a ForwardBackwardRequest in protobuf; upgrade the SDK") from None
+        fault = (
+            f"the body is not a ForwardBackwardRequest in protobuf, nested at most {MAX_DEPTH} levels deep"
+        )
+        raise ConfigError(f"{fault}; upgrade the SDK") from None
 
 
 def read_pass(message: Any, base: BaseModelInfo) -> ForwardBackward:

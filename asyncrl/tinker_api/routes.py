@@ -16,6 +16,7 @@ from asyncrl.tinker_api.futures import Busy, Missing, Value
 from asyncrl.tinker_api.responses import Json
 from asyncrl.tinker_api.service import Service
 from asyncrl.tinker_api.training_client import TrainingClient
+from asyncrl.utils.json_depth import check_depth
 
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[Any]]
@@ -51,7 +52,7 @@ def application(service: Service, key: str | None) -> web.Application:
         "weights_info": routes.weights_info,
     }
     gets: dict[str, Handler] = {
-        "healthz": _always({"status": "ok"}),
+        "healthz": routes.health,
         "get_server_capabilities": _always(responses.capabilities(service.base)),
         "samplers/{sampler}": routes.sampler,
         "checkpoints": routes.checkpoints,
@@ -68,6 +69,11 @@ def application(service: Service, key: str | None) -> web.Application:
 class _Routes:
     def __init__(self, service: Service) -> None:
         self._service = service
+
+    async def health(self, _: web.Request) -> Json | web.Response:
+        if faults := await self._service.faults():
+            return web.json_response({"status": "unhealthy", "detail": "\n".join(faults)}, status=503)
+        return {"status": "ok"}
 
     async def create_session(self, _: web.Request) -> Json:
         return {"session_id": self._service.begin_session()}
@@ -168,6 +174,8 @@ async def _guard(key: str | None, request: web.Request, handler: Handler) -> web
         return _refusal(404, error)
     except Busy as error:
         return _refusal(429, error)
+    except web.RequestPayloadError as error:
+        return _refusal(400, f"the body cannot be read: {one_line(error)}")
     except web.HTTPRequestEntityTooLarge:
         return _refusal(413, f"a request may have at most {MAX_BODY >> 20} MiB; send less at a time")
     except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
@@ -189,6 +197,7 @@ async def _read(request: web.Request, kind: type[T]) -> T:
 
 
 def _decode(body: bytes, kind: type[T]) -> T:
+    check_depth(body, "the request")
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.DecodeError as error:

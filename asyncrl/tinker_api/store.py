@@ -79,7 +79,7 @@ class Store:
             return msgspec.convert(fields, CheckpointManifest)
         except FileNotFoundError:
             raise Missing(f"{path} is not in {self._root}: it has expired, or was saved elsewhere") from None
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             raise ConfigError(f"{path} is damaged: {error}") from None
 
     def pin(self, path: str) -> Path:

@@ -1,6 +1,7 @@
 """The server, as the real SDK sees it."""
 
 import asyncio
+import gzip
 import json
 import pickle
 import threading
@@ -17,8 +18,10 @@ from peft import AutoPeftModelForCausalLM
 from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.tinker_api import routes, samplers, training_client
 from tests.helpers.tinker_server import (
+    HEALTHY,
     PROMPT,
     datum,
+    health,
     logprobs,
     sample,
     scores,
@@ -288,6 +291,7 @@ def test_a_wrong_call_fails_alone_and_names_the_cause(server):
         (lambda: backward(rl, loss="stable_reinforce"), "stable_reinforce.*loss_fn=ppo"),
         (lambda: backward(rl, loss="ppo", config={"clip": 1}), "no setting 'clip'; it has clip_low"),
         (lambda: backward(rl, loss="dro"), "needs beta"),
+        (lambda: backward(rl, loss="ppo", config={"clip_high_threshold": 1e300}), "at most 3.4e"),
         (lambda: backward(rl), "takes the inputs target_tokens, weights, but datum 0 has advantages"),
         (lambda: backward(datum(TEXT), datum([5, VOCABULARY, 5])), "datum 1 holds the token 320.*0 to 319"),
         (lambda: backward(datum([5], [-1])), "target_tokens holds the token -1"),
@@ -322,9 +326,67 @@ def test_a_wrong_call_fails_alone_and_names_the_cause(server):
 def test_malformed_and_oversized_requests_are_refused(server):
     assert post(server, "forward_backward", b"\xff\xff")[0] == 400
     assert post(server, "asample", b"{")[0] == 400
+    assert post(server, "asample", b"not gzip at all", **{"Content-Encoding": "gzip"})[0] == 400
     assert post(server, "telemetry", {}, Origin="http://localhost")[0] == 403
     assert post(server, "asample", b" " * (routes.MAX_BODY + 1))[0] == 413
     assert "expired" in post(server, "retrieve_future", {"request_id": "none"})[1]["error"]
+
+
+def nested(depth):
+    return '{"a":' * (depth % 2) + '{"a":[' * (depth // 2) + "0" + "]}" * (depth // 2) + "}" * (depth % 2)
+
+
+@pytest.mark.parametrize("depth", [100, 900, 100_000])
+def test_deeply_nested_requests_are_refused_on_every_route(server, depth):
+    body = f'{{"user_metadata": {nested(depth)}}}'.encode()
+    reading = """session_heartbeat create_model load_weights get_info optim_step save_weights asample
+    save_weights_for_sampler save_weights_external create_sampling_session retrieve_future weights_info"""
+    refusal = 400, {"detail": f"the request is nested {depth + 1} levels deep, and the limit is 100"}
+    for route in reading.split():
+        assert post(server, route, body) == refusal
+        assert post(server, route, gzip.compress(body), **{"Content-Encoding": "gzip"}) == refusal
+    for route in "create_session", "telemetry", "client/config":  # these ignore their bodies
+        assert post(server, route, body)[0] == 200
+    groups = b"\xa3\x06" * (depth + 1) + b"\xa4\x06" * (depth + 1)  # in protobuf's unknown field 100
+    for each in body, groups:
+        status, answer = post(server, "forward_backward", each)
+        assert status == 400
+        assert "at most 100 levels" in answer["detail"]
+
+
+def test_metadata_as_deep_as_the_limit_is_stored_and_read(server):
+    session = post(server, "create_session", {})[1]
+    metadata = json.loads(nested(99)) | {"text": '\\"[' * 200}
+    new = session | {"model_seq_id": 0, "lora_config": {"rank": 1}, "user_metadata": metadata}
+    model = post(server, "retrieve_future", post(server, "create_model", new)[1])[1]
+    post(server, "retrieve_future", post(server, "save_weights", model | {"seq_id": 1, "path": "deep"})[1])
+    assert server.service.store.list(model["model_id"])[0].model_metadata == metadata
+    rest = tinker.RestClient(base_url=server.url, api_key="tml-test")
+    assert rest.get_training_run(model["model_id"]).result().user_metadata["text"] == metadata["text"]
+    post(server, f"sessions/{session['session_id']}/finish", {})
+
+
+def test_a_diverged_adapter_fails_only_its_own_requests(server):
+    healthy, diverged = server.trainer(), server.trainer()
+    step(healthy, [datum(TEXT)])
+    step(diverged, [datum(TEXT)], lr=1e30)
+    good, bad, actors = snapshot(healthy), snapshot(diverged), list(server.actors)
+    expected, [alone] = logprobs(healthy, TEXT), sample(good, seed=0, max_tokens=30)
+    prompt = tinker.ModelInput.from_ints(TEXT)
+    for temperature in [0, 1] * 3:  # more often than there are restarts
+        parameters = tinker.SamplingParams(max_tokens=30, temperature=temperature)
+        failing = bad.sample(prompt, 2, parameters), bad.compute_logprobs(prompt)
+        close(sample(good, seed=0, max_tokens=30)[0].logprobs, alone.logprobs)
+        for future in failing:
+            with pytest.raises(tinker.RequestFailedError, match=r"has diverged.*logits are not finite"):
+                future.result()
+    assert np.isnan(logprobs(diverged, TEXT)).all()
+    with pytest.raises(tinker.RequestFailedError, match="the gradient is not finite"):
+        step(diverged, [datum(TEXT)])
+    assert step(healthy, [datum(TEXT)]).metrics["loss:sum"] == pytest.approx(-expected.sum())
+    assert logprobs(healthy, TEXT).sum() > expected.sum()
+    assert server.actors == actors
+    assert health(server.url) == HEALTHY
 
 
 def test_snapshots_results_and_silent_sessions_expire(server, monkeypatch):
