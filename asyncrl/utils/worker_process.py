@@ -16,6 +16,7 @@ from typing import Any, Self
 
 import cloudpickle
 
+from asyncrl.utils.descendants import kill_marked, start_marked
 from asyncrl.utils.user_code import explain
 
 START_SECONDS = 300  # for its imports, which count toward no call's deadline
@@ -39,9 +40,13 @@ class WorkerTimeout(WorkerError):
 
 class Worker:
     def __init__(
-        self, process: subprocess.Popen[bytes], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        process: subprocess.Popen[bytes],
+        mark: int,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
     ) -> None:
-        self._process, self._reader, self._writer = process, reader, writer
+        self._process, self._mark, self._reader, self._writer = process, mark, reader, writer
         self._killed = False
 
     @classmethod
@@ -50,8 +55,8 @@ class Worker:
         ours, theirs = socket.socketpair()
         with theirs:
             streams = await asyncio.open_unix_connection(sock=ours)
-            process = _spawn(theirs.fileno())
-        worker = cls(process, *streams)
+            process, mark = _spawn(theirs.fileno())
+        worker = cls(process, mark, *streams)
         try:
             worker.send([(pickled, START_SECONDS)])
             answer, _ = await worker.answer(START_SECONDS)
@@ -89,16 +94,17 @@ class Worker:
             self._killed = True
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+            kill_marked({self._mark})  # those that left its process group
             self._writer.transport.abort()
         while (code := self._process.poll()) is None:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
         return code
 
 
-def _spawn(descriptor: int) -> subprocess.Popen[bytes]:
+def _spawn(descriptor: int) -> tuple[subprocess.Popen[bytes], int]:
     command = [sys.executable, "-P", "-c", _MAIN, str(descriptor), *map(str, sys.path)]
     # Its own process group, so that its children are killed with it.
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], process_group=0)
+    return start_marked(command, stdin=subprocess.DEVNULL, pass_fds=[descriptor], process_group=0)
 
 
 def _framed(message: Any) -> bytes:
@@ -110,6 +116,9 @@ def _serve(descriptor: int) -> None:
     """The worker's main loop. The first request is the pickled function, and each later one is a call."""
     if sys.platform == "linux":  # die with the parent, even if stuck in a call
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The parent may ignore or block SIGTERM, and the function's subprocesses would inherit that.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     os.set_inheritable(descriptor, False)
     parent, function = socket.socket(fileno=descriptor), None
     parent.setblocking(True)
