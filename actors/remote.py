@@ -7,7 +7,7 @@ import ray
 
 from asyncrl.actors.base import Actor
 from asyncrl.actors.peers import PeerLost
-from asyncrl.utils import signals
+from asyncrl.utils import descendants, signals
 
 # Calls over this limit would wait inside Ray, where a waiting `put` could block the call that frees it.
 # Our queues are what bounds the work.
@@ -34,12 +34,24 @@ class Proxy:
         return call
 
 
-def spawn(kind: type[Actor], arguments: tuple[Any, ...], *, gpus: float = 0, where: Any = "DEFAULT") -> Any:
-    """`where` is a scheduling strategy. No CPU is reserved, so a small machine has room for every actor."""
+def spawn(
+    kind: type[Actor],
+    arguments: tuple[Any, ...],
+    *,
+    gpus: float = 0,
+    where: Any = "DEFAULT",
+    has_children: bool = False,
+) -> Any:
+    """`where` is a scheduling strategy. With `has_children`, the processes that it starts end with it.
+
+    No CPU is reserved, so a small machine has room for every actor.
+    """
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": MAX_CALLS}
 
     def in_own_process(self: Actor, *arguments: Any) -> None:
         signals.ignore_blocked_sigterm()
+        if has_children:
+            descendants.end_descendants_with_this_process()
         kind.__init__(self, *arguments)
 
     remote_kind: Any = ray.remote(type(kind.__name__, (kind,), {"__init__": in_own_process}))

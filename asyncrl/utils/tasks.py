@@ -36,5 +36,6 @@ async def gather_within(seconds: float, calls: Iterable[Awaitable[Any]]) -> list
     """Returns each call's result or error. One that takes longer is cancelled, and gives TimeoutError."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), seconds)
+        async with asyncio.timeout(seconds):
+            await asyncio.gather(*tasks, return_exceptions=True)
     return [TimeoutError() if task.cancelled() else task.exception() or task.result() for task in tasks]

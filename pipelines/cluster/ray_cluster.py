@@ -84,7 +84,9 @@ class RayHost:
             where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         elif isinstance(spec.node, Learner) and self._learner_group:
             where = PlacementGroupSchedulingStrategy(self._learner_group)
-        return remote.spawn(spec.kind, spec.arguments, gpus=spec.gpus, where=where)
+        return remote.spawn(
+            spec.kind, spec.arguments, gpus=spec.gpus, where=where, has_children=spec.replaceable
+        )
 
     def kill(self, actor: Any) -> None:
         remote.kill(actor)
@@ -101,6 +103,8 @@ async def _on_its_process(actor: Any, function: Callable[[psutil.Process], Any])
     if not (found := await asyncio.to_thread(find_process, actor._handle)):
         return None
     node, pid = found
+    if node == ray.get_runtime_context().get_node_id():  # a task would have to start a worker
+        return function(psutil.Process(pid))
     where = NodeAffinitySchedulingStrategy(node, soft=False)
     task = ray.remote(lambda: function(psutil.Process(pid)))
     return await task.options(num_cpus=0, scheduling_strategy=where).remote()

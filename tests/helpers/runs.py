@@ -78,6 +78,8 @@ def record_of(graph):
 
 
 class Run(Progress, Host):
+    seconds = 60  # after which it counts as hanging
+
     def __init__(
         self,
         graph,
@@ -125,7 +127,7 @@ class Run(Progress, Host):
 
     async def finish(self):
         with self.folder.locked(), self.progress.watching():
-            async with asyncio.timeout(60):
+            async with asyncio.timeout(self.seconds):
                 await self.supervisor.run()
         audit(self.folder.path)
         return self
@@ -155,6 +157,12 @@ class Run(Progress, Host):
 
     def rows(self, outcome):
         return sorted(line["row"] for line in self.groups if line["outcome"] == outcome)
+
+
+class LongRun(Run):
+    """For hours of simulated time."""
+
+    seconds = 10_000
 
 
 async def crash_at(run, version):
