@@ -13,7 +13,8 @@ from asyncrl.config.generator import check_env
 from asyncrl.config.graph import Graph, Task
 from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
-from asyncrl.data.rows import Rows
+from asyncrl.data.memory import enough_memory
+from asyncrl.data.rows import Rows, name_of
 from asyncrl.data.sources import iterators_of
 from asyncrl.engines import EngineSettings
 from asyncrl.errors import ConfigError, require
@@ -145,7 +146,8 @@ def check_task(
     progress: Progress,
 ) -> frozenset[int]:
     """Returns the rows to leave out because their prompts are too long."""
-    name, longest = task.name, inspect_rows(task.name, task.rows, task.env)
+    with enough_memory(name_of(task.rows, task.name)):
+        name, longest = task.name, inspect_rows(task.name, task.rows, task.env)
     if not shape or not longest:
         return frozenset()
     chosen, reply = generator.options.get("max_model_len"), task.sampling.max_new_tokens

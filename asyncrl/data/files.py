@@ -1,9 +1,11 @@
 """Reading rows from a file, a folder or the hub."""
 
+import errno
 import gzip
 import io
 import itertools
 import re
+import tempfile
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
@@ -13,8 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from asyncrl.data import text
+from asyncrl.data.batches import data_set_batches, parquet_batches
+from asyncrl.data.json_document import json_document
+from asyncrl.data.memory import enough_memory, lacks_memory
 from asyncrl.data.nested import arrow_rows
 from asyncrl.data.rows import Rows
+from asyncrl.data.spool import Spool
 from asyncrl.data.tables import table
 from asyncrl.errors import ConfigError, one_line, require
 
@@ -49,19 +55,22 @@ def _load(
 ) -> Rows:
     path = Path(name).expanduser()
     try:
-        if is_data_set(path):
-            return _store_rows(
-                f"{name}, item", arrow_rows(_data_set(str(path), config, split), verbatim), name
-            )
-        require(not config and not split, f"{name} is a file, which has no configs or splits")
-        require(path.stat().st_size <= MAX_FILE, f"{name} is larger than the limit of {MAX_FILE >> 30} GiB")
-        with ExitStack() as files:
+        with enough_memory(name), ExitStack() as files:
+            if is_data_set(path):
+                numbered = arrow_rows(_data_set(str(path), config, split), verbatim)
+                return _store_rows(f"{name}, item", numbered, name)
+            require(not config and not split, f"{name} is a file, which has no configs or splits")
+            fits = path.stat().st_size <= MAX_FILE
+            require(fits, f"{name} is larger than the limit of {MAX_FILE >> 30} GiB")
             file: Any = files.enter_context(path.open("rb"))
             if file.peek(2)[:2] == b"\x1f\x8b":
                 file = files.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))
             unit, numbered = _file(file, path, str(name), encoding, verbatim)
             return _store_rows(f"{name}, {unit}", numbered, name)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            fault = f"there is no room in {tempfile.gettempdir()} for the rows of {name}"
+            raise ConfigError(f"{fault}; set TMPDIR to a folder on a larger disk") from None
         raise ConfigError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
@@ -97,35 +106,46 @@ def _file(
     too_large = f"{name} is a JSON document above the limit of 1 GiB; save it as JSONL or Parquet"
     fits = path.stat().st_size <= text.MAX_DOCUMENT
     require(fits or not (whole and is_array), too_large)
-    rest = text.lines(text.open_text(file, encoding), name, text.MAX_DOCUMENT if whole else text.MAX_LINE)
-    head = _read_two_nonblank(rest)
-    filled = [line for line in head if line.strip()]
-    lines = itertools.chain(head, rest)
-    if suffixes & _TABLES or not (whole or suffixes & _JSON or "".join(filled).lstrip().startswith("{")):
-        return "line", table(lines, name, verbatim=verbatim)
-    if whole and filled and not (len(filled) == 2 and text.is_object(filled[0])):
+    opened = text.open_text(file, encoding)
+    rest = text.pieces(opened, name) if whole else text.lines(opened, name)
+    head, starts = _read_head(rest, 1 if is_array else 2)
+    source = itertools.chain(head, rest)
+    if suffixes & _TABLES or not (whole or suffixes & _JSON or starts.startswith("{")):
+        return "line", table(source, name, verbatim=verbatim)
+    if whole and starts and not (len(starts) == 2 and starts[0] == "{" and _starts_with_row(head)):
         require(fits, too_large)
-        return "item", text.json_document(lines, name)
-    return "line", text.json_lines(lines, name)
+        return "item", json_document(source, name)
+    return "line", text.json_lines(text.joined(source) if whole else source, name)
 
 
-def _read_two_nonblank(lines: Iterator[str]) -> list[str]:
-    head, filled = [], 0
-    for line in lines:
-        head.append(line)
-        if (filled := filled + bool(line.strip())) == 2:
+def _read_head(pieces: Iterator[str], count: int) -> tuple[Spool[str], str]:
+    """Reads until `count` lines that are not blank have begun. Also returns the first character of each."""
+    head: Spool[str] = Spool()
+    starts, begun = "", False
+    for piece in pieces:
+        head.append(piece)
+        if not begun and piece.strip():
+            starts, begun = starts + piece.lstrip()[0], True
+        if len(starts) == count:
             break
-    return head
+        begun &= not text.ends_line(piece)
+    return head, starts
+
+
+def _starts_with_row(head: Iterable[str]) -> bool:
+    return text.is_object(next(filter(str.strip, text.joined(head))))
 
 
 def _parquet(file: io.BufferedReader, name: str) -> Iterator[Any]:
     from pyarrow import ArrowException, parquet
 
     try:
-        reader = parquet.ParquetFile(file, pre_buffer=False)
+        reader = parquet.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)  # not whole columns
         _check_size(reader.metadata.num_rows, name)
-        yield from reader.iter_batches(1024, use_threads=False)
+        yield from parquet_batches(reader)
     except ArrowException as error:
+        if lacks_memory(error):
+            raise
         raise ConfigError(f"cannot read {name} as Parquet: {one_line(error)}") from None
 
 
@@ -142,6 +162,8 @@ def _data_set(name: str, config: str | None, split: str | None) -> Iterable[Any]
     try:
         data = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config, split=split)
     except Exception as error:  # its errors have no common base
+        if lacks_memory(error):
+            raise
         what = "read the folder" if Path(name).is_dir() else "find a file, or get a hub data set, named"
         raise ConfigError(f"cannot {what} {name}: {one_line(error.__cause__ or error)}") from error
     if isinstance(data, datasets.DatasetDict):
@@ -153,5 +175,4 @@ def _data_set(name: str, config: str | None, split: str | None) -> Iterable[Any]
     if dates and data.info.builder_name == "json" and not saved:
         advice = "to keep their text, name a JSON file instead"
         warnings.warn(f"`datasets` has turned {dates} of {name} into dates; {advice}", stacklevel=1)
-    batches: Iterable[Any] = data.with_format("arrow").iter(1024)
-    return batches
+    return data_set_batches(data)

@@ -1,15 +1,18 @@
 """Rows on disk, so that memory does not grow with a data set."""
 
 import itertools
+import operator
 import pickle
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, SupportsIndex, overload
+from typing import Any, SupportsIndex, TypeVar, overload
 
 from asyncrl.utils.shared_file import SharedFile
 
+T = TypeVar("T")
+
 _ENTRY = struct.Struct("qqq")  # a row's offset, its size, and its line number in the source file
-_BLOCK = 256  # rows
+_BLOCK_ROWS, _BLOCK_BYTES = 256, 1 << 20  # what is written or read at once, unless one row is larger
 SMALL = 32 << 20  # bytes
 
 
@@ -38,17 +41,24 @@ class Rows(Sequence[dict[str, Any]]):
     def __getitem__(self, which: slice) -> list[dict[str, Any]]: ...
     def __getitem__(self, which: int | slice) -> Any:
         chosen = range(len(self))[which]
-        return [self[n] for n in chosen] if isinstance(chosen, range) else next(self._read(chosen, 1))
+        return (
+            [self[n] for n in chosen]
+            if isinstance(chosen, range)
+            else next(self._read(self._entries(chosen, 1)))
+        )
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for first in range(0, len(self), _BLOCK):
-            yield from self._read(first, _BLOCK)
+        for first in range(0, len(self), _BLOCK_ROWS):
+            for entries in _blocks(self._entries(first, _BLOCK_ROWS), lambda entry: entry[1]):
+                yield from self._read(entries)
 
     def __add__(self, other: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         return [*self, *other]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, list | Rows) and list(self) == list(other)
+        return (
+            isinstance(other, list | Rows) and len(self) == len(other) and all(map(operator.eq, self, other))
+        )
 
     def __repr__(self) -> str:
         return f"<{len(self)} rows>"
@@ -58,8 +68,8 @@ class Rows(Sequence[dict[str, Any]]):
         return self._place and f"{self._place} {self._entries(number, 1)[0][2]}"
 
     def _extend(self, numbered: Iterable[tuple[int, dict[str, Any]]]) -> None:
-        rows = iter(numbered)
-        while block := [(line, pickle.dumps(row)) for line, row in itertools.islice(rows, _BLOCK)]:
+        pickled = ((line, pickle.dumps(row)) for line, row in numbered)
+        for block in _blocks(pickled, lambda pair: len(pair[1])):
             starts = itertools.accumulate((len(data) for _, data in block), initial=self._data.size)
             placed = zip(starts, block, strict=False)
             entries = [_ENTRY.pack(at, len(data), line) for at, (line, data) in placed]
@@ -69,8 +79,24 @@ class Rows(Sequence[dict[str, Any]]):
     def _entries(self, first: int, count: int) -> list[tuple[int, ...]]:
         return list(_ENTRY.iter_unpack(self._index.read(first * _ENTRY.size, count * _ENTRY.size)))
 
-    def _read(self, first: int, count: int) -> Iterator[dict[str, Any]]:
-        entries = self._entries(first, count)
+    def _read(self, entries: list[tuple[int, ...]]) -> Iterator[dict[str, Any]]:
         base = entries[0][0]
         data = self._data.read(base, entries[-1][0] + entries[-1][1] - base)
         return (pickle.loads(data[start - base : start - base + size]) for start, size, _ in entries)
+
+
+def name_of(rows: object, otherwise: str) -> str:
+    """Returns the file that the rows came from, for errors."""
+    return (isinstance(rows, Rows) and rows._place.rpartition(", ")[0]) or otherwise
+
+
+def _blocks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    block, size = [], 0
+    for item in items:
+        block.append(item)
+        size += size_of(item)
+        if size >= _BLOCK_BYTES or len(block) == _BLOCK_ROWS:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block

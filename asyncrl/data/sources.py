@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from asyncrl.data.rows import Rows
+from asyncrl.data.memory import enough_memory
+from asyncrl.data.rows import Rows, name_of
 from asyncrl.errors import ConfigError, require, require_positive
 from asyncrl.types import Row
 
@@ -89,7 +90,8 @@ def fingerprint(rows: Sequence[Row] | RowIterator, *, as_first_release: bool = F
         return "an iterator"
     if as_first_release and isinstance(rows, Rows) and rows._verbatim:
         rows = rows._verbatim()
-    return f"{len(rows)} rows with checksum {checksum(rows, arrays=not as_first_release):08x}"
+    with enough_memory(name_of(rows, "the data")):
+        return f"{len(rows)} rows with checksum {checksum(rows, arrays=not as_first_release):08x}"
 
 
 def checksum(rows: Iterable[Row], start: int = 0, *, arrays: bool = True) -> int:

@@ -5,8 +5,10 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from asyncrl.data.columns import ANSWERS, PROMPTS
+from asyncrl.data.spool import Spool
 from asyncrl.data.text import MAX_LINE, Numbered
 from asyncrl.errors import ConfigError, require
 
@@ -17,16 +19,29 @@ _KNOWN_COLUMNS = {*PROMPTS, *ANSWERS}
 Record = tuple[int, list[str], str]  # the line on which it starts, its cells, and its text
 
 
+class _Shape(NamedTuple):
+    """What the guesses need of a record, whose cells may be too large to keep."""
+
+    line: int
+    width: int
+    filled: int
+    known: int  # cells that hold a usual column name
+    starts_empty: bool
+
+
 def table(source: Iterator[str], name: str, *, verbatim: bool = False) -> Numbered:
     """Unless `verbatim`, drops the spaces that people type after a separator."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    sample = list(itertools.islice(source, _SAMPLE_LINES))
+    sample = Spool(itertools.islice(source, _SAMPLE_LINES))
     _, separator, header_line = max((_guess(sample, each) for each in SEPARATORS), key=lambda guess: guess[0])
-    # Skip title lines above the header unparsed: their quotes may be unbalanced.
-    sample[: header_line - 1] = ["\n"] * (header_line - 1)
+
+    def untitled() -> Iterator[str]:
+        """Skips title lines above the header unparsed: their quotes may be unbalanced."""
+        return ("\n" if number < header_line else line for number, line in enumerate(sample, 1))
+
     typed = not verbatim and separator != "\t"
-    spaced = typed and _is_spaced(sample, separator)
-    records = _records(itertools.chain(sample, source), separator, name, spaced=spaced)
+    spaced = typed and _is_spaced(untitled(), separator)
+    records = _records(itertools.chain(untitled(), source), separator, name, spaced=spaced)
     _, header, _ = next(records, (0, [], ""))
     names = [cell.strip() for cell in header]
     padded = spaced and any(cell.endswith(" ") for cell in header[:-1])
@@ -55,12 +70,18 @@ def _records(
     source: Iterable[str], separator: str, name: str, *, strict: bool = True, spaced: bool = False
 ) -> Iterator[Record]:
     """Yields the records that are not blank."""
-    source, copy = itertools.tee(source)
-    reader = csv.reader(source, delimiter=separator, strict=strict, skipinitialspace=spaced)
+    taken: list[str] = []  # not itertools.tee, which keeps dozens of lines
+
+    def take(line: str) -> str:
+        taken.append(line)
+        return line
+
+    reader = csv.reader(map(take, source), delimiter=separator, strict=strict, skipinitialspace=spaced)
     line = 1
     try:
         for cells in reader:
-            text = "".join(itertools.islice(copy, reader.line_num + 1 - line))
+            text = "".join(taken)
+            taken.clear()
             if any(map(str.strip, cells)):
                 yield line, cells, text
             line = reader.line_num + 1
@@ -68,18 +89,18 @@ def _records(
         raise ConfigError(f"{name}, line {line} has a field whose quotes do not match ({error})") from None
 
 
-def _is_spaced(sample: list[str], separator: str) -> bool:
+def _is_spaced(sample: Iterable[str], separator: str) -> bool:
     """Whether a space follows a separator of the header, or one follows every separator of several rows."""
     records = _records(sample, separator, "", strict=False, spaced=True)
-    header, *rows = [re.sub(r'"[^"]*"', "q", text).rstrip().split(separator) for _, _, text in records] or [
-        []
-    ]
+    rows = (re.sub(r'"[^"]*"', "q", text).rstrip().split(separator) for _, _, text in records)
+    header = next(rows, [])
 
     def is_typed(cells: list[str]) -> bool:
         spaced = all(re.match(r" [^ ]|$", cell) for cell in cells[1:])
         return spaced and any(cells[1:]) and not cells[0].startswith(" ")
 
-    return any(cell.startswith(" ") for cell in header[1:]) or (len(rows) > 1 and all(map(is_typed, rows)))
+    typed = list(map(is_typed, rows))
+    return any(cell.startswith(" ") for cell in header[1:]) or (len(typed) > 1 and all(typed))
 
 
 def _without_spaces(cell: str, record: str) -> str:
@@ -90,28 +111,30 @@ def _without_spaces(cell: str, record: str) -> str:
     return cell[1:-1] if cell.count('"') == 2 and cell[0] == cell[-1] == '"' else cell
 
 
-def _guess(sample: list[str], separator: str) -> tuple[tuple[float, ...], str, int]:
+def _guess(sample: Iterable[str], separator: str) -> tuple[tuple[float, ...], str, int]:
     """Returns (how well this separator fits the sample, the separator, the header's line number)."""
-    records = [record[:2] for record in _records(sample, separator, "", strict=False, spaced=True)]
+    records = [
+        _Shape(line, len(cells), sum(map(bool, map(str.strip, cells))), _count_known(cells), not cells[0])
+        for line, cells, _ in _records(sample, separator, "", strict=False, spaced=True)
+    ]
     if not records:
         return (), separator, 1
-    start = _find_header([cells for _, cells in records])
-    line, header = records[start]
-    regular = sum(len(cells) == len(header) for _, cells in records[start:]) / len(records)
-    return (_count_known(header), len(header) > 1 and regular > 0.3, regular, len(header)), separator, line
+    header = records[start := _find_header(records)]
+    regular = sum(record.width == header.width for record in records[start:]) / len(records)
+    return (header.known, header.width > 1 and regular > 0.3, regular, header.width), separator, header.line
 
 
-def _find_header(records: list[list[str]]) -> int:
+def _find_header(records: list[_Shape]) -> int:
     """Returns the first row with known column names, or else with about as many cells as most rows have."""
-    filled = [sum(map(bool, map(str.strip, cells))) for cells in records]
-    for number, cells in enumerate(records[:_TITLE_ROWS]):
-        nothing_as_wide_above = max([2, *filled[:number]]) < max(3, filled[number])
-        if _count_known(cells) >= min(2, max(filled[number : number + 2])) and nothing_as_wide_above:
+    filled = [record.filled for record in records]
+    for number, record in enumerate(records[:_TITLE_ROWS]):
+        nothing_as_wide_above = max([2, *filled[:number]]) < max(3, record.filled)
+        if record.known >= min(2, max(filled[number : number + 2])) and nothing_as_wide_above:
             return number
     most = max(Counter(filled).most_common(), key=lambda pair: pair[::-1])[0]
-    for number, cells in enumerate(records):
-        count = filled[number] + (filled[number] > 1 and not cells[0])  # an index column may have no name
-        if count >= most or (count > 1 and _count_known(cells)):
+    for number, record in enumerate(records):
+        count = record.filled + (record.filled > 1 and record.starts_empty)  # an index may have no name
+        if count >= most or (count > 1 and record.known):
             return number
     return 0
 

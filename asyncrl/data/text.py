@@ -1,8 +1,7 @@
-"""Reads a text file as lines, JSONL or JSON."""
+"""Reads a text file as lines or as JSONL."""
 
 import codecs
 import io
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -11,15 +10,15 @@ from typing import Any
 
 import msgspec
 
-from asyncrl.errors import ConfigError, require
+from asyncrl.errors import ConfigError
 
 MAX_LINE = 16 << 20  # characters
-MAX_DOCUMENT = 1 << 30  # bytes, for a JSON array, which is read whole
+MAX_DOCUMENT = 1 << 30  # bytes, for a JSON array
+_PIECE = 1 << 20  # characters
 
 Numbered = Iterator[tuple[int, dict[str, Any]]]
 
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
-_WRAPPERS = ("data", "rows", "records", "examples", "items", "train")
 
 
 def open_text(file: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper:
@@ -32,38 +31,59 @@ def open_text(file: io.BufferedReader, encoding: str | None) -> io.TextIOWrapper
     return text
 
 
-def lines(text: io.TextIOWrapper, name: str, limit: int = MAX_LINE) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
-        if len(line) > limit:
-            raise ConfigError(f"{name}, line {number} is longer than the limit of {limit >> 20} MiB")
-        if (not line.isascii() or "\0" in line) and (bad := _UNDECODED.search(line)):
-            before = line[max(0, bad.start() - 20) : bad.start()]
-            fault = "has a NUL character" if bad[0] == "\0" else f"is not {text.encoding.upper()} text"
-            advice = "save it as UTF-8, or name its encoding, as in --encoding cp1252"
-            raise ConfigError(f"{name}, line {number} {fault} after {before!r}; {advice}")
+def lines(text: io.TextIOWrapper, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
+        if len(line) > MAX_LINE:
+            raise _too_long(name, number, MAX_LINE)
+        if not line.isascii() or "\0" in line:
+            _require_decoded(line, name, number, text.encoding)
         yield line.removeprefix("\ufeff")
+
+
+def pieces(text: io.TextIOWrapper, name: str) -> Iterator[str]:
+    """Yields lines, and a long one in several pieces: a JSON document is often one line."""
+    number, length = 1, 0
+    for piece in iter(partial(text.readline, _PIECE), ""):
+        if not piece.isascii() or "\0" in piece:
+            _require_decoded(piece, name, number, text.encoding)
+        if length + len(piece) > MAX_DOCUMENT:
+            raise _too_long(name, number, MAX_DOCUMENT)
+        yield piece if length else piece.removeprefix("\ufeff")
+        number, length = (number + 1, 0) if ends_line(piece) else (number, length + len(piece))
+
+
+def ends_line(piece: str) -> bool:
+    return piece.endswith(("\n", "\r"))
+
+
+def joined(source: Iterable[str]) -> Iterator[str]:
+    """Turns pieces into lines."""
+    line = []
+    for piece in source:
+        line.append(piece)
+        if ends_line(piece):
+            yield "".join(line)
+            line = []
+    if line:
+        yield "".join(line)
+
+
+def _too_long(name: str, number: int, limit: int) -> ConfigError:
+    return ConfigError(f"{name}, line {number} is longer than the limit of {limit >> 20} MiB")
+
+
+def _require_decoded(line: str, name: str, number: int, encoding: str) -> None:
+    if bad := _UNDECODED.search(line):
+        before = line[max(0, bad.start() - 20) : bad.start()]
+        fault = "has a NUL character" if bad[0] == "\0" else f"is not {encoding.upper()} text"
+        advice = "save it as UTF-8, or name its encoding, as in --encoding cp1252"
+        raise ConfigError(f"{name}, line {number} {fault} after {before!r}; {advice}")
 
 
 def json_lines(source: Iterable[str], name: str) -> Numbered:
     for number, line in enumerate(source, 1):
         if line.strip():
-            yield number, _object(_parse(line, name, number), f"{name}, line {number}")
-
-
-def json_document(source: Iterable[str], name: str) -> Numbered:
-    """Yields the rows of a JSON array, which may be wrapped in an object under a key such as "data"."""
-    document = _parse("".join(source), name, 1, list[msgspec.Raw] | dict[str, Any])
-    if isinstance(document, dict):
-        inside = [document[key] for key in _WRAPPERS if isinstance(document.get(key), list)]
-        by_column = bool(document) and all(isinstance(value, dict | list) for value in document.values())
-        valid = inside or not by_column or "messages" in document or "prompt" in document
-        keys = ", ".join(itertools.islice(document, 5))
-        require(valid, f"{name} holds an object with the keys {keys}, not an array of rows")
-        document = inside[0] if inside else [document]
-    require(isinstance(document, list), f"{name} holds a {type(document).__name__}, not an array of rows")
-    for number, item in enumerate(document, 1):
-        row = _parse(bytes(item), name, 1) if isinstance(item, msgspec.Raw) else item
-        yield number, _object(row, f"{name}, item {number}")
+            yield number, as_row(_parse(line, name, number), f"{name}, line {number}")
 
 
 def is_object(line: str) -> bool:
@@ -73,9 +93,9 @@ def is_object(line: str) -> bool:
         return False
 
 
-def _parse(text: str | bytes, name: str, first_line: int, shape: Any = Any) -> Any:
+def _parse(text: str, name: str, first_line: int) -> Any:
     try:
-        return msgspec.json.decode(text, type=shape)
+        return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
         pass
     try:
@@ -87,7 +107,7 @@ def _parse(text: str | bytes, name: str, first_line: int, shape: Any = Any) -> A
         raise ConfigError(f"{name}, line {first_line} cannot be read: {error}") from None
 
 
-def _object(row: Any, where: str) -> dict[str, Any]:
+def as_row(row: Any, where: str) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise ConfigError(f"{where} holds a {type(row).__name__}; each row must be an object")
     return row

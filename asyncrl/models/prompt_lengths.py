@@ -14,6 +14,7 @@ from asyncrl.utils.worker_process import WorkerError
 
 TEMPLATE_ALLOWANCE = 1024  # the most tokens that a template adds to a conversation, or to a list of tools
 MESSAGE_ALLOWANCE = 16  # and to each message
+_CUT_ALLOWANCE = 1024  # the most tokens that the start of a text has beyond those of the whole text
 _SECONDS = 3600
 
 
@@ -28,6 +29,18 @@ def size_in_bytes(prompt: str | Messages, tools: Tools) -> int:
     return size + (len(json.dumps(tools, indent=4, default=str)) + TEMPLATE_ALLOWANCE if tools else 0)
 
 
+def _count_tokens(chat: Chat, text: str, limit: int) -> int:
+    """Stops counting well above `limit`, since a tokenizer needs hundreds of bytes for each token."""
+    enough = limit + _CUT_ALLOWANCE
+    size = 4 * enough
+    while (count := len(chat.start(text[:size]))) <= enough and size < len(text):
+        size *= 2
+    # Each prompt is seen once, and the caches would keep dozens of long ones.
+    chat._render.cache_clear()
+    chat._encode.cache_clear()
+    return count
+
+
 async def find_too_long(task: Task, generator: Generator, limit: int) -> list[int]:
     """Returns the indices of rows over `limit`. Uses a subprocess, since a tokenizer imports torch."""
     rows, env = task.rows, task.env
@@ -37,7 +50,7 @@ async def find_too_long(task: Task, generator: Generator, limit: int) -> list[in
         chat = Chat(load_tokenizer(model, options), template_options)
 
         def tokens(asked: str | Messages, tools: Tools) -> int:
-            return len(chat.start(chat.render([*map(normalise, as_messages(asked))], tools)))
+            return _count_tokens(chat, chat.render([*map(normalise, as_messages(asked))], tools), limit)
 
         room = limit - tokens("?", ())  # what is left after the template's own tokens
         prompts = enumerate((env.prompt(row), tools_of(env, row)) for row in rows)
