@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 from asyncrl.actors.base import Actor
-from asyncrl.utils.descendants import end_descendants_with_this_process
 from asyncrl.utils.process_pool import ProcessPool
 from asyncrl.utils.worker_process import WorkerError
 
@@ -169,12 +168,11 @@ async def test_they_end_with_a_ray_actor_while_its_ray_runs_on(embedded_ray, by_
 
     class Starter(Actor):
         async def pids(self):
-            end_descendants_with_this_process()
             self.pool = ProcessPool(start_every_kind, 1)
             own = subprocess.Popen(["sleep", "100"], start_new_session=True, env={})  # noqa: ASYNC220
             return [os.getpid(), own.pid, *await self.pool.call(seconds=50)]
 
-    actor = remote.spawn(Starter, ())
+    actor = remote.spawn(Starter, (), has_children=True)
     owner, *started = map(psutil.Process, await actor.pids())
     if by_ray:
         remote.kill(actor)
