@@ -31,8 +31,6 @@ class BufferActor(Actor):
         self._scheduler = Scheduler(config, saved, evaluated, max(time.time_ns() // 1000, last_id + 1))
         self._elapsed = saved.elapsed if saved else 0.0
         self._folder, self._on_collapse = folder, config.job.on_collapse
-        self._step_end: tuple[SchedulerState, int] | None = None  # with the number of lines that precede it
-        self._after_last_step: tuple[SchedulerState, dict[str, int]] | None = None  # with the logs' sizes
         self._write_error: OSError | None = None
         self._rows_ahead = config.rules.groups_per_step
         self._moves = 0
@@ -46,6 +44,7 @@ class BufferActor(Actor):
         """Waits for lines to log, until the run is over."""
         scheduler, health = self._scheduler, self._scheduler.health
         self._detector = await asyncio.to_thread(replay, self._folder)
+        self._act_on(self._detector.standing_alarm())
         freeze_gc()
         self._began = time.monotonic() - self._elapsed
         self._changed.fire()
@@ -111,6 +110,8 @@ class BufferActor(Actor):
             self._moves += 1
             for result in results:
                 self._scheduler.receive(result, self._now)
+            if self._scheduler.health.stuck or self._scheduler.trained:  # no step will show these groups
+                self._act_on(self._detector.add_untrained(self._scheduler.take_flat_batches()))
             self._changed.fire()
 
     async def next_batch(self) -> Batch | Literal["trained", "stopped"]:
@@ -129,14 +130,9 @@ class BufferActor(Actor):
         if not self._open:
             raise PeerLost("the buffer has closed")
         self._moves += 1
-        scheduler = self._scheduler
-        line = scheduler.end_step(metrics, self._now, is_fp32)
-        self._step_end = scheduler.save(self._now), len(scheduler.lines)
-        if collapse := self._detector.add(line):
-            if self._on_collapse == "warn":
-                scheduler.health.warnings.append(collapse.explain(self._folder.checkpoints, ROLLBACK_ADVICE))
-            else:
-                self._collapse = collapse
+        self._act_on(self._detector.add(self._scheduler.end_step(metrics, self._now, is_fp32)))
+        if self._scheduler.trained and (doubt := self._detector.doubt(self._folder.checkpoints)):
+            self._scheduler.health.warnings.append(doubt)
         self._changed.fire()
         return self._scheduler.evaluator.pins
 
@@ -147,10 +143,7 @@ class BufferActor(Actor):
                 raise PeerLost("the buffer has closed")
             saved = self._scheduler.save(self._now)
             await self._write_out()
-            sizes = await asyncio.to_thread(self._folder.mark)
-            if self._scheduler.health.stuck and self._after_last_step:  # so the rows since are tried again
-                saved, sizes = self._after_last_step
-            return await asyncio.to_thread(saved.encode), sizes
+            return await asyncio.to_thread(lambda: (saved.encode(), self._folder.mark()))
 
     async def healthy_version(self, at_end: bool = False) -> int:
         return self._detector.healthy_version_at_end if at_end else self._detector.healthy_version
@@ -197,7 +190,7 @@ class BufferActor(Actor):
 
     @property
     def _sampling(self) -> bool:
-        return self._open and not self._stopping
+        return self._open and not self._stopping and not self._failure
 
     @property
     def _failure(self) -> RunError | None:
@@ -208,6 +201,13 @@ class BufferActor(Actor):
     def _now(self) -> float:
         return round(time.monotonic() - (self._began or 0), 4)
 
+    def _act_on(self, collapse: Collapsed | None) -> None:
+        if collapse and self._on_collapse == "warn":
+            warning = collapse.explain(self._folder.checkpoints, ROLLBACK_ADVICE)
+            self._scheduler.health.warnings.append(warning)
+        elif collapse:
+            self._collapse = collapse
+
     async def _write(self) -> None:
         async with self._writing:
             await self._write_out()
@@ -215,11 +215,7 @@ class BufferActor(Actor):
     async def _write_out(self) -> None:
         scheduler = self._scheduler
         lines, scheduler.lines = scheduler.lines, []
-        (saved, cut), self._step_end = self._step_end or (None, 0), None
-        if saved:
-            await self._append(lines[:cut])
-            self._after_last_step = saved, await asyncio.to_thread(self._folder.sizes)
-        await self._append(lines[cut:])
+        await self._append(lines)
         self._news.extend(("warning", text) for text in scheduler.health.warnings)
         self._news.extend(line for line in lines if line[0] != "groups")
         trained = {line["step"]: line for name, line in lines if name == "groups" and line["step"]}

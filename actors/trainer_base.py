@@ -38,6 +38,9 @@ class TrainerActor(Actor, Generic[TrainerT]):
     async def rendezvous(self) -> Rendezvous:
         return structs.replace(self._rendezvous, socket=None)
 
+    async def is_computing(self) -> bool:
+        return self._computing > 0
+
     async def move(self, onto_gpu: bool) -> None:
         await self._compute(self._trainer.restore if onto_gpu else self._trainer.offload)
 

@@ -1,5 +1,6 @@
 """Notices an engine that has work and gives no result, as on a hung GPU."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +9,7 @@ from msgspec import structs
 
 from asyncrl.engines import Engine, EngineSettings, Request, Sample
 from asyncrl.scheduling.liveness import Silence
+from asyncrl.types import Array
 from asyncrl.utils import processes
 from asyncrl.utils.background import Background
 from asyncrl.weights import Weights
@@ -40,6 +42,10 @@ class WatchedEngine:
                 self._tokens.worked()
         self._last_answered = request
         return sample
+
+    async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
+        with self._tokens.waiting():
+            return await self._engine.score(tokens, slot)
 
     async def load_weights(self, weights: Weights) -> float:
         with self._loads.waiting():

@@ -106,7 +106,7 @@ async def _until_stopped(supervisor: Supervisor, progress: Progress, began: floa
         progress.warn(text)
 
     async def stop_at_time_limit() -> None:
-        while time.monotonic() - began < supervisor.time_limit.stop_at:  # noqa: ASYNC110
+        while time.monotonic() - began < supervisor.stop_times.stop_at:  # noqa: ASYNC110
             await asyncio.sleep(1)
         stop(OUT_OF_TIME, "saving and stopping, to keep within the time limit")
         await asyncio.Future()

@@ -192,10 +192,14 @@ class Ledger:
         self._training, self._retries, self._next_row = [], deque(), None
         return [Settled(ticket, "unused") for ticket in waiting] + self._settle(self._open(), "unused")
 
-    def save(self) -> LedgerState:
-        """Saves the newest version: a batch in training as finished, and running rows as waiting."""
+    def save(self, failed: Iterable[Ticket] = ()) -> LedgerState:
+        """Saves the newest version: a batch in training as finished, and running rows as waiting.
+
+        The `failed` rows, whose outcome must not have been logged, wait too, with all their retries.
+        """
         finished = sorted([*self._training, *self._finished.values()])
         waiting = [*map(_refund_attempt, self._running.values()), *self._retries]
+        waiting += [ticket._replace(attempt=-1) for ticket in failed]
         return LedgerState(self.version, self.rows_leased, self.rules.max_staleness, finished, waiting)
 
     def _readmit(self, saved: LedgerState) -> None:

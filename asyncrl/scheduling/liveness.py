@@ -66,6 +66,9 @@ class RestartBudget:
         """A failure counts until the run gets further than it was, or a slow crash loop would never end."""
         self._step = max(self._step or 0, step)
 
+    def rolled_back(self, step: int) -> None:
+        self._step = step
+
     def count(self, cause: str, now: float) -> str | None:
         """Returns which restart this is, if one is allowed."""
         self._failures = [*self._recent(now), _Failure(cause, now, self._step)]

@@ -52,6 +52,16 @@ def by_source(sources: Sequence[str], groups: Sequence[Sequence[TrajectorySummar
     }
 
 
+def _standard_error(groups: Sequence[Sequence[TrajectorySummary]]) -> float | None:
+    """Of the mean reward. Samples of one row are alike, so each group counts once."""
+    rewards = ([t.reward or 0 for t in group if is_valid(t.reward)] for group in groups)
+    means = [sum(each) / len(each) for each in rewards if each]
+    if (count := len(means)) < 2:
+        return None
+    centre = sum(means) / count
+    return math.hypot(*(each - centre for each in means)) / math.sqrt(count * (count - 1))
+
+
 class Counts(Struct):
     """Totals for the whole run, saved in its checkpoints."""
 
@@ -121,6 +131,7 @@ class StepMetrics:
         self._paused = 0.0
         self._loads: list[tuple[int, int, float]] = []
         self._last_end = elapsed
+        self._flat = 0, 0.0
 
     def arrived(self, result: GroupResult, *, usable: int, training: bool) -> None:
         self._overlapped += result.sampled * training
@@ -136,6 +147,14 @@ class StepMetrics:
         """Counts a stale group. One that was cancelled counts with the tokens that it had sampled."""
         self.counts.stale_tokens += result.sampled
         self.counts.stale_episodes += result.lease.group_size
+
+    def filtered_as_flat(self, reward: float) -> None:
+        self._flat = self._flat[0] + 1, self._flat[1] + reward
+
+    def take_flat(self) -> tuple[int, float]:
+        """The number of those groups since the last call, and the sum of their mean rewards."""
+        flat, self._flat = self._flat, (0, 0.0)
+        return flat
 
     def settled(self, outcome: Outcome) -> None:
         self.counts.outcomes[outcome] = self.counts.outcomes.get(outcome, 0) + 1
@@ -164,6 +183,7 @@ class StepMetrics:
             "weights_loaded": self._loads,
             **means.result(),
             "reward_min": min((t.reward or 0 for t in trajectories if is_valid(t.reward)), default=None),
+            "reward_stderr": _standard_error(groups),
             "lag_mean": sum(lags) / len(lags),
             "lag_max": max(lags),
             "lag_counts": [lags.count(lag) for lag in range(max(lags) + 1)],

@@ -83,6 +83,9 @@ class Scheduler:
         self._evaluation_ids = itertools.count(-1, -1)  # the ledger's count up
         self._dropped: set[int] = set()  # cancelled as stale, and have not yet reported their tokens
         self._step_started: float | None = None
+        # Each source's last rows, if they failed. They are not logged yet: if the run gives up over them,
+        # the fault is not theirs, and a resume tries them again.
+        self._failing: dict[str, list[tuple[Settled, LeaseState]]] = {}
 
         for name, version in saved.evaluating if saved else ():
             if (
@@ -193,7 +196,14 @@ class Scheduler:
         settled = self._ledger.end_step()
         groups = [self._usable(self._leased[ticket.id].trajectories) for ticket, _ in settled]
         self._write(settled)
+        if self._ledger.done:
+            self._write_failing(*self._failing)
         line = self._metrics.step(self._ledger.version, groups, self._step_started, now)
+        if self._config.spec.filter_flat and line["reward_mean"] is not None:
+            count, total = self._metrics.take_flat()
+            line["reward_mean_unfiltered"] = (line["reward_mean"] * len(groups) + total) / (
+                len(groups) + count
+            )
         if len(self._config.sources) > 1:
             line |= by_source([ticket.row.source for ticket, _ in settled], groups)
         line |= {"rows_leased": self._ledger.rows_leased, "max_staleness": self._config.rules.max_staleness}
@@ -210,10 +220,18 @@ class Scheduler:
         return line
 
     def stop(self) -> None:
+        self._write_failing(*self._failing)
         self._write(self._ledger.stop())
 
+    def take_flat_batches(self) -> list[float]:
+        """The mean reward of the groups filtered as flat since the last step, once for each batch of them."""
+        count, total = self._metrics.take_flat()
+        return [total / max(count, 1)] * (count // self._config.rules.groups_per_step)
+
     def save(self, now: float) -> SchedulerState:
-        saved = self._ledger.save()
+        if not self.health.stuck:
+            self._write_failing(*self._failing)
+        saved = self._ledger.save(each.ticket for rows in self._failing.values() for each, _ in rows)
         groups = {ticket.id: SavedGroup.of(self._leased[ticket.id]) for ticket in saved.finished}
         evaluating = [(eval_run.evaluation.name, eval_run.version) for eval_run in self.evaluator.runs]
         counts, drawn = copy.deepcopy(self._metrics.counts), dict(self.row_sampler.drawn)
@@ -318,16 +336,24 @@ class Scheduler:
             result = result.ended("failed", f"{reason}. {cause}")
         elif result.verdict == "finished" and filters and len({t.reward for t in usable}) == 1:
             result = result.ended("filtered", "its rewards have no variance")
+            self._metrics.filtered_as_flat(usable[0].reward or 0)
         leased.result = result
 
         settled: list[Settled] = []
+        if result.verdict in ("finished", "filtered"):
+            self._write_failing(lease.source)
         if result.verdict == "finished":
             self._ledger.finish(lease.id)
+        elif result.verdict == "filtered":
+            self._write(settled := self._ledger.filter(lease.id))
         else:
+            settled = self._ledger.fail(lease.id)
+            self._failing.setdefault(lease.source, []).extend((each, leased) for each in settled)
+        if result.verdict != "finished":
             # A row that waits for a retry keeps no record here; its ticket is enough to settle it.
-            settle = self._ledger.filter if result.verdict == "filtered" else self._ledger.fail
-            self._write(settled := settle(lease.id))
             self._leased.pop(lease.id, None)
+            if self._ledger.done:
+                self._write_failing(*self._failing)
             self._evaluate()
         hopeless = self._ledger.done and not self._ledger.version
         self.health.arrived(result, usable=len(usable), retried=leased.retried, hopeless=hopeless)
@@ -354,6 +380,13 @@ class Scheduler:
 
     def _write(self, settled: list[Settled]) -> None:
         for each in settled:
-            self._metrics.settled(each.outcome)
-            leased = self._leased.pop(each.ticket.id, None)
-            self.lines.append(("groups", group_line(each, leased, self._ledger.version)))
+            self._log(each, self._leased.pop(each.ticket.id, None))
+
+    def _write_failing(self, *sources: str) -> None:
+        for source in sources:
+            for each, leased in self._failing.pop(source, ()):
+                self._log(each, leased)
+
+    def _log(self, settled: Settled, leased: LeaseState | None) -> None:
+        self._metrics.settled(settled.outcome)
+        self.lines.append(("groups", group_line(settled, leased, self._ledger.version)))

@@ -164,9 +164,6 @@ class RunFolder:
     def mark(self) -> dict[str, int]:
         """Flushes the logs to the disk, and returns their sizes, for a checkpoint."""
         atomic.sync(*map(self._log, get_args(Log)))
-        return self.sizes()
-
-    def sizes(self) -> dict[str, int]:
         return {log: self._log(log).stat().st_size for log in get_args(Log)}
 
     def evaluated(self, version: int) -> list[tuple[str, int]]:

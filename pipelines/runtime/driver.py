@@ -16,6 +16,7 @@ from asyncrl.pipelines.runtime.actor_pool import CLOSE_SECONDS
 from asyncrl.pipelines.runtime.actor_set import ActorSet
 from asyncrl.pipelines.runtime.failures import Crash, failure, for_supervisor
 from asyncrl.pipelines.runtime.iterator_feed import feed
+from asyncrl.pipelines.runtime.stop_times import StopTimes
 from asyncrl.scheduling.collapse import Collapsed
 from asyncrl.utils.tasks import first_completed, gather_or_cancel, gather_within
 from asyncrl.utils.terminal import escape_control_chars, uncoloured
@@ -29,9 +30,11 @@ class Requests(Struct, frozen=True):
 
 
 class Driver:
-    def __init__(self, actor_set: ActorSet, job: Job, progress: Progress, requests: Requests) -> None:
+    def __init__(
+        self, actor_set: ActorSet, job: Job, progress: Progress, requests: Requests, times: StopTimes
+    ) -> None:
         self._set, self._pool, self._job, self._progress = actor_set, actor_set.pool, job, progress
-        self._requests = requests
+        self._requests, self._times = requests, times
         self._unfinished = {actor_set.buffer, actor_set.leader}
         self._finished = asyncio.Event()
         self._rewiring = asyncio.Lock()
@@ -42,8 +45,7 @@ class Driver:
         """Returns when the last step, evaluation and export are done, or when a stop has taken effect."""
         relay = asyncio.create_task(self._relay(on_step))
         try:
-            stall = watchdog.watch(self._set, self._job.stall_timeout)
-            await first_completed(self._run(on_ready), self._stop_on_request(), stall)
+            await first_completed(self._run(on_ready), self._stop_on_request(), self._watch_for_stall())
         except RunError as error:
             rolls_back = isinstance(error, Collapsed) and self._job.on_collapse == "rollback"
             if not (isinstance(error, Crash) or rolls_back or self._requests.stop.is_set()):
@@ -72,11 +74,16 @@ class Driver:
         if failed:
             raise RunError(escape_control_chars(uncoloured(failed)))
 
+    async def _watch_for_stall(self) -> NoReturn:
+        stall = await watchdog.watch(self._set, self._job.stall_timeout)
+        [hung] = await gather_within(watchdog.ANSWER_SECONDS, [self._set.leader.is_computing()])
+        raise Crash(stall) if self._running and hung is True else RunError(stall)
+
     async def _stop_on_request(self) -> None:
         await self._requests.stop.wait()
         if self._running:
             with suppress(TimeoutError):
-                async with asyncio.timeout(seconds := self._job.stop_timeout):
+                async with asyncio.timeout(seconds := max(self._job.stop_timeout, self._times.needed)):
                     with suppress(PeerLost):
                         await self._set.buffer.request_stop()
                     await asyncio.Future()
@@ -102,7 +109,8 @@ class Driver:
             await asyncio.shield(learner)
 
         self._progress.say("the run cannot go on; saving")
-        [error] = await gather_within(min(self._job.stop_timeout, self._job.stall_timeout), [save()])
+        seconds = max(min(self._job.stop_timeout, self._job.stall_timeout), self._times.needed)
+        [error] = await gather_within(seconds, [save()])
         if error:
             self._progress.warn("the run could not save, so it will resume from its last checkpoint")
 

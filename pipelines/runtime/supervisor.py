@@ -17,7 +17,7 @@ from asyncrl.pipelines.runtime.actor_set import ActorSet, Plan, planned_steps
 from asyncrl.pipelines.runtime.driver import Driver, Requests
 from asyncrl.pipelines.runtime.failures import Crash
 from asyncrl.pipelines.runtime.iterator_feed import catch_up
-from asyncrl.pipelines.runtime.time_limit import TimeLimit
+from asyncrl.pipelines.runtime.stop_times import StopTimes
 from asyncrl.scheduling.collapse import ROLLBACK_ADVICE, Collapsed
 from asyncrl.storage import disk
 from asyncrl.storage.checkpoints import Checkpoint
@@ -41,7 +41,7 @@ class Supervisor:
         self._pool.budget.reached(0)
         self.requests = Requests()
         self.stop = self.requests.stop
-        self.time_limit = TimeLimit(plan.job.time_limit or math.inf, plan.disk.checkpoint)
+        self.stop_times = StopTimes(plan.job, plan.disk.checkpoint)
         self._has_rolled_back = False
 
     async def run(self) -> None:
@@ -101,6 +101,7 @@ class Supervisor:
         checkpoint = folder.checkpoints.latest(self._progress.warn, collapse.healthy_version)
         kept = folder.roll_back(checkpoint, collapse.what, lr)
         self._has_rolled_back = True
+        self._pool.budget.rolled_back(checkpoint.version if checkpoint else 0)
         target = f"step {checkpoint.version}" if checkpoint else "the start"
         self._progress.warn(
             f"{collapse.what}\nRolling back to {target}, "
@@ -143,13 +144,12 @@ class Supervisor:
 
         def on_step(line: dict[str, Any]) -> None:
             self._pool.budget.reached(line["step"])
-            self.time_limit.add(line)
+            self.stop_times.add(line)
 
         await catch_up(self._plan.graph.the(Buffer).sources, checkpoint)
         try:
             self.actor_set = ActorSet(self._plan, self._pool, checkpoint)
-            await Driver(self.actor_set, self._plan.job, self._progress, self.requests).drive(
-                on_ready, on_step
-            )
+            driver = Driver(self.actor_set, self._plan.job, self._progress, self.requests, self.stop_times)
+            await driver.drive(on_ready, on_step)
         finally:
             await self._pool.close_all()

@@ -1,26 +1,24 @@
-"""Ends a run that makes no progress, and says what each actor waits for."""
+"""Notices a run that makes no progress, and says what each actor waits for."""
 
 import asyncio
-import time
 from contextlib import suppress
-from typing import NoReturn
 
 from asyncrl.actors.peers import PeerLost
-from asyncrl.errors import RunError
 from asyncrl.pipelines.runtime.actor_set import ActorSet
 
 ANSWER_SECONDS = 5
 
 
-async def watch(actor_set: ActorSet, timeout: float) -> NoReturn:
-    """Any result, step or weight update is progress. It polls, since a stuck actor cannot report."""
-    moves, since = 0, time.monotonic()
-    while time.monotonic() - since < timeout:
-        await asyncio.sleep(min(timeout / 4, 10))
+async def watch(actor_set: ActorSet, timeout: float) -> str:
+    """Returns once there is no result, step or weight update. It polls: a stuck actor cannot report."""
+    moves, still, interval = 0, 0.0, min(timeout / 4, 10)
+    while still < timeout:
+        await asyncio.sleep(interval)
+        still += interval  # not by the clock, which runs on while the whole job is suspended
         with suppress(TimeoutError, PeerLost):
             if (now := await asyncio.wait_for(actor_set.buffer.moves(), ANSWER_SECONDS)) != moves:
-                moves, since = now, time.monotonic()
-    raise RunError(f"nothing has moved for {timeout:g} s.\n{await describe(actor_set)}")
+                moves, still = now, 0
+    return f"nothing has moved for {timeout:g} s.\n{await describe(actor_set)}"
 
 
 async def describe(actor_set: ActorSet) -> str:

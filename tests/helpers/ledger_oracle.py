@@ -56,6 +56,12 @@ class Oracle:
         else:
             self.again.append(row)
 
+    def retry(self, row):
+        """A failed row is as if it had never been tried."""
+        del self.outcomes[row]
+        self.failures[row] = 0
+        self.again.append(row)
+
     def start_step(self):
         """The ids of the batch that must start now, if any."""
         order = sorted(self.leases, key=lambda key: (self.leases[key]["born"], self.leases[key]["row"]))

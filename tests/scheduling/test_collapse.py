@@ -30,6 +30,8 @@ def series(rates, seed, groups=8, low=0.0, high=1.0):
             "step": step,
             "reward_mean": low + (high - low) * float(right.mean()) / 8,
             "reward_min": high if right.min() == 8 else low,
+            "reward_stderr": (high - low) * float(right.std(ddof=1)) / 8 / groups**0.5,
+            "groups": groups,
             "groups_varied": varied,
             "grad_norm": (1e-4 + varied**0.5) * rng.lognormal(0, 0.7) * (50 if rng.random() < 0.01 else 1),
             "logprob_gap_mean": 0.03 * rng.lognormal(0, 0.7),
@@ -70,6 +72,18 @@ def test_a_fall_is_found_once_with_the_step_at_which_it_began(low, high, seed):
     assert 105 < step < 120
     assert 92 <= collapse.healthy_version <= 98
     assert f"since step {collapse.healthy_version + 4}:" in collapse.what
+
+
+def test_a_fall_in_the_first_steps_is_found():
+    [(step, collapse)] = alarms(series([0.8] * 2 + [0] * 30, 0, 64))
+    assert step < 20
+    assert collapse.healthy_version == 0
+
+
+def test_a_gradient_that_grows_as_the_reward_takes_off_is_no_collapse():
+    lines = list(series([0.02] * 30 + [0.7] * 70 + [0] * 30, 0, 32))
+    [(step, _)] = alarms(lines[:30] + [line | {"grad_norm": 30 * line["grad_norm"]} for line in lines[30:]])
+    assert step > 100
 
 
 def test_a_slow_fall_is_traced_to_before_half_was_lost():

@@ -36,7 +36,7 @@ class LedgerMachine(RuleBasedStateMachine):
         self.oracle = Oracle(order, batch, bound, ahead, policy == "wait", retries, steps)
         self.held = [0, 0, 0]
         self.born = {}
-        self.outcomes = {}
+        self.outcomes, self.last_tickets = {}, {}
         self.stopping = False
         self.readmitted = 0
         self.save()
@@ -45,7 +45,7 @@ class LedgerMachine(RuleBasedStateMachine):
         for ticket, outcome in settled:
             assert ticket.row not in self.outcomes, "settled twice"
             assert outcome != "stale" or not self.oracle.waits
-            self.outcomes[ticket.row] = outcome
+            self.outcomes[ticket.row], self.last_tickets[ticket.row] = outcome, ticket
 
     @rule(generator=st.integers(0, 2), count=st.integers(1, 12))
     def ask(self, generator, count):
@@ -98,6 +98,16 @@ class LedgerMachine(RuleBasedStateMachine):
     @rule()
     def save(self):
         self.checkpoint = copy.deepcopy((self.ledger.save(), self.oracle, self.outcomes))
+
+    @rule()
+    def save_and_retry_the_failed_rows(self):
+        self.save()
+        _, oracle, outcomes = self.checkpoint
+        failed = [self.last_tickets[row] for row, outcome in outcomes.items() if outcome == "failed"]
+        for ticket in failed:
+            del outcomes[ticket.row]
+            oracle.retry(ticket.row)
+        self.checkpoint = copy.deepcopy(self.ledger.save(failed)), oracle, outcomes
 
     @rule(
         save_first=st.booleans(),

@@ -9,7 +9,7 @@ from asyncrl import RunError, SingleTurn
 from asyncrl.actors import Map
 from asyncrl.pipelines import launch
 from tests.helpers.clock import spend
-from tests.helpers.runs import LongRun, audit, pipeline, varied
+from tests.helpers.runs import LongRun, audit, pipeline, read, varied
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
 
@@ -54,15 +54,17 @@ async def test_a_stalled_run_saves_first(tmp_path):
     assert saved(tmp_path) == [3]
 
 
-async def test_a_run_whose_reward_breaks_saves_its_steps_and_tries_the_failed_rows_again(tmp_path):
+@pytest.mark.parametrize("pace", [{"max_staleness": 0}, {"max_staleness": 2, "step_seconds": 200}])
+async def test_a_run_whose_reward_breaks_saves_its_steps_and_tries_the_failed_rows_again(tmp_path, pace):
     async def breaking(completion, row):
         return await varied(completion, row) if row["n"] < 6 else 1 / 0
 
     with pytest.raises(RunError, match="ZeroDivisionError"):
-        await LongRun(pipeline(200, env=SingleTurn(breaking), max_staleness=0), tmp_path)
-    assert saved(tmp_path) == [3]
+        await LongRun(pipeline(200, env=SingleTurn(breaking), **pace), tmp_path)
+    [step] = saved(tmp_path)
+    assert step == len(read(tmp_path, "metrics"))
     run = await LongRun(pipeline(200, max_staleness=0), tmp_path)
-    assert "resuming from step 3" in run.said
+    assert f"resuming from step {step}" in run.said
     assert run.outcomes == {"trained": 200}
 
 
@@ -74,6 +76,15 @@ async def test_a_generator_that_dies_in_a_stop_is_not_replaced(tmp_path):
     await task
     assert run.warnings == []
     assert saved(tmp_path) == [len(run.metrics)]
+
+
+async def test_a_stop_waits_for_a_step_that_is_as_slow_as_usual(tmp_path):
+    run = LongRun(pipeline(40, step_seconds=20), tmp_path, stop_timeout=5)
+    task = await run.reach(2)
+    await spend(1)
+    run.supervisor.stop.set()
+    await task
+    assert saved(tmp_path) == [3]
 
 
 async def test_a_run_saves_on_request_and_goes_on(tmp_path):

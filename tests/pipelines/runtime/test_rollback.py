@@ -11,14 +11,14 @@ from asyncrl import Evaluation, RunError, SingleTurn
 from asyncrl.report import write_report
 from asyncrl.storage.rollbacks import Rollbacks
 from asyncrl.testing.fakes import ScriptedTrainer
-from tests.helpers.runs import Run, pipeline, read, rows
+from tests.helpers.runs import Run, pipeline, read, record_of, rows
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
 
 TURN = 23  # the update that breaks the model, if the rate is too high
 
 
-def fragile(lr=1.0, safe=0.5, symptom="reward", evaluations=(), **learner):
+def fragile(lr=1.0, safe=0.5, symptom="reward", evaluations=(), filter_flat=False, **learner):
     model = {}
 
     class Fragile(ScriptedTrainer):
@@ -46,7 +46,14 @@ def fragile(lr=1.0, safe=0.5, symptom="reward", evaluations=(), **learner):
         )
 
     learner = {"trainer": Fragile, "lr": lr, "checkpoint_every": 4, "keep_checkpoints": 1} | learner
-    return pipeline(200, env=SingleTurn(reward), group_size=16, learner=learner, evaluations=evaluations)
+    return pipeline(
+        200,
+        env=SingleTurn(reward),
+        group_size=16,
+        learner=learner,
+        evaluations=evaluations,
+        filter_flat=filter_flat,
+    )
 
 
 def saved(out):
@@ -68,13 +75,27 @@ async def test_a_healthy_run_keeps_no_more_checkpoints_than_it_was_told_to(tmp_p
     assert (run.warnings, saved(tmp_path)) == ([], [48])
 
 
-async def test_a_run_that_stops_at_a_collapse_can_be_rolled_back_later(tmp_path):
+@pytest.mark.parametrize("change", [{}, {"weight_decay": 0.1}])
+async def test_a_run_that_stops_at_a_collapse_can_be_rolled_back_later(tmp_path, change):
     with pytest.raises(RunError, match=r"reward has fallen from 0\.\d+ to 0\..*step-000020"):
-        await Run(fragile(), tmp_path, steps=48, on_collapse="stop")
+        await Run(graph := fragile(), tmp_path, steps=48, on_collapse="stop", record=record_of(graph))
     assert len(read(tmp_path, "metrics")) < 36
     assert not (tmp_path / "model").exists()
-    run = await Run(fragile(), tmp_path, steps=48, on_collapse="rollback")
+    graph, steps = fragile(**change), len(read(tmp_path, "metrics"))
+    run = await Run(graph, tmp_path, steps=steps, on_collapse="rollback", record=record_of(graph))
     assert run.metrics[-1]["reward_mean"] > 0.5
+
+
+async def test_a_collapse_is_seen_when_every_group_is_filtered(tmp_path):
+    run = await Run(fragile(filter_flat=True), tmp_path, steps=30, on_collapse="rollback")
+    assert ["Rolling back to step 20" in warning for warning in run.warnings] == [True]
+    assert len(run.metrics) == 30
+
+
+async def test_a_run_that_ends_just_after_it_has_turned_says_so(tmp_path):
+    run = await Run(fragile(), tmp_path, steps=29)
+    assert ["may have begun to collapse" in warning for warning in run.warnings] == [True]
+    assert saved(tmp_path) == [20, 29]
 
 
 @pytest.mark.parametrize("symptom", ["reward", "gradient", "weights"])

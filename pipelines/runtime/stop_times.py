@@ -1,15 +1,18 @@
-"""When to stop so that the run has saved by its time limit."""
+"""How long a stop takes, and so when it must begin for the run to keep within its time limit."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
+
+from asyncrl.config.job import Job
 
 WRITE_SPEED = 100e6  # bytes a second, which a shared file system should manage
 EXIT_SECONDS = 30
 
 
-class TimeLimit:
-    def __init__(self, seconds: float, checkpoint_bytes: int) -> None:
-        self._seconds = seconds
+class StopTimes:
+    def __init__(self, job: Job, checkpoint_bytes: int) -> None:
+        self._limit = job.time_limit or math.inf
         self._step, self._save = 0.0, checkpoint_bytes / WRITE_SPEED  # the longest of each
 
     def add(self, line: Mapping[str, Any]) -> None:
@@ -17,6 +20,11 @@ class TimeLimit:
         self._save = max(self._save, line["wait_seconds"].get("saving", 0))
 
     @property
+    def needed(self) -> float:
+        """The seconds to allow for a step to end and be saved."""
+        return 2 * (self._step + self._save)
+
+    @property
     def stop_at(self) -> float:
         """Seconds from the start. At least half of the time is left for training."""
-        return max(self._seconds / 2, self._seconds - 2 * (self._step + self._save) - EXIT_SECONDS)
+        return max(self._limit / 2, self._limit - self.needed - EXIT_SECONDS)

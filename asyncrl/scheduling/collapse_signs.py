@@ -1,0 +1,119 @@
+"""The signs of a collapse. Each is `suspect` from its first bad step, and has an `alarm` once it is sure."""
+
+import itertools
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+
+WINDOW = 8  # steps for which a change must last
+HISTORY = 128  # steps that say what is usual
+STANDARD_ERRORS = 4  # taken off a mean, since the best of many means is a lucky one
+FALL = 0.4  # of the way from the best level to what the worst samples get
+EVIDENCE = 20  # the log-likelihood ratio that means a collapse
+LEAST_GROUPS = 32  # for a level from fewer steps than a window
+BLOW_UP = 10  # times the usual value
+
+
+class RewardFall:
+    """Page's CUSUM test, for a fall from the best level so far."""
+
+    def __init__(self) -> None:
+        self._means: deque[float] = deque(maxlen=HISTORY)
+        self._lowest: deque[float] = deque(maxlen=WINDOW)
+        self._errors: list[float] = []  # of the first steps, which are too few to show the noise
+        self._groups = 0
+        self._level, self._floor = -math.inf, math.inf
+        self._shown = self._noise = 0.0  # the mean that gave the level, and the deviation of its steps
+        self._evidence = self._doubt = 0.0  # of a whole fall, and of half of one
+        self.alarm: str | None = None
+
+    @property
+    def is_suspect(self) -> bool:
+        return self._doubt > 0
+
+    @property
+    def is_rising(self) -> bool:
+        means = list(self._means)[-4 * WINDOW :]
+        before, now = means[:-WINDOW], means[-WINDOW:]
+        if not before:
+            return False
+        error = _noise(means) * math.sqrt(1 / len(before) + 1 / WINDOW)
+        return statistics.fmean(now) - statistics.fmean(before) > 2 * error
+
+    def add(self, mean: float, lowest: float, error: float | None = None, groups: int = 0) -> None:
+        """`error` is the mean's standard error, over this many groups."""
+        self._means.append(mean)
+        self._lowest.append(lowest)
+        means = list(self._means)
+        if error is not None and len(means) < WINDOW:
+            self._errors.append(error)
+            self._groups += groups
+        if len(means) < WINDOW and self._groups < LEAST_GROUPS:
+            return
+        noise = max(_noise(means), _rms(self._errors) if len(means) < WINDOW else 0)
+        if (span := self._level - self._floor or abs(self._level)) > 0:
+            self._weigh(means[-WINDOW:], span, max(noise, self._noise, span / 100))
+        if not self.is_suspect:
+            self._floor = min(self._floor, statistics.median(self._lowest))
+        for size in (WINDOW, 4 * WINDOW, HISTORY):
+            average = statistics.fmean(window := means[-size:])
+            deviation = max(noise, _rms([each - average for each in window]))
+            if (level := average - STANDARD_ERRORS * deviation / math.sqrt(len(window))) > self._level:
+                self._level, self._shown, self._noise = level, average, deviation
+
+    def _weigh(self, recent: Sequence[float], span: float, noise: float) -> None:
+        drop = FALL * span
+        below = self._level - drop - recent[-1]
+        # Both sums have a ceiling, so that a recovery is seen in a few steps.
+        self._evidence = min(max(0, self._evidence + 2 * drop * below / noise**2), 2 * EVIDENCE)
+        self._doubt = min(max(0, self._doubt + (below + drop / 2) / span), WINDOW / 4)
+        stays_down = sum(each < self._level - drop for each in recent) >= WINDOW - 1
+        fall = f"the reward has fallen from {self._shown:.3g} to {statistics.median(recent):.3g}"
+        self.alarm = fall if stays_down and self._evidence >= EVIDENCE else None
+
+
+class BlowUp:
+    """A value that is far above its usual size in most of the last steps."""
+
+    def __init__(self, name: str, least: float = 0, most: float = math.inf) -> None:
+        """A value under `least` has never blown up, and one over `most` always has."""
+        self._name, self._least, self._most = name, least, most
+        self._recent: deque[float] = deque(maxlen=WINDOW)
+        self._earlier: deque[float] = deque(maxlen=HISTORY)
+        self._alarmed = 0  # steps in a row
+        self.is_suspect = False
+        self.alarm: str | None = None
+
+    def add(self, value: float | None, *, is_harmless: bool = False) -> None:
+        """A value that is not finite is logged as None. A harmless one is usual, whatever its size."""
+        value = math.inf if value is None or math.isnan(value) else value
+        # What has lasted long is the new usual, so that the next blow-up can be seen.
+        if (
+            len(self._recent) == WINDOW
+            and not 0 < self._alarmed < 4 * WINDOW
+            and 0 < self._recent[0] < math.inf
+        ):
+            self._earlier.append(self._recent[0])
+        self._recent.append(value)
+        known = len(self._earlier) >= WINDOW
+        usual = sorted(self._earlier)[len(self._earlier) * 9 // 10] if known else 0
+        limit = min(self._most, max(self._least, BLOW_UP * usual)) if known else self._most
+        over = sum(each > limit for each in self._recent)
+        self.is_suspect = over > 1 or value > min(limit, max(limit / 3, 2 * usual))
+        before = f" from under {usual:.2g}" * known
+        rise = f"{self._name} has risen{before} to {statistics.median(self._recent):.2g}"
+        self.alarm = rise if over >= WINDOW - 2 else None
+        if self.alarm and is_harmless:
+            self._earlier.clear()
+            self.alarm = None
+        self._alarmed = self._alarmed + 1 if self.alarm else 0
+
+
+def _noise(means: Sequence[float]) -> float:
+    """Differences of neighbours leave out the trend."""
+    return _rms([(b - a) / math.sqrt(2) for a, b in itertools.pairwise(means)])
+
+
+def _rms(values: Sequence[float]) -> float:
+    return math.hypot(*values) / math.sqrt(len(values) or 1)
