@@ -1,5 +1,6 @@
 """Tells a collapse from noise, by each step's metrics alone. docs/faults.md states the rules."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ from asyncrl.errors import RunError
 from asyncrl.scheduling.collapse_signs import WINDOW, BlowUp, RewardFall
 from asyncrl.storage.checkpoints import Checkpoints
 
-LEAST_GAP, MOST_GAP = 0.1, 0.4
+LEAST_GAP = 0.1
+MOST_GAP = 0.2  # up to a lag of 2; the weights then drift like a random walk
 ROLLBACK_ADVICE = "With --on-collapse rollback, the run goes back to it and halves the learning rate"
 
 
@@ -33,7 +35,7 @@ class CollapseDetector:
         if self._step == self._last_good_step:
             self._reward = RewardFall()
             self._gradient = BlowUp("the gradient norm")
-            self._gap = BlowUp("the logprob gap between sampler and learner", LEAST_GAP, MOST_GAP)
+            self._gap = BlowUp("the logprob gap between sampler and learner", LEAST_GAP)
 
     @property
     def healthy_version_at_end(self) -> int:
@@ -48,7 +50,7 @@ class CollapseDetector:
             self._reward.add(reward, lowest, line.get("reward_stderr"), line["groups"])
         if line["groups_varied"] or reward is None:  # otherwise the gradient is about zero
             self._gradient.add(line["grad_norm"], is_harmless=self._reward.is_rising)
-        self._gap.add(line["logprob_gap_mean"])
+        self._gap.add(line["logprob_gap_mean"], most=MOST_GAP * math.sqrt(max(1, line["lag_max"] / 2)))
         if any(sign.is_suspect for sign in self._signs):
             return self._new_alarm()
         self._last_good_step, self._reported = self._step, set()

@@ -76,17 +76,17 @@ class RewardFall:
 class BlowUp:
     """A value that is far above its usual size in most of the last steps."""
 
-    def __init__(self, name: str, least: float = 0, most: float = math.inf) -> None:
-        """A value under `least` has never blown up, and one over `most` always has."""
-        self._name, self._least, self._most = name, least, most
+    def __init__(self, name: str, least: float = 0) -> None:
+        """A value under `least` has never blown up."""
+        self._name, self._least = name, least
         self._recent: deque[float] = deque(maxlen=WINDOW)
         self._earlier: deque[float] = deque(maxlen=HISTORY)
         self._alarmed = 0  # steps in a row
         self.is_suspect = False
         self.alarm: str | None = None
 
-    def add(self, value: float | None, *, is_harmless: bool = False) -> None:
-        """A value that is not finite is logged as None. A harmless one is usual, whatever its size."""
+    def add(self, value: float | None, *, most: float = math.inf, is_harmless: bool = False) -> None:
+        """A value over `most` is never usual, and a harmless one always is. None stands for not finite."""
         value = math.inf if value is None or math.isnan(value) else value
         # What has lasted long is the new usual, so that the next blow-up can be seen.
         if (
@@ -98,9 +98,9 @@ class BlowUp:
         self._recent.append(value)
         known = len(self._earlier) >= WINDOW
         usual = sorted(self._earlier)[len(self._earlier) * 9 // 10] if known else 0
-        limit = min(self._most, max(self._least, BLOW_UP * usual)) if known else self._most
+        limit = min(most, max(self._least, BLOW_UP * usual)) if known else most
         over = sum(each > limit for each in self._recent)
-        self.is_suspect = over > 1 or value > min(limit, max(limit / 3, 2 * usual))
+        self.is_suspect = over > 1 or value > limit or (known and value > max(limit / 3, 2 * usual))
         before = f" from under {usual:.2g}" * known
         rise = f"{self._name} has risen{before} to {statistics.median(self._recent):.2g}"
         self.alarm = rise if over >= WINDOW - 2 else None

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from asyncrl.scheduling.collapse import CollapseDetector
+from asyncrl.storage.checkpoints import Checkpoints
 
 LOGS = Path(__file__).with_name("logs")  # some columns of the laptop preset's metrics.jsonl
 
@@ -40,8 +41,12 @@ def series(rates, seed, groups=8, low=0.0, high=1.0):
 
 
 @pytest.mark.parametrize("path", sorted(LOGS.glob("healthy-*")), ids=lambda path: path.stem)
-def test_healthy_real_runs_raise_no_alarm(path):
-    assert alarms(stored(path)) == []
+def test_healthy_real_runs_raise_no_alarm_wherever_they_end(path, tmp_path):
+    detector = CollapseDetector()
+    for line in stored(path):
+        assert detector.add(line) is None
+        assert detector.doubt(Checkpoints(tmp_path)) is None
+    assert detector.healthy_version > line["step"] - 10
 
 
 @pytest.mark.parametrize("path", sorted(LOGS.glob("collapsed-*")), ids=lambda path: path.stem)
