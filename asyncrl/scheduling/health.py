@@ -86,10 +86,10 @@ class Health:
         gap = line.get("logprob_gap_by_lag", {}).get("0", 0)
         if gap > (STALE_CACHE_GAP if line["lag_max"] else FP32_GAP if is_fp32 else BF16_GAP):
             found = f"on the same weights, the engine's and learner's logprobs differ by {gap:#.2g}"
-            self.warn(
-                "gap",
-                f"{found}, which is more than rounding explains; try --no-fast-path or another --engine",
-            )
+            advice = "try --no-fast-path or another --engine"
+            if line["lag_max"]:
+                advice = f"lower --lr, since the KV cache outlives an update, or {advice}"
+            self.warn("gap", f"{found}, which is more than rounding explains; {advice}")
 
     def stepped(self, line: dict[str, Any], sample: TrajectorySummary, *, compares_rewards: bool) -> None:
         self._varied |= line["groups_varied"] > 0 or not compares_rewards
