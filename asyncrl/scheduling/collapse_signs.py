@@ -12,11 +12,16 @@ STANDARD_ERRORS = 4  # taken off a mean, since the best of many means is a lucky
 FALL = 0.4  # of the way from the best level to what the worst samples get
 EVIDENCE = 20  # the log-likelihood ratio that means a collapse
 LEAST_GROUPS = 32  # for a level from fewer steps than a window
+DEEP_FALL = 0.75  # like FALL, for the t-test
+T_SUSPECT, T_ALARM = 3.5, 5
 BLOW_UP = 10  # times the usual value
 
 
 class RewardFall:
-    """Page's CUSUM test, for a fall from the best level so far."""
+    """Page's CUSUM test, for a fall from the best level so far.
+
+    A short and noisy peak sets no such level. Welch's t-test finds a deep fall from one, later.
+    """
 
     def __init__(self) -> None:
         self._means: deque[float] = deque(maxlen=HISTORY)
@@ -26,11 +31,12 @@ class RewardFall:
         self._level, self._floor = -math.inf, math.inf
         self._shown = self._noise = 0.0  # the mean that gave the level, and the deviation of its steps
         self._evidence = self._doubt = 0.0  # of a whole fall, and of half of one
+        self._t = 0.0
         self.alarm: str | None = None
 
     @property
     def is_suspect(self) -> bool:
-        return self._doubt > 0
+        return self._doubt > 0 or self._t >= T_SUSPECT
 
     @property
     def is_rising(self) -> bool:
@@ -52,8 +58,10 @@ class RewardFall:
         if len(means) < WINDOW and self._groups < LEAST_GROUPS:
             return
         noise = max(_noise(means), _rms(self._errors) if len(means) < WINDOW else 0)
+        self.alarm = None
         if (span := self._level - self._floor or abs(self._level)) > 0:
             self._weigh(means[-WINDOW:], span, max(noise, self._noise, span / 100))
+        self._compare_with_peak(means)
         if not self.is_suspect:
             self._floor = min(self._floor, statistics.median(self._lowest))
         for size in (WINDOW, 4 * WINDOW, HISTORY):
@@ -69,8 +77,21 @@ class RewardFall:
         self._evidence = min(max(0, self._evidence + 2 * drop * below / noise**2), 2 * EVIDENCE)
         self._doubt = min(max(0, self._doubt + (below + drop / 2) / span), WINDOW / 4)
         stays_down = sum(each < self._level - drop for each in recent) >= WINDOW - 1
-        fall = f"the reward has fallen from {self._shown:.3g} to {statistics.median(recent):.3g}"
-        self.alarm = fall if stays_down and self._evidence >= EVIDENCE else None
+        if stays_down and self._evidence >= EVIDENCE:
+            self.alarm = _fall(self._shown, statistics.median(recent))
+
+    def _compare_with_peak(self, means: list[float]) -> None:
+        self._t, size = 0, 2 * WINDOW
+        end = max(range(size, len(means) + 1), key=lambda end: sum(means[end - size : end]), default=size)
+        peak, since = means[end - size : end], means[end:][-2 * size :]
+        if len(since) < WINDOW / 2:
+            return
+        high, low = statistics.fmean(peak), statistics.fmean(since)
+        if high - low >= DEEP_FALL * (high - self._floor) > 0:
+            error = math.hypot(*(statistics.stdev(each) / math.sqrt(len(each)) for each in (peak, since)))
+            self._t = (high - low) / error if error else math.inf
+        if self._t >= T_ALARM and len(since) >= size:
+            self.alarm = self.alarm or _fall(high, low)
 
 
 class BlowUp:
@@ -108,6 +129,10 @@ class BlowUp:
             self._earlier.clear()
             self.alarm = None
         self._alarmed = self._alarmed + 1 if self.alarm else 0
+
+
+def _fall(high: float, low: float) -> str:
+    return f"the reward has fallen from {high:.3g} to {low:.3g}"
 
 
 def _noise(means: Sequence[float]) -> float:
