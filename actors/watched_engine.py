@@ -101,9 +101,11 @@ class WatchedEngine:
         family = processes.with_descendants(psutil.Process())
         used = processes.cpu_seconds(family)
         used_before, since = self._cpu_seconds.setdefault(silence, (used, silence.seconds))
+        if silence.seconds >= limit and any(map(processes.is_stopped, family)):
+            return True
         if not silence.exceeds(limit):
             return False
-        if silence.seconds >= self._settings.spec.timeout or any(map(processes.is_stopped, family)):
+        if silence.seconds >= self._settings.spec.timeout:
             return True
         # A busy CPU may be computing or compiling. But waiting for a hung GPU keeps it busy too.
         is_idle = used - used_before < IDLE_CORES * (silence.seconds - since)

@@ -26,7 +26,7 @@ class Engine(ScriptedEngine):
     async def run(self) -> None:
         pipes: Any = dict.fromkeys(("stdin", "stdout"), asyncio.subprocess.PIPE)
         self._child: Any = await asyncio.create_subprocess_exec(
-            "bash", "-c", "exec -a engine-child cat", **pipes
+            "bash", "--norc", "-c", "exec -a engine-child cat", **pipes
         )
         self._started.set()
         await self._child.wait()

@@ -1,6 +1,8 @@
 """Frozen work and slow work, with the default limits and simulated time."""
 
 import asyncio
+import signal
+import subprocess
 import time
 
 import pytest
@@ -90,6 +92,26 @@ async def test_an_engine_that_answers_and_does_nothing_is_replaced(tmp_path, met
     assert warning.startswith(f"generator froze: its engine has {cause}")
     assert run.warned_at - hung_at[0] < 120
     assert run.outcomes == {"trained": 24}
+
+
+async def test_an_engine_that_was_slow_once_gets_no_longer_when_its_process_is_stopped(tmp_path):
+    class Stopping(ScriptedEngine):
+        async def sample(self, request):
+            if self.version == 3 and not run.warnings:
+                child.send_signal(signal.SIGSTOP)
+                hung_at.append(time.monotonic())
+                await asyncio.Future()
+            await spend(80 * (self.version == 0))
+            return await super().sample(request)
+
+    hung_at, child = [], subprocess.Popen(["sleep", "60"])
+    run = FreezingRun(graph(generator={"engine": Stopping}, max_staleness=0), tmp_path, max_restarts=1)
+    try:
+        await run
+    finally:
+        child.kill()
+        child.wait()
+    assert run.warned_at - hung_at[0] < 120
 
 
 async def slow_stage(group):
