@@ -94,7 +94,14 @@ async def test_an_engine_that_answers_and_does_nothing_is_replaced(tmp_path, met
     assert run.outcomes == {"trained": 24}
 
 
-async def test_an_engine_that_was_slow_once_gets_no_longer_when_its_process_is_stopped(tmp_path):
+@pytest.fixture
+def child():
+    with subprocess.Popen(["sleep", "60"]) as process:
+        yield process
+        process.kill()
+
+
+async def test_an_engine_that_was_slow_once_gets_no_longer_when_its_process_is_stopped(tmp_path, child):
     class Stopping(ScriptedEngine):
         async def sample(self, request):
             if self.version == 3 and not run.warnings:
@@ -104,13 +111,9 @@ async def test_an_engine_that_was_slow_once_gets_no_longer_when_its_process_is_s
             await spend(80 * (self.version == 0))
             return await super().sample(request)
 
-    hung_at, child = [], subprocess.Popen(["sleep", "60"])
+    hung_at = []
     run = FreezingRun(graph(generator={"engine": Stopping}, max_staleness=0), tmp_path, max_restarts=1)
-    try:
-        await run
-    finally:
-        child.kill()
-        child.wait()
+    await run
     assert run.warned_at - hung_at[0] < 120
 
 
