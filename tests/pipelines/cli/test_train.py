@@ -266,3 +266,16 @@ def test_the_laptop_preset_learns(tmp_path, seed):
     audit(tmp_path)
     rewards = [line["reward_mean"] for line in read(tmp_path, "metrics")]
     assert (sum(rewards[-4:]) - sum(rewards[:4])) / 4 >= 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(2400)
+def test_the_laptop_preset_rolls_back_from_too_high_a_rate_and_learns(tmp_path):
+    command = [sys.executable, EXAMPLES / "gsm8k_fully_async.py", "--preset", "laptop", "--out", tmp_path]
+    flags = ["--lr=1.6e-4", "--steps=64", "--on-collapse=rollback", "--checkpoint-every=8"]
+    subprocess.run([*command, *flags], check=True)
+    audit(tmp_path)
+    metrics = read(tmp_path, "metrics")
+    assert (tmp_path / "rollbacks/001").is_dir() and metrics[-1]["lr"] < 1.6e-4
+    rewards = [line["reward_mean"] for line in metrics]
+    assert sum(rewards[-8:]) / 8 - sum(rewards[:4]) / 4 >= 0.3
