@@ -23,7 +23,7 @@ from asyncrl.testing.local_host import LocalActor
 os.environ["TINKER_TELEMETRY"] = "0"
 tinker = pytest.importorskip("tinker")
 
-PROMPT = list(range(10, 20))
+PROMPT, TEXT = list(range(10, 20)), list(range(30, 50))
 HEALTHY = 200, {"status": "ok"}
 
 
@@ -94,6 +94,18 @@ def serving(model, out, key=None, **flags):
         thread.join()
 
 
+def post(server, route, body, **headers):
+    """Gives the status and the answer."""
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    try:
+        answer = urllib.request.urlopen(urllib.request.Request(f"{server.url}/api/v1/{route}", data, headers))
+    except urllib.error.HTTPError as error:
+        answer = error
+    with answer:
+        content = answer.read()
+        return answer.status, json.loads(content) if "json" in answer.headers["Content-Type"] else content
+
+
 def health(url):
     """Gives the status and the answer."""
     try:
@@ -144,3 +156,7 @@ def step(trainer, data, loss="cross_entropy", lr=1e-2):
 
 def snapshot(trainer, **options):
     return trainer.save_weights_and_get_sampling_client(**options).result()
+
+
+def close(first, second, tolerance=1e-4):
+    np.testing.assert_allclose(first, second, atol=tolerance, rtol=0)

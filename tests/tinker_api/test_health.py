@@ -11,10 +11,9 @@ import pytest
 
 from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.pipelines.runtime import tinker_backend, tinker_health
-from tests.helpers.tinker_server import HEALTHY, datum, health, sample, serving, snapshot, step, tinker
+from tests.helpers.tinker_server import HEALTHY, TEXT, datum, health, sample, serving, snapshot, step, tinker
 from tests.tinker_api.test_server import command
 
-TEXT = list(range(30, 50))
 KINDS = {"learner": TinkerTrainerActor, "engine": TinkerEngineActor}
 
 

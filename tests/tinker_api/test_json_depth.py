@@ -1,4 +1,4 @@
-"""The limit on nesting, and its use in the OpenAI endpoint. `test_sdk.py` has the server's routes."""
+"""The limit on nesting, and its use in the OpenAI endpoint. `test_requests.py` has the server's routes."""
 
 import json
 

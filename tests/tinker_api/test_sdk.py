@@ -1,13 +1,9 @@
 """The server, as the real SDK sees it."""
 
 import asyncio
-import gzip
-import json
 import pickle
 import threading
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -18,45 +14,21 @@ from peft import AutoPeftModelForCausalLM
 from asyncrl.actors.tinker import TinkerEngineActor, TinkerTrainerActor
 from asyncrl.tinker_api import routes, samplers, training_client
 from tests.helpers.tinker_server import (
-    HEALTHY,
     PROMPT,
+    TEXT,
+    close,
     datum,
-    health,
     logprobs,
+    post,
     sample,
     scores,
-    serving,
     snapshot,
     step,
     tinker,
 )
 from tests.helpers.tiny_models import VOCABULARY, load, plain_logprobs
 
-TEXT, OTHER_TEXT = list(range(30, 50)), list(range(90, 60, -1))
-
-
-@pytest.fixture(scope="module")
-def shared_server(tiny, tmp_path_factory):
-    with serving(tiny(), tmp_path_factory.mktemp("server"), max_lora_rank=8, max_length=400) as server:
-        yield server
-
-
-@pytest.fixture
-def server(shared_server):
-    yield shared_server
-    shared_server.close_clients()
-
-
-def post(server, route, body, **headers):
-    """Gives the status and the answer."""
-    data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    try:
-        answer = urllib.request.urlopen(urllib.request.Request(f"{server.url}/api/v1/{route}", data, headers))
-    except urllib.error.HTTPError as error:
-        answer = error
-    with answer:
-        content = answer.read()
-        return answer.status, json.loads(content) if "json" in answer.headers["Content-Type"] else content
+OTHER_TEXT = list(range(90, 60, -1))
 
 
 def pass_body(trainer, number, data):
@@ -67,10 +39,6 @@ def pass_body(trainer, number, data):
         forward_backward_input=work, model_id=trainer.model_id, seq_id=number
     )
     return forward_backward_request_to_proto(request).SerializeToString()
-
-
-def close(first, second, tolerance=1e-4):
-    np.testing.assert_allclose(first, second, atol=tolerance, rtol=0)
 
 
 def test_supervised_loss_falls_and_the_saved_adapter_is_peft(server):
@@ -323,72 +291,6 @@ def test_a_wrong_call_fails_alone_and_names_the_cause(server):
     assert step(trainer, [datum(TEXT)]).metrics["loss:sum"] == pytest.approx(-before.sum())
 
 
-def test_malformed_and_oversized_requests_are_refused(server):
-    assert post(server, "forward_backward", b"\xff\xff")[0] == 400
-    assert post(server, "asample", b"{")[0] == 400
-    assert post(server, "asample", b"not gzip at all", **{"Content-Encoding": "gzip"})[0] == 400
-    assert post(server, "telemetry", {}, Origin="http://localhost")[0] == 403
-    assert post(server, "asample", b" " * (routes.MAX_BODY + 1))[0] == 413
-    assert "expired" in post(server, "retrieve_future", {"request_id": "none"})[1]["error"]
-
-
-def nested(depth):
-    return '{"a":' * (depth % 2) + '{"a":[' * (depth // 2) + "0" + "]}" * (depth // 2) + "}" * (depth % 2)
-
-
-@pytest.mark.parametrize("depth", [100, 900, 100_000])
-def test_deeply_nested_requests_are_refused_on_every_route(server, depth):
-    body = f'{{"user_metadata": {nested(depth)}}}'.encode()
-    reading = """session_heartbeat create_model load_weights get_info optim_step save_weights asample
-    save_weights_for_sampler save_weights_external create_sampling_session retrieve_future weights_info"""
-    refusal = 400, {"detail": f"the request is nested {depth + 1} levels deep, and the limit is 100"}
-    for route in reading.split():
-        assert post(server, route, body) == refusal
-        assert post(server, route, gzip.compress(body), **{"Content-Encoding": "gzip"}) == refusal
-    for route in "create_session", "telemetry", "client/config":  # these ignore their bodies
-        assert post(server, route, body)[0] == 200
-    groups = b"\xa3\x06" * (depth + 1) + b"\xa4\x06" * (depth + 1)  # in protobuf's unknown field 100
-    for each in body, groups:
-        status, answer = post(server, "forward_backward", each)
-        assert status == 400
-        assert "at most 100 levels" in answer["detail"]
-
-
-def test_metadata_as_deep_as_the_limit_is_stored_and_read(server):
-    session = post(server, "create_session", {})[1]
-    metadata = json.loads(nested(99)) | {"text": '\\"[' * 200}
-    new = session | {"model_seq_id": 0, "lora_config": {"rank": 1}, "user_metadata": metadata}
-    model = post(server, "retrieve_future", post(server, "create_model", new)[1])[1]
-    post(server, "retrieve_future", post(server, "save_weights", model | {"seq_id": 1, "path": "deep"})[1])
-    assert server.service.store.list(model["model_id"])[0].model_metadata == metadata
-    rest = tinker.RestClient(base_url=server.url, api_key="tml-test")
-    assert rest.get_training_run(model["model_id"]).result().user_metadata["text"] == metadata["text"]
-    post(server, f"sessions/{session['session_id']}/finish", {})
-
-
-def test_a_diverged_adapter_fails_only_its_own_requests(server):
-    healthy, diverged = server.trainer(), server.trainer()
-    step(healthy, [datum(TEXT)])
-    step(diverged, [datum(TEXT)], lr=1e30)
-    good, bad, actors = snapshot(healthy), snapshot(diverged), list(server.actors)
-    expected, [alone] = logprobs(healthy, TEXT), sample(good, seed=0, max_tokens=30)
-    prompt = tinker.ModelInput.from_ints(TEXT)
-    for temperature in [0, 1] * 3:  # more often than there are restarts
-        parameters = tinker.SamplingParams(max_tokens=30, temperature=temperature)
-        failing = bad.sample(prompt, 2, parameters), bad.compute_logprobs(prompt)
-        close(sample(good, seed=0, max_tokens=30)[0].logprobs, alone.logprobs)
-        for future in failing:
-            with pytest.raises(tinker.RequestFailedError, match=r"has diverged.*logits are not finite"):
-                future.result()
-    assert np.isnan(logprobs(diverged, TEXT)).all()
-    with pytest.raises(tinker.RequestFailedError, match="the gradient is not finite"):
-        step(diverged, [datum(TEXT)])
-    assert step(healthy, [datum(TEXT)]).metrics["loss:sum"] == pytest.approx(-expected.sum())
-    assert logprobs(healthy, TEXT).sum() > expected.sum()
-    assert server.actors == actors
-    assert health(server.url) == HEALTHY
-
-
 def test_snapshots_results_and_silent_sessions_expire(server, monkeypatch):
     monkeypatch.setattr(samplers, "KEPT", 2)
     trainer, scratch = server.trainer(), Path(server.flags.out, ".asyncrl-scratch")
@@ -438,50 +340,3 @@ def test_the_end_of_a_session_aborts_its_samples(server, monkeypatch):
     assert begun.wait(30)
     server.close_clients()
     assert aborted.wait(30)
-
-
-def test_an_engine_that_dies_without_answering_is_replaced(server, monkeypatch):
-    sampler, engine = snapshot(server.trainer()), server.actor(TinkerEngineActor)._engine
-
-    async def die(*_):
-        engine._broken = RuntimeError("gone")
-        engine._changed.fire()
-        await asyncio.Future()
-
-    monkeypatch.setattr(engine, "load_adapter", die)
-    assert sample(sampler)
-    assert server.actor(TinkerEngineActor)._engine is not engine
-    assert "the engine failed" in server.warnings.pop()
-
-
-def test_a_dead_engine_costs_nothing_and_a_failed_learner_only_what_was_not_saved(server, monkeypatch):
-    trainer = server.trainer()
-    step(trainer, [datum(TEXT)])
-    sampler, path, expected = (
-        snapshot(trainer),
-        trainer.save_state("safe").result().path,
-        logprobs(trainer, TEXT),
-    )
-    server.do(server.actor(TinkerEngineActor).die)
-    close(scores(sampler, TEXT), expected)
-
-    def fail(error):
-        def call(*_):
-            raise error
-
-        return call
-
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            server.actor(TinkerTrainerActor)._trainer, "export", fail(OSError("No space left on device"))
-        )
-        with pytest.raises(tinker.RequestFailedError, match="No space left"):
-            trainer.save_state("safe", overwrite=True).result()
-    close(logprobs(trainer, TEXT), expected)
-
-    server.actor(TinkerTrainerActor)._trainer.forward = fail(torch.OutOfMemoryError("out of memory"))
-    for cause in "the learner failed: OutOfMemoryError", "the model is lost.*out of memory.*saved state":
-        with pytest.raises(tinker.RequestFailedError, match=cause):
-            logprobs(trainer, TEXT)
-    close(logprobs(server.client().create_training_client_from_state(path).result(), TEXT), expected)
-    assert len(server.warnings) == 2

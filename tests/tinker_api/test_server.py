@@ -21,6 +21,7 @@ from asyncrl.tinker_api.store import CheckpointManifest, Store
 from tests.helpers.paths import STORED, STORED_SERVER
 from tests.helpers.tinker_server import (
     PROMPT,
+    TEXT,
     datum,
     logprobs,
     sample,
@@ -32,7 +33,6 @@ from tests.helpers.tinker_server import (
 )
 from tests.helpers.tiny_models import GPU
 
-TEXT = list(range(30, 50))
 # As `python -m` runs it, but that it fetches no price list.
 RECIPE = """
 import runpy
