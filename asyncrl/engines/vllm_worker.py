@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor
+from vllm.config import set_current_vllm_config
 
 from asyncrl.engines.copy_tracker import CopyTracker
 from asyncrl.models import loading
@@ -24,9 +25,10 @@ class WorkerExtension:
     def asyncrl_prepare(self: Any, pickled: bytes) -> None:
         """The config comes from the engine, since vLLM replaces some of transformers' config classes here."""
         config, name, options = pickle.loads(pickled)
-        self._asyncrl_stored = StoredWeights.of(
-            loading.skeleton(config, torch.float32, options), name, options
-        )
+        # vLLM's Transformers back end patches the model's class, which then cannot be built without this.
+        with set_current_vllm_config(self.vllm_config):
+            skeleton = loading.skeleton(config, torch.float32, options)
+        self._asyncrl_stored = StoredWeights.of(skeleton, name, options)
 
     def asyncrl_load(self: Any, encoded: str) -> tuple[float, list[str]]:
         """Returns the seconds, and the tensors that this worker did not take."""

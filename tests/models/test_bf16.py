@@ -17,7 +17,8 @@ from tests.helpers.trainers import packs_for, trainer_for
 pytestmark = pytest.mark.slow
 
 BF16 = {"gpu": GPU, "dtype": "bfloat16"}
-ON_CPU = [("qwen3_5", "full"), ("qwen3_5", "lora"), ("qwen3_5_moe", "full")]
+ON_CPU = [("qwen3_5", "full", "auto"), ("qwen3_5", "lora", "auto"), ("qwen3_5_moe", "full", "auto")]
+ON_GPU = [(*case, "auto") for case in CASES] + [("llama", "full", "transformers")]
 FAST_ON_GPU = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "glm4_moe")
 
 
@@ -29,10 +30,10 @@ def mean_gap(trainer, data):
 
 @pytest.mark.vllm
 @pytest.mark.skipif(NO_TORCHVISION, reason="vLLM imports torchvision for Qwen3.5")
-@pytest.mark.parametrize(("family", "kind"), CASES if GPU else ON_CPU)
-async def test_vllm_and_the_learner_agree_after_large_updates(tmp_path, family, kind):
+@pytest.mark.parametrize(("family", "kind", "backend"), ON_GPU if GPU else ON_CPU)
+async def test_vllm_and_the_learner_agree_after_large_updates(tmp_path, family, kind, backend):
     source, lora = save_family(tmp_path / "source", family), LORAS[kind]
-    options = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8}
+    options = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8, "model_impl": backend}
     with trainer_for(source, lora=lora, compile=False, **BF16) as trainer:
         async with parity.engine_for(
             source, "vllm", options, lora=lora, reports_experts=True, **BF16
