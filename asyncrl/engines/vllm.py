@@ -40,6 +40,7 @@ from asyncrl.weights.receive import receive
 _HUB_NAMES = {"download_dir": "cache_dir", "hf_token": "token"}  # vLLM's options, as transformers calls them
 # Requests name no folder that exists, so vLLM could never quietly read an old adapter again.
 _LOADED = "/asyncrl/has/loaded/this/adapter"
+_MARKER = (0, 0)  # a lone token's prefill crashes vLLM's CPU kernel for Gated DeltaNet
 
 
 class VllmEngine:
@@ -217,7 +218,7 @@ class VllmEngine:
         while True:
             await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
             with suppress(FloatingPointError):  # diverged weights mark the place as well as any
-                await self.sample(Request((0,), Sampling(max_new_tokens=1), seed=0))
+                await self.sample(Request(_MARKER, Sampling(max_new_tokens=1), seed=0))
 
     def _generate(self, tokens: Sequence[int], parameters: SamplingParams, slot: int | None) -> Any:
         slot = self._live_slot if slot is None else slot

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 BF16 = {"gpu": GPU, "dtype": "bfloat16"}
 ON_CPU = [("qwen3_5", "full", "auto"), ("qwen3_5", "lora", "auto"), ("qwen3_5_moe", "full", "auto")]
 ON_GPU = [(*case, "auto") for case in CASES] + [("llama", "full", "transformers")]
+WIDE_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # vLLM's CPU kernel refuses 32
 FAST_ON_GPU = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "glm4_moe")
 
 
@@ -32,7 +33,7 @@ def mean_gap(trainer, data):
 @pytest.mark.skipif(NO_TORCHVISION, reason="vLLM imports torchvision for Qwen3.5")
 @pytest.mark.parametrize(("family", "kind", "backend"), ON_GPU if GPU else ON_CPU)
 async def test_vllm_and_the_learner_agree_after_large_updates(tmp_path, family, kind, backend):
-    source, lora = save_family(tmp_path / "source", family), LORAS[kind]
+    source, lora = save_family(tmp_path / "source", family, **{} if GPU else WIDE_HEADS), LORAS[kind]
     options = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8, "model_impl": backend}
     with trainer_for(source, lora=lora, compile=False, **BF16) as trainer:
         async with parity.engine_for(
