@@ -31,6 +31,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     reports_experts: bool = False  # if it can
     fast_path: bool = True
     trains: bool = True  # a learner must be able to compute what it samples
+    receives_on_gpu: bool = False  # or else the next version waits in CPU memory
 
 
 class Request(Struct, eq=False):

@@ -36,6 +36,7 @@ class TrainerSettings(Struct, frozen=True, kw_only=True):
     token_budget: int = 1024
     activation_checkpointing: bool = False
     takes_turns: bool = False  # with an engine, on one GPU
+    shards: int | None = None  # the ranks that share one copy of the model; by default, all
 
 
 class TrainerPath(Struct, frozen=True):

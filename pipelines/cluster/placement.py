@@ -48,6 +48,12 @@ class Placement(Struct, frozen=True, kw_only=True):
     activation_checkpointing: bool = field(default=False, name="recompute")  # its name in run.json
     cache_bytes: int | None = None  # each engine's KV cache, on each of its GPUs
     why_turns: str | None = None  # if the engine and the learner take turns
+    learners: int | None = None  # by default, the Learner's `ranks`
+    shards: int | None = None  # the ranks that share one copy of the model; by default, all
+    receives_on_gpu: bool = False  # an engine's GPUs have room for the next version, beside the live one
+
+    def ranks(self, learner: Learner) -> int:
+        return self.learners or learner.ranks
 
     @property
     def takes_turns(self) -> bool:
@@ -70,11 +76,12 @@ class Placement(Struct, frozen=True, kw_only=True):
             sleeps=self.takes_turns,
             reports_experts=learner.router_replay,
             fast_path=learner.fast_path,
+            receives_on_gpu=self.receives_on_gpu,
         )
 
     def trainer_settings(self, learner: Learner, rank: int, seed: int) -> TrainerSettings:
         return TrainerSettings(
-            spec=learner,
+            spec=structs.replace(learner, ranks=self.ranks(learner)),
             rank=rank,
             seed=seed,
             gpu=self.learner_gpus > 0,
@@ -82,6 +89,7 @@ class Placement(Struct, frozen=True, kw_only=True):
             token_budget=self.token_budget,
             activation_checkpointing=self.activation_checkpointing,
             takes_turns=self.takes_turns,
+            shards=self.shards,
         )
 
 

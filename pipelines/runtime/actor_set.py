@@ -102,7 +102,7 @@ class ActorSet:
         plan, graph = self._plan, self._plan.graph
         replicas = [
             *([ActorSpec(each, StageActor, (each,), each.gpus)] * each.replicas for each in graph.all(Map)),
-            [self._rank(rank) for rank in range(graph.the(Learner).ranks)],
+            [self._rank(rank) for rank in range(plan.placement.ranks(graph.the(Learner)))],
             [self._generator() for _ in range(plan.placement.generators)],
             [ActorSpec(graph.the(Buffer), BufferActor, (_scheduling(plan), plan.folder, self._checkpoint))],
             [ActorSpec(graph.the(Broadcaster), BroadcasterActor, (plan.transport,))],
