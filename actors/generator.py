@@ -3,20 +3,20 @@
 import asyncio
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from typing import Any, cast
 
-from asyncrl.actors.base import describe_path
+from asyncrl.actors.base import describe_path, node_address
 from asyncrl.actors.engine_base import EngineActor
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.router import Router
+from asyncrl.actors.weight_receiver import WeightReceiver
 from asyncrl.engines import Engine, EngineSettings
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.rollout.openai_endpoint import Endpoints
 from asyncrl.utils.queues import Depths, Queue
-from asyncrl.utils.shared_file import SharedFile
 from asyncrl.utils.tasks import gather_or_cancel
-from asyncrl.weights import Device, Layout, Spool, Weights
+from asyncrl.weights import Address, Layout, Sources, Weights
 
 MAX_THREADS = 4096  # made as needed: every episode may be waiting in `asyncio.to_thread`
 
@@ -37,6 +37,8 @@ class GeneratorActor(EngineActor):
         if self._settings.sleeps:
             await peers.learners[0].wait_until_offloaded()
         await self._build()
+        gpus = self._engine.device.workers if self._settings.receives_on_gpu else 0
+        self._receiver = WeightReceiver(peers.learners, gpus)
         why_plain = getattr(self._engine, "why_plain", None)
         return describe_path("engine", why_plain) if why_plain and not self._index else None
 
@@ -47,6 +49,8 @@ class GeneratorActor(EngineActor):
     async def close(self) -> None:
         for rollout in self._rollouts.values():
             rollout.cancel()
+        if hasattr(self, "_receiver"):
+            self._receiver.close()
         try:
             for env in {id(env): env for env in self._envs.values()}.values():  # tasks may share one
                 if aclose := getattr(env, "aclose", None):
@@ -70,8 +74,9 @@ class GeneratorActor(EngineActor):
         """The leases whose episodes are still running here."""
         return list(self._rollouts)
 
-    async def device(self) -> Device:
-        return self._engine.device
+    async def address(self) -> Address:
+        """Where other engines read the version that this one is receiving, or has received."""
+        return self._receiver.serve(node_address())
 
     async def version(self) -> int:
         return self._engine.version
@@ -91,13 +96,13 @@ class GeneratorActor(EngineActor):
         async with self._own_failure("could not sleep"):
             await self.move(onto_gpu=False)
 
-    async def fetch_and_load(self, version: int, layout: Layout) -> None:
-        """Takes a bucket at a time from the object store. Sampling goes on until all are here."""
-        with closing(SharedFile()) as spool:
-            for number in range(len(layout.buckets)):
-                bucket = await self._peers.learners[0].bucket(version, number)
-                await asyncio.to_thread(spool.append, bucket.data)
-            await self.load(Weights(version, layout, Spool(spool.path)))
+    async def fetch_and_load(self, version: int, layout: Layout, sources: Sources | None, keep: bool) -> None:
+        """Sampling goes on until all is here. With `keep`, other engines can still read it afterwards."""
+        async with self._own_failure(f"could not receive version {version}"):
+            weights = await self._receiver.receive(version, layout, sources)
+        await self.load(weights)
+        if not keep:
+            self._receiver.drop(version)
 
     @asynccontextmanager
     async def _own_failure(self, what: str) -> AsyncIterator[None]:

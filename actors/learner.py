@@ -2,36 +2,34 @@
 
 import asyncio
 import sys
-from collections.abc import Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from asyncrl.actors.base import describe_path
+from asyncrl.actors.base import describe_path, node_address
+from asyncrl.actors.checkpointer import Checkpointer, write_into
 from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.trainer_base import TrainerActor
 from asyncrl.scheduling.collapse import Collapsed
 from asyncrl.scheduling.evaluation import EvalPins
 from asyncrl.scheduling.liveness import Silence
-from asyncrl.storage import disk
-from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.checkpoints import Checkpoint, Digest, digest
 from asyncrl.storage.run_folder import RunFolder
-from asyncrl.training import Trainer, TrainerSettings, build_trainer, path_of, weight_rms
+from asyncrl.training import Trainer, TrainerSettings, begin_save, build_trainer, path_of, weight_rms
 from asyncrl.training.metrics import Totals, summarise
 from asyncrl.training.state import Diverged, LearnerState
 from asyncrl.training.step import Share, split_batch, train_share
 from asyncrl.types import Array
 from asyncrl.utils.seeds import derive_seed
-from asyncrl.utils.tasks import gather_or_cancel
-from asyncrl.weights import Collective, Device, Ipc
+from asyncrl.utils.tasks import first_completed, gather_or_cancel
+from asyncrl.weights import Address, Ipc
+from asyncrl.weights.tcp import Read, Server
 from asyncrl.wire import Batch
 
 if TYPE_CHECKING:
     from asyncrl.weights.snapshot import Snapshot
 
-MAX_SENDERS = 1024  # threads, made as needed: each blocks for as long as its reader takes
 STEP_LIMITS = 10  # freeze timeouts that any step may take, since it may have to compile
 
 
@@ -48,7 +46,8 @@ class LearnerActor(TrainerActor[Trainer]):
         self._snapshots: dict[int, Snapshot] = {}
         self._training = Silence()
         self._weight_rms = 0.0
-        self._unproven: int | None = None  # the last checkpoint's version, until it is known to be healthy
+        self._server: Server | None = None
+        self._held_by_saves = 0.0  # seconds, up to the last step
 
     async def start(self, peers: Peers) -> str | None:
         await super().start(peers)
@@ -61,8 +60,9 @@ class LearnerActor(TrainerActor[Trainer]):
             await self._compute(self._trainer.load, str(self._checkpoint.trainer))
             await self._take_snapshot()
         await self._gpu.hand_to("sampling")
-        self._senders = ThreadPoolExecutor(MAX_SENDERS)
         self._ranks = [self, *peers.learners[1:]]
+        keep = self._spec.keep_checkpoints
+        self._checkpointer = Checkpointer(self._folder.checkpoints, keep, self._ranks, peers.buffer)
         is_silent = self._settings.rank or self._spec.trainer
         return None if is_silent else describe_path("learner", self._path.why_plain)
 
@@ -70,29 +70,24 @@ class LearnerActor(TrainerActor[Trainer]):
         """Rank 0 waits for batches. The other ranks only answer its calls."""
         if self._settings.rank != 0:
             await self.wait_forever()
-        buffer, state = self._peers.buffer, self._state
-        if self._checkpoint:
-            await self._publish(EvalPins())
-        try:
-            while isinstance(batch := await buffer.next_batch(), Batch):
-                async with self._in_step:
-                    await self._train_and_publish(batch)
-            async with self._in_step:
-                if batch == "trained":  # first: if the disk has room for only one, let it be the model
-                    await self._export(self._folder.model)
-                if state.last_checkpoint_due(stopped=batch == "stopped"):
-                    await self._commit(*await buffer.save())
-                await self._prune(at_end=batch == "trained")
-        except Diverged as error:
-            cause = f"training has diverged by step {state.version}: {error}"
-            raise Collapsed(cause, await buffer.healthy_version()) from None
+        await first_completed(self._lead(), self._checkpointer.watch())
+
+    async def close(self) -> None:
+        if hasattr(self, "_checkpointer"):
+            with suppress(Exception):  # a restart is the better for it, but can do without
+                await self._checkpointer.finish()
+        if self._server:
+            self._server.close()
+        await super().close()
 
     async def checkpoint(self) -> int:
         """Saves once the current step has ended, and returns the version."""
         async with self._in_step:
             if self._state.last_checkpoint_due(stopped=True):
-                await self._commit(*await self._peers.buffer.save())
-            return self._state.version
+                await self._begin_checkpoint(*await self._peers.buffer.save())
+            version = self._state.version
+        await self._checkpointer.finish()
+        return version
 
     async def check_work(self, interval: float, limit: float) -> str | None:
         self._training.check(interval)
@@ -100,13 +95,14 @@ class LearnerActor(TrainerActor[Trainer]):
         return f"its step has not ended in {self._training.seconds:.0f} s" if hung else None
 
     def describe(self) -> str:
-        if not hasattr(self, "_trainer"):
+        if not hasattr(self, "_checkpointer"):
             return "is loading the model, or waits for the other ranks"
         waits = "a batch"
         if self._computing or self._stepping.locked():
             offloaded = self._gpu.holder == "sampling"
             waits = "the engine to sleep" if offloaded else "its computation or the other ranks"
-        return f"is at version {self._state.version} and waits for {waits}"
+        writing = "; a checkpoint is being written" * self._checkpointer.is_writing
+        return f"is at version {self._state.version} and waits for {waits}{writing}"
 
     async def wait_until_offloaded(self) -> None:
         await self._gpu.until_held_by("sampling")
@@ -124,6 +120,7 @@ class LearnerActor(TrainerActor[Trainer]):
             grad_norm = sum(norm for _, norm in updates) / len(updates)
             metrics = summarise([totals for rank in results for totals, _ in rank], len(updates))
             metrics |= {"entropy": entropy, "learner_peak_bytes": self._trainer.peak_memory()}
+            metrics |= self._save_times()
             self._state.check_weights(self._weight_rms, metrics["logprob_gap_mean"])
             return metrics | {"lr": lr, "grad_norm": grad_norm, "skipped": self._state.was_skipped(grad_norm)}
 
@@ -138,32 +135,58 @@ class LearnerActor(TrainerActor[Trainer]):
             await self._take_snapshot()
         return result
 
-    async def save(self, folder: str) -> None:
-        await self._compute(self._trainer.save, folder)
+    async def begin_save(self, folder: str) -> None:
+        self._saving = await self._compute(begin_save, self._trainer, folder)
+
+    async def end_save(self) -> dict[str, Digest]:
+        """Waits until this rank's files are written, and returns their checksums."""
+        paths = await asyncio.wrap_future(self._saving)
+        return {str(path): await asyncio.to_thread(digest, path) for path in paths}
 
     async def export(self, folder: str) -> None:
         await self._compute(self._trainer.export, folder)
 
-    async def device(self) -> Device:
-        return self._trainer.device
-
     # Snapshots are read off the trainer's thread, so a transfer neither waits for a step nor delays one.
 
-    async def bucket(self, version: int, number: int) -> Array:
-        return await asyncio.to_thread(self._snapshots[version].bucket, number)
+    async def address(self) -> Address:
+        self._server = self._server or Server(
+            node_address(), lambda version: nullcontext(self._reader(version))
+        )
+        return self._server.address
+
+    async def read(self, version: int, bucket: int, start: int, size: int) -> Array:
+        return self._snapshots[version].bucket(bucket)[start : start + size]
 
     async def share(self, version: int) -> Ipc:
         return await asyncio.to_thread(self._snapshots[version].share)
 
-    async def send(self, version: int, group: Collective) -> None:
-        try:
-            await asyncio.wrap_future(self._senders.submit(self._snapshots[version].send, group))
-        except RuntimeError as error:  # how torch says that the reader has gone
-            raise PeerLost(str(error)) from error
-
     async def free(self, versions: list[int]) -> None:
         for version in versions:
-            del self._snapshots[version]
+            self._snapshots.pop(version, None)
+
+    def _reader(self, version: int) -> Read:
+        return lambda bucket, start, size: self._snapshots[version].bucket(bucket).data[start : start + size]
+
+    async def _lead(self) -> None:
+        buffer, state = self._peers.buffer, self._state
+        if self._checkpoint:
+            await self._publish(EvalPins())
+        try:
+            while isinstance(batch := await buffer.next_batch(), Batch):
+                async with self._in_step:
+                    await self._train_and_publish(batch)
+            async with self._in_step:
+                await self._checkpointer.finish()
+                if batch == "trained":  # first: if the disk has room for only one, let it be the model
+                    await self._export(self._folder.model)
+                if state.last_checkpoint_due(stopped=batch == "stopped"):
+                    await self._begin_checkpoint(*await buffer.save())
+                    await self._checkpointer.finish()
+                await self._checkpointer.prune(at_end=batch == "trained")
+        except Diverged as error:
+            await self._checkpointer.finish()
+            cause = f"training has diverged by step {state.version}: {error}"
+            raise Collapsed(cause, await buffer.healthy_version()) from None
 
     async def _train_and_publish(self, batch: Batch) -> None:
         buffer, state = self._peers.buffer, self._state
@@ -179,7 +202,7 @@ class LearnerActor(TrainerActor[Trainer]):
         if state.export_due():  # first, so that the export exists when its evaluation is logged
             await self._export(self._folder.exports / f"step-{batch.step:06}")
         await self._publish(pins)
-        await (self._commit(*saved) if saved else self._prune())
+        await (self._begin_checkpoint(*saved) if saved else self._checkpointer.prune())
 
     async def _move_engines(self, onto_gpu: bool) -> None:
         """An engine wakes by itself, when new weights reach it. For a dead one, waits for its replacement."""
@@ -201,30 +224,17 @@ class LearnerActor(TrainerActor[Trainer]):
     async def _export(self, folder: Path) -> None:
         self._state.check_before_saving()
         draft = await self._compute(self._folder.begin_export, folder)
-        await self._write(draft, (rank.export(str(draft)) for rank in self._ranks))
+        await write_into(draft, (rank.export(str(draft)) for rank in self._ranks))
         await self._compute(self._folder.commit_export, draft, folder)
         await self._peers.buffer.exported(self._state.version, str(folder))
 
-    async def _commit(self, scheduler_state: bytes, logs: dict[str, int]) -> None:
-        """Writes a checkpoint. The generators go on meanwhile, as far as the staleness bound lets them."""
+    async def _begin_checkpoint(self, scheduler_state: bytes, logs: dict[str, int]) -> None:
         self._state.check_before_saving()
-        checkpoints, keep = self._folder.checkpoints, self._spec.keep_checkpoints
         async with self._stepping:
-            draft = await self._compute(checkpoints.begin, self._state.version, logs)
-            await self._write(draft.path, (rank.save(str(draft.trainer)) for rank in self._ranks))
-            healthy = await self._peers.buffer.healthy_version()
-            await self._compute(checkpoints.commit, draft, scheduler_state, keep, healthy)
-            self._state.saved_version = self._unproven = self._state.version
+            await self._checkpointer.begin(self._state.version, scheduler_state, logs)
+            self._state.saved_version = self._state.version
 
-    async def _prune(self, *, at_end: bool = False) -> None:
-        """An older checkpoint may have been spared only until the last one's samples were seen."""
-        if self._unproven and (healthy := await self._peers.buffer.healthy_version(at_end)) >= self._unproven:
-            await self._compute(self._folder.checkpoints.prune, self._spec.keep_checkpoints, healthy)
-            self._unproven = None
-
-    async def _write(self, draft: Path, writes: Iterable[Coroutine[Any, Any, None]]) -> None:
-        try:
-            await gather_or_cancel(*writes)
-        except Exception:
-            await asyncio.to_thread(disk.raise_if_full, draft)
-            raise
+    def _save_times(self) -> dict[str, float | None]:
+        held = self._checkpointer.seconds_held + getattr(self._trainer, "seconds_waited_for_saves", 0)
+        before, self._held_by_saves = self._held_by_saves, held
+        return {"save_wait_seconds": round(held - before, 4), "save_seconds": self._checkpointer.last_seconds}

@@ -1,15 +1,15 @@
 """One rank of the learner: a trainer on a thread of its own. Pipelines and the server both build on it."""
 
 import asyncio
-import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from msgspec import structs
 
-from asyncrl.actors.base import Actor, freeze_gc
+from asyncrl.actors.base import Actor, freeze_gc, node_address
 from asyncrl.training import Rendezvous, Trainer, TrainerSettings
+from asyncrl.utils.sockets import listen
 
 T = TypeVar("T")
 TrainerT = TypeVar("TrainerT", bound=Trainer)
@@ -24,11 +24,7 @@ class TrainerActor(Actor, Generic[TrainerT]):
         self._thread = ThreadPoolExecutor(1, "trainer")  # one thread, so two collectives never interleave
         self._computing = 0
         if settings.rank == 0:
-            from asyncrl.actors.remote import node_address
-
-            host = node_address()
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            listener = socket.create_server((host, 0), family=family)
+            listener = listen(host := node_address())
             self._rendezvous = Rendezvous(host, listener.getsockname()[1], listener.detach())
 
     async def close(self) -> None:

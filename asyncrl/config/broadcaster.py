@@ -11,5 +11,6 @@ class Broadcaster(Node, frozen=True, eq=False):
     gives: ClassVar[EdgeType] = "weights"
 
     transport: Annotated[
-        Literal["auto", "ipc", "collective", "object_store"], Setting("running", "how weights reach engines")
+        Literal["auto", "ipc", "collective", "object_store", "tcp"],
+        Setting("running", "how weights reach engines; collective is another name for tcp"),
     ] = "auto"

@@ -58,6 +58,7 @@ class VllmEngine:
         self._adapts_experts = arguments.enable_mixed_moe_lora_format
         where = {_HUB_NAMES.get(name, name): value for name, value in spec.options.items()}
         self._source: bytes | None = pickle.dumps((model.config, spec.model, where))  # until it is sent
+        self._trains_whole = settings.trains and not arguments.enable_lora
         if settings.lora:
             self._lora_config = lora.attach_lora(model, settings.lora, torch.float32)
         replaced = lora.lora_tensors(model) if arguments.enable_lora else loading.text_parameters(model)
@@ -141,10 +142,13 @@ class VllmEngine:
     def close(self) -> None:
         self._llm.shutdown()
 
-    async def _load_whole(self, weights: Weights) -> float:
+    async def _prepare_for_weights(self) -> None:
         if source := self._source:
             await self._llm.collective_rpc("asyncrl_prepare", args=(source,))
             self._source = None
+
+    async def _load_whole(self, weights: Weights) -> float:
+        await self._prepare_for_weights()
         encoded = msgspec.json.encode(weights).decode()
         seconds, left = zip(*await self._llm.collective_rpc("asyncrl_load", args=(encoded,)), strict=True)
         _require_all_taken(left, "train with LoRA, or pass --engine transformers")
@@ -207,6 +211,8 @@ class VllmEngine:
         it. But it is read in order: all that follows the first token of a new request is new.
         """
         async with self._update:
+            if self._trains_whole:  # now, or decoding would stand still for it in the first update
+                await self._prepare_for_weights()
             if self._zeroes_on_gpu:
                 await self._llm.collective_rpc("asyncrl_prepare_zeroing")
             if self._fixed_adapter:

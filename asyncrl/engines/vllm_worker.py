@@ -10,6 +10,7 @@ import msgspec
 import torch
 from torch import Tensor
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_world_group
 
 from asyncrl.engines.copy_tracker import CopyTracker
 from asyncrl.models import loading
@@ -33,11 +34,11 @@ class WorkerExtension:
     def asyncrl_load(self: Any, encoded: str) -> tuple[float, list[str]]:
         """Returns the seconds, and the tensors that this worker did not take."""
         began = time.monotonic()
-        received = receive(msgspec.json.decode(encoded, type=Weights), self.device, self.rank)
+        received = receive(msgspec.json.decode(encoded, type=Weights), self.device, get_world_group())
         with torch.no_grad(), CopyTracker() as tracker:
             _load(self, tracker.watch(self._asyncrl_stored.convert(received)), tracker)
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # the learner may reuse the memory once we return
+            torch.cuda.synchronize(self.device)  # its owner may reuse the memory once we return
         return time.monotonic() - began, list(tracker.left)
 
     def asyncrl_prepare_zeroing(self: Any) -> None:

@@ -3,8 +3,9 @@
 import copy
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -148,12 +149,13 @@ def adapts_towers(folder: str) -> bool:
 
 def weight_changes(
     config: Any, options: Mapping[str, Any], lora: Lora, adapter: Mapping[str, Tensor]
-) -> Iterator[tuple[str, Tensor]]:
-    """Yields what merging the adapter adds to each weight, in fp32."""
+) -> dict[str, Callable[[], Tensor]]:
+    """Returns, for each weight, a function that computes what merging the adapter adds to it, in fp32."""
     from peft.tuners.lora import LoraLayer
 
     model = loading.skeleton(config, torch.float32, options)
     attach_lora(model, lora, torch.float32)
+    changes: dict[str, Callable[[], Tensor]] = {}
     for path, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             for side in ("lora_A", "lora_B"):
@@ -162,4 +164,5 @@ def weight_changes(
                 )
             name = getattr(layer, "parameter_name", "weight")
             setattr(layer.get_base_layer(), name, nn.Parameter(torch.empty(0)))  # peft computes on its device
-            yield f"{path.replace('.base_layer', '')}.{name}", layer.get_delta_weight("default")
+            changes[f"{path.replace('.base_layer', '')}.{name}"] = partial(layer.get_delta_weight, "default")
+    return changes

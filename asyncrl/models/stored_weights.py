@@ -36,6 +36,11 @@ def weight_files(config: Any, model: str, options: Mapping[str, Any]) -> list[st
     return []
 
 
+def layer_of(name: str) -> str:
+    """A tensor that is in no numbered layer counts as a layer of its own."""
+    return re.split(r"(?<=\d)\.", name)[0]
+
+
 class StoredWeights:
     def __init__(self, skeleton: Any, files: list[str]) -> None:
         """Raises ConfigError unless the files hold every tensor of the language model."""
@@ -67,7 +72,7 @@ class StoredWeights:
 
     def convert(self, tensors: Named) -> Iterator[tuple[str, Tensor]]:
         """Gives the model's tensors their stored names and shapes. Those of one layer must come together."""
-        for _, layer in itertools.groupby(tensors, lambda pair: re.split(r"(?<=\d)\.", pair[0])[0]):
+        for _, layer in itertools.groupby(tensors, lambda pair: layer_of(pair[0])):
             reshaped = {}
             for name, tensor in layer:
                 if name in self._renamed:

@@ -3,7 +3,8 @@
 import math
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -13,13 +14,16 @@ from asyncrl.errors import ConfigError, require
 from asyncrl.storage import atomic
 
 FORMAT = 1
+VERIFY_THREADS = 8
+
+Digest = tuple[int, int]  # a file's size and CRC-32
 
 
 class _Manifest(Struct, frozen=True):
     format: int
     version: int
     logs: dict[str, int]  # how many bytes of each log this version had written
-    files: dict[str, tuple[int, int]]  # size and CRC-32
+    files: dict[str, Digest]
 
 
 class _AnyManifest(Struct):
@@ -52,12 +56,19 @@ class Checkpoints:
         return draft
 
     def commit(
-        self, draft: Checkpoint, scheduler_state: bytes, keep: int, healthy: int | None = None
+        self,
+        draft: Checkpoint,
+        scheduler_state: bytes,
+        keep: int,
+        healthy: int | None = None,
+        digests: Mapping[str, Digest] = {},
     ) -> None:
-        """Commits the draft, and only then prunes."""
+        """Commits the draft, and only then prunes. `digests` has, by path, those that the ranks have taken."""
         draft.scheduler_state.write_bytes(scheduler_state)
         paths = [path for path in draft.path.rglob("*") if path.is_file()]
-        files = {path.relative_to(draft.path).as_posix(): _digest(path) for path in paths}
+        files = {
+            path.relative_to(draft.path).as_posix(): digests.get(str(path)) or digest(path) for path in paths
+        }
         manifest = draft.path / "manifest.json"
         manifest.write_bytes(msgspec.json.encode(_Manifest(FORMAT, draft.version, draft.logs, files)))
         for version, path in self._committed():
@@ -120,13 +131,15 @@ def _verify(path: Path) -> Checkpoint:
     found = msgspec.json.decode(text, type=_AnyManifest).format
     require(found <= FORMAT, f"the checkpoint {path} has format {found}, which needs a newer asyncrl")
     manifest = msgspec.json.decode(text, type=_Manifest)
-    for name, digest in manifest.files.items():
-        if _digest(path / name) != digest:
-            raise ValueError(f"{name} has changed since it was written")
+    with ThreadPoolExecutor(VERIFY_THREADS) as threads:
+        digests = threads.map(digest, (path / name for name in manifest.files))
+        for (name, written), now in zip(manifest.files.items(), digests, strict=True):
+            if now != written:
+                raise ValueError(f"{name} has changed since it was written")
     return Checkpoint(path, manifest.version, manifest.logs)
 
 
-def _digest(path: Path) -> tuple[int, int]:
+def digest(path: Path) -> Digest:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 24):

@@ -1,6 +1,8 @@
 """The protocol of one learner rank. Every rank makes the same calls, in the same order."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
 from msgspec import Struct
@@ -37,6 +39,7 @@ class TrainerSettings(Struct, frozen=True, kw_only=True):
     activation_checkpointing: bool = False
     takes_turns: bool = False  # with an engine, on one GPU
     shards: int | None = None  # the ranks that share one copy of the model; by default, all
+    uses_ipc: bool = True  # engines read snapshots from this GPU; or else these are kept in CPU memory
 
 
 class TrainerPath(Struct, frozen=True):
@@ -66,7 +69,7 @@ class Trainer(Protocol):
         """The most bytes of a GPU that its tensors have held."""
 
     def snapshot(self) -> "Snapshot | None":
-        """A copy of the weights for the engines, on rank 0."""
+        """A copy of this rank's shard of the weights for the engines, unless an earlier rank has the same."""
 
     def offload(self) -> None:
         """Frees the GPU's memory. Until it is restored, it can still save and export."""
@@ -96,6 +99,16 @@ def path_of(trainer: Trainer, settings: TrainerSettings) -> TrainerPath:
 def weight_rms(trainer: Trainer) -> float:
     """The root mean square of the trained weights. A user's own trainer need not report it."""
     return float(getattr(trainer, "weight_rms", float)())
+
+
+def begin_save(trainer: Trainer, folder: str) -> Future[list[Path]]:
+    """The result lists the files that this rank wrote. A user's own trainer need not save in the background."""
+    if begin := getattr(trainer, "begin_save", None):
+        return cast(Future[list[Path]], begin(folder))
+    trainer.save(folder)
+    saved = Future[list[Path]]()
+    saved.set_result([])
+    return saved
 
 
 def build_trainer(settings: TrainerSettings) -> Trainer:

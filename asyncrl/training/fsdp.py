@@ -1,15 +1,15 @@
 """One rank of the learner: fp32 master weights under FSDP2, computed in the engine's dtype."""
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -20,10 +20,10 @@ from asyncrl.models import loading
 from asyncrl.models.experts import expert_modules
 from asyncrl.models.lora import PREFIX, is_in_tower, lora_disabled, lora_tensors
 from asyncrl.models.sizes import shape_of
-from asyncrl.training import TrainerPath, TrainerSettings
+from asyncrl.training import TrainerPath, TrainerSettings, checkpointing
 from asyncrl.training.accumulator import Accumulator
 from asyncrl.training.attention import has_flash, to_device
-from asyncrl.training.export import Exporter
+from asyncrl.training.export import Exporter, Readers
 from asyncrl.training.metrics import Totals
 from asyncrl.training.offload import CpuOffload, trim_cache
 from asyncrl.training.optimizer import Adam, Optimizer, local
@@ -31,7 +31,6 @@ from asyncrl.training.packing import Datum, Pack, pack_for_ranks
 from asyncrl.training.sharding import load_checked, load_sharded, wrap_forwards
 from asyncrl.types import Array
 from asyncrl.weights.snapshot import Snapshot, plan_layout
-from asyncrl.weights.transport import needs_cpu_copy
 
 TIMEOUT = timedelta(minutes=30)
 PLAIN_LOGIT_COPIES = 5  # with their gradients, and the steps of a soft cap
@@ -50,7 +49,7 @@ class FsdpTrainer:
         model = self._logprob_model.model
         budget = _plain_budget(model, settings) if why_plain else settings.token_budget
         self.path = TrainerPath(budget, why_plain, dtype == torch.float32)
-        self._exporter = Exporter(model, spec) if settings.rank == 0 else None
+        self._exporter = Exporter(model, spec, settings.rank)
         self._reference = None  # under LoRA the base model serves as the reference
         if needs_reference(spec) and not spec.lora:
             self._reference = load_sharded(settings, device, dtype).requires_grad_(False)
@@ -66,7 +65,9 @@ class FsdpTrainer:
         for logprob_model in filter(None, (self._logprob_model, self._reference)):
             wrap_forwards(logprob_model, compiled=compiled, recomputed=recomputed)
         self._masters: dict[str, Any] = lora_tensors(model) or loading.text_parameters(model)
-        self._layout = plan_layout({name: tuple(each.shape) for name, each in self._masters.items()}, dtype)
+        shards = 1 if spec.lora else settings.shards or spec.ranks  # every rank has the whole adapter
+        self._layout = plan_layout(loading.shapes(self._masters), dtype, shards=shards)
+        self._writer = checkpointing.ShardWriter(self._store, settings.rank, spec.ranks, shards)
         adam = Adam(spec.betas, spec.weight_decay)
         self._optimizer = Optimizer(self._masters, adam, offload=spec.offload_optimizer)
         self._cpu_offload = CpuOffload()
@@ -108,6 +109,7 @@ class FsdpTrainer:
         return sums.totals()
 
     def optim_step(self, lr: float, max_grad_norm: float | None) -> float:
+        self._writer.wait_for_tensors()
         norm = self._optimizer.step(lr, max_grad_norm)
         trim_cache(self._device)
         return norm
@@ -120,16 +122,15 @@ class FsdpTrainer:
 
     @torch.no_grad()
     def snapshot(self) -> Snapshot | None:
-        if self._settings.rank != 0:
-            for master in self._masters.values():
-                self._gather(master)
+        if self._settings.rank >= self._layout.shards:
             return None
-        # A model that needs several GPUs leaves no room for a whole copy on one.
-        on_cpu = self._spec.ranks > 1 or needs_cpu_copy(self._spec.lora, self._settings.takes_turns)
-        home = torch.device("cpu") if on_cpu else self._device
-        return Snapshot(self._layout, lambda name: self._gather(self._masters[name]), home, self._device)
+        home = self._device if self._settings.uses_ipc else torch.device("cpu")
+        return Snapshot(
+            self._layout, lambda name: self._shard(self._masters[name]), home, self._settings.rank
+        )
 
     def offload(self) -> None:
+        self._writer.wait_for_tensors()
         self._cpu_offload.offload(self._held())
 
     def restore(self) -> None:
@@ -139,19 +140,25 @@ class FsdpTrainer:
         torch.manual_seed(seed)
 
     def save(self, folder: str) -> None:
-        _on_every_rank(dcp.save, self._state(), folder)
+        self.begin_save(folder).result()
+
+    def begin_save(self, folder: str) -> Future[list[Path]]:
+        """The next forward and backward passes may run meanwhile. The update waits for a copy to be made."""
+        return self._writer.begin(self._state(), folder)
+
+    @property
+    def seconds_waited_for_saves(self) -> float:
+        return self._writer.seconds_waited
 
     def load(self, folder: str) -> None:
-        _on_every_rank(dcp.load, self._state(), folder)
-        saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        checkpointing.load(self._state(), folder)
+        saved = checkpointing.saved_names(folder)
         names = [name.removeprefix("model.") for name in saved if name.startswith(f"model.{PREFIX}")]
         if left := [name for name in names if name not in self._optimizer.masters and not is_in_tower(name)]:
             raise RunError(f"the checkpoint in {folder} also adapts {first_few(left)}, which would be lost")
 
     def export(self, folder: str) -> None:
-        trained = self._collect()
-        if self._exporter:
-            self._exporter.export(trained, Path(folder))
+        self._exporter.export(self._readers(), Path(folder))
 
     def close(self) -> None:
         dist.destroy_process_group()
@@ -162,11 +169,8 @@ class FsdpTrainer:
         with lora_disabled(self._logprob_model):
             return _score(self._logprob_model, pack, replay=False)
 
-    @torch.no_grad()
-    def _collect(self) -> dict[str, Tensor]:
-        """Returns what is trained, in CPU memory, on rank 0."""
-        gathered = ((name, self._gather(master)) for name, master in self._optimizer.masters.items())
-        return {name: tensor.cpu() for name, tensor in gathered if self._settings.rank == 0}
+    def _readers(self) -> Readers:
+        return {name: partial(self._gather, master) for name, master in self._optimizer.masters.items()}
 
     def _held(self) -> Iterator[Tensor]:
         for logprob_model in filter(None, (self._logprob_model, self._reference)):
@@ -194,6 +198,9 @@ class FsdpTrainer:
     def _gather(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, DTensor) and self._spec.ranks > 1:
             return tensor.full_tensor()
+        return self._shard(tensor)
+
+    def _shard(self, tensor: Tensor) -> Tensor:
         return local(self._cpu_offload.readable(tensor))
 
     def _tensors(self, arrays: dict[str, Array]) -> dict[str, Tensor]:
@@ -207,15 +214,6 @@ def _plain_budget(model: Any, settings: TrainerSettings) -> int:
     shape = shape_of(loading.skeleton(model.config, torch.float32, settings.spec.options))
     kept = shape.activations(recompute=settings.activation_checkpointing)
     return settings.token_budget * kept // (kept + PLAIN_LOGIT_COPIES * shape.vocabulary)
-
-
-def _on_every_rank(operation: Callable[..., Any], state: dict[str, Any], folder: str) -> None:
-    """A single rank does without collectives. Its first would start NCCL, which needs room on the GPU."""
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # what torch makes of `no_dist`
-    try:
-        operation(state, checkpoint_id=folder, no_dist=dist.get_world_size() == 1)
-    except dcp.CheckpointException as error:  # not an Exception, so it would pass every handler
-        raise OSError(f"the checkpoint in {folder} failed: {error}") from None
 
 
 def _join_ranks(settings: TrainerSettings, device: torch.device) -> Any:

@@ -67,8 +67,7 @@ class MultiLoraTrainer(FsdpTrainer):
 
     def export(self, folder: str) -> None:
         """Writes into an existing folder, and skips the tokenizer, since this runs at every step."""
-        if self._exporter:
-            self._exporter.write_adapter(self._lora, self._collect(), Path(folder))
+        self._exporter.write_adapter(self._lora, self._readers(), Path(folder))
 
     def _install(self, lora: Lora, optimizer: Optimizer) -> None:
         self._lora, self._optimizer = lora, optimizer

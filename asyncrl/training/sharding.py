@@ -1,4 +1,4 @@
-"""Loading a model into FSDP's shards. Rank 0 reads it into CPU memory, and broadcasts a layer at a time."""
+"""Loading a model into FSDP's shards. Each rank reads the files itself, and keeps only its own rows."""
 
 import gc
 from functools import partial
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from asyncrl.models import loading
 from asyncrl.models.lora import attach_lora, lora_tensors
+from asyncrl.models.sharded_loading import ShardedLoader
 from asyncrl.training import TrainerSettings, path_check
 from asyncrl.training.logprobs import LogprobModel
 
@@ -38,19 +39,23 @@ def load_checked(
 
 def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.dtype) -> Any:
     """Returns a LogprobModel: trained weights in fp32, a frozen base in `dtype`, an adapter unsharded."""
-    logprob_model = _build(settings, dtype if settings.spec.lora else torch.float32)
+    ranks, shards = settings.spec.ranks, settings.shards or settings.spec.ranks
+    loader = ShardedLoader(settings.rank % shards, shards, device)
+    logprob_model = _build(settings, dtype if settings.spec.lora else torch.float32, loader)
+    sizes = {"shard": shards} if shards == ranks else {"replicate": ranks // shards, "shard": shards}
     options: dict[str, Any] = {
-        "mesh": init_device_mesh(device.type, (settings.spec.ranks,)),
+        "mesh": init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes)),
         "mp_policy": MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
         "ignored_params": set(lora_tensors(logprob_model.model).values()),
     }
-    reshard = settings.spec.ranks > 1 or settings.activation_checkpointing
+    reshard = ranks > 1 or settings.activation_checkpointing
     done: set[nn.Module] = set()
     shared = loading.shared_parameters(logprob_model)  # these can be sharded only with the root
     for block in [block for block in _blocks(logprob_model) if shared.isdisjoint(block.parameters())]:
-        _materialise(block, device, done)
+        _materialise(block, loader, done)
         fully_shard(block, reshard_after_forward=reshard, **options)
-    _materialise(logprob_model, device, done)
+    _materialise(logprob_model, loader, done)
+    loader.require_all_placed()
     return fully_shard(logprob_model, **options)
 
 
@@ -85,12 +90,9 @@ def _blocks(logprob_model: LogprobModel) -> list[Any]:
     return list(blocks.values())
 
 
-def _build(settings: TrainerSettings, dtype: torch.dtype) -> LogprobModel:
+def _build(settings: TrainerSettings, dtype: torch.dtype, loader: ShardedLoader) -> LogprobModel:
     spec = settings.spec
-    model = loading.load_model(spec.model, dtype, spec.options) if settings.rank == 0 else None
-    config = from_rank_0(None if model is None else model.config)
-    if model is None:
-        model = loading.skeleton(config, dtype, spec.options)
+    model = loader.load(spec.model, dtype, spec.options)
     trained = set(loading.text_parameters(model).values())
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)  # FSDP takes one dtype, and some models keep a few in fp32
@@ -102,19 +104,9 @@ def _build(settings: TrainerSettings, dtype: torch.dtype) -> LogprobModel:
 
 
 @torch.no_grad()
-def _materialise(root: nn.Module, device: torch.device, done: set[nn.Module]) -> None:
-    """Copies rank 0's tensors to this rank. Each stays the same object, so tied weights stay tied."""
+def _materialise(root: nn.Module, loader: ShardedLoader, done: set[nn.Module]) -> None:
     fresh = [module for module in root.modules() if module not in done]
     done.update(fresh)
     own = (t for module in fresh for t in (*module.parameters(recurse=False), *module.buffers(recurse=False)))
-    tensors = list(dict.fromkeys(own))
-    # Loading decides a buffer's dtype, which may differ from that in a model built on the meta device.
-    for tensor, dtype in zip(tensors, from_rank_0([each.dtype for each in tensors]), strict=True):
-        if tensor.is_meta:
-            empty = torch.empty_like(tensor, dtype=dtype, device=device)
-            twin = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
-            torch.utils.swap_tensors(tensor, twin)
-        else:
-            tensor.data = tensor.data.to(device).contiguous()
-        if dist.get_world_size() > 1:
-            dist.broadcast(tensor.data, 0)
+    for tensor in dict.fromkeys(own):
+        loader.materialise(tensor)

@@ -8,11 +8,22 @@ from msgspec import Struct
 Shape = tuple[int, ...]
 
 
+def rows_of(rows: int, shard: int, shards: int) -> range:
+    """A shard's rows of a tensor, as FSDP divides them. The last shards may have fewer, or none."""
+    each = -(-rows // shards)
+    return range(rows)[shard * each : (shard + 1) * each]
+
+
 class Layout(Struct, frozen=True):
     """The tensors in each flat bucket, in order, under their transformers names."""
 
     dtype: str
     buckets: tuple[dict[str, Shape], ...]
+    shards: int = 1  # the learner's ranks from 0 on that each hold some rows of every tensor
+
+    @property
+    def itemsize(self) -> int:
+        return {"float32": 4, "bfloat16": 2}[self.dtype]
 
     def size(self, bucket: int) -> int:
         return sum(map(math.prod, self.buckets[bucket].values()))
@@ -31,22 +42,13 @@ class Layout(Struct, frozen=True):
 
 
 class Ipc(Struct, frozen=True, tag=True):
-    """Buckets on the reader's own GPU: a pickled CUDA IPC handle for each."""
+    """A pickled CUDA IPC handle for each bucket. They are on the GPUs of the engine's workers, in turn."""
 
     handles: list[bytes]
 
 
-class Collective(Struct, frozen=True, tag=True):
-    """Buckets that the learner broadcasts, in a process group that it shares with this engine alone."""
-
-    host: str
-    port: int
-    name: str
-    readers: int
-
-
 class Spool(Struct, frozen=True, tag=True):
-    """Buckets from the object store, one after another in a local file that an engine's workers can read."""
+    """Buckets one after another in a local file that an engine's workers can read."""
 
     path: str
 
@@ -56,7 +58,22 @@ class Weights(Struct, frozen=True):
 
     version: int
     layout: Layout
-    source: Ipc | Collective | Spool
+    source: Ipc | Spool
+
+
+class Address(Struct, frozen=True):
+    """Of a process that serves weights to whoever has the token."""
+
+    host: str
+    port: int
+    token: bytes
+
+
+class Sources(Struct, frozen=True):
+    """Where an engine gets a version: from the first of `engines` that gives it, or else from the shards."""
+
+    shards: list[Address]
+    engines: list[Address]
 
 
 class Device(Struct, frozen=True):

@@ -1,34 +1,48 @@
-"""Receives weights, in the process that holds the engine's model."""
+"""Reads weights that have arrived, in the process that holds the engine's model."""
 
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from asyncrl.weights import Collective, Ipc, Weights, collective
+from asyncrl.weights import Ipc, Weights
 from asyncrl.weights.snapshot import unpack
 
 
-def receive(weights: Weights, device: torch.device, reader: int = 0) -> Iterator[tuple[str, Tensor]]:
+class Workers(Protocol):
+    """An engine's own process group."""
+
+    rank_in_group: int
+    world_size: int
+
+    def broadcast(self, bucket: Tensor, source: int, /) -> Tensor: ...
+
+
+def receive(
+    weights: Weights, device: torch.device, workers: Workers | None = None
+) -> Iterator[tuple[str, Tensor]]:
     """Yields (name, tensor) pairs, holding about one bucket in memory at a time."""
-    for shapes, bucket in zip(weights.layout.buckets, _buckets(weights, device, reader), strict=True):
+    for shapes, bucket in zip(weights.layout.buckets, _buckets(weights, device, workers), strict=True):
         yield from unpack(shapes, bucket)
         if bucket.is_cuda:
-            torch.cuda.synchronize(device)  # the learner may reuse the memory once we release it
+            torch.cuda.synchronize(device)  # its owner may reuse the memory once we release it
 
 
-def _buckets(weights: Weights, device: torch.device, reader: int) -> Iterator[Tensor]:
+def _buckets(weights: Weights, device: torch.device, workers: Workers | None) -> Iterator[Tensor]:
     layout, source = weights.layout, weights.source
     dtype = getattr(torch, layout.dtype)
     sizes = [layout.size(number) for number in range(len(layout.buckets))]
     if isinstance(source, Ipc):
-        for rebuild, arguments in map(pickle.loads, source.handles):
-            yield rebuild(*arguments)
-    elif isinstance(source, Collective):
-        for size in sizes:
-            yield collective.broadcast(source, 1 + reader, torch.empty(size, dtype=dtype, device=device))
+        rank, count = (workers.rank_in_group, workers.world_size) if workers else (0, 1)
+        for number, (rebuild, arguments) in enumerate(map(pickle.loads, source.handles)):
+            is_here = number % count == rank
+            bucket = (
+                rebuild(*arguments) if is_here else torch.empty(sizes[number], dtype=dtype, device=device)
+            )
+            yield workers.broadcast(bucket, number % count) if workers else bucket
     else:
         if Path(source.path).stat().st_size != sum(sizes) * dtype.itemsize:
             raise ValueError(f"version {weights.version} arrived incomplete")

@@ -1,20 +1,22 @@
-"""Sends weights from an immutable copy of one version."""
+"""An immutable copy of one rank's shard of one version."""
 
 import math
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from asyncrl.types import Array
-from asyncrl.weights import Collective, Ipc, Layout, Shape, collective
+from asyncrl.weights import Ipc, Layout, Shape, rows_of
 
 BUCKET_BYTES = 256 << 20
 
 
-def plan_layout(shapes: Mapping[str, Shape], dtype: torch.dtype, bucket_bytes: int = BUCKET_BYTES) -> Layout:
+def plan_layout(
+    shapes: Mapping[str, Shape], dtype: torch.dtype, bucket_bytes: int = BUCKET_BYTES, shards: int = 1
+) -> Layout:
     """Fills buckets in order. A tensor is never split, so one larger than a bucket gets its own."""
     buckets: list[dict[str, Shape]] = []
     room = 0
@@ -25,7 +27,7 @@ def plan_layout(shapes: Mapping[str, Shape], dtype: torch.dtype, bucket_bytes: i
             room = bucket_bytes
         buckets[-1][name] = shape
         room -= size
-    return Layout(str(dtype).removeprefix("torch."), tuple(buckets))
+    return Layout(str(dtype).removeprefix("torch."), tuple(buckets), shards)
 
 
 def unpack(shapes: Mapping[str, Shape], bucket: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -35,34 +37,33 @@ def unpack(shapes: Mapping[str, Shape], bucket: Tensor) -> Iterator[tuple[str, T
         yield name, piece.view(shape)
 
 
+def ipc_handles(buckets: Iterable[Tensor]) -> Ipc:
+    """For one reader only: torch's reference count expects one for each handle."""
+    return Ipc([pickle.dumps(reduce_tensor(bucket)) for bucket in buckets])
+
+
 class Snapshot:
     def __init__(
-        self,
-        layout: Layout,
-        read: Callable[[str], Tensor],
-        device: torch.device,
-        sender: torch.device | None = None,
+        self, layout: Layout, read: Callable[[str], Tensor], device: torch.device, shard: int = 0
     ) -> None:
-        """Copies the weights to `device`. A collective moves them to `sender` one bucket at a time."""
+        """Copies to `device` what `read` gives, which is this shard's rows of each tensor."""
         self.layout = layout
-        self._sender = sender or device
         self._buckets = []
-        for number, shapes in enumerate(layout.buckets):
-            bucket = torch.empty(layout.size(number), dtype=getattr(torch, layout.dtype), device=device)
+        dtype, from_gpu = getattr(torch, layout.dtype), False
+        for whole in layout.buckets:
+            shapes = {name: (len(rows_of(s[0], shard, layout.shards)), *s[1:]) for name, s in whole.items()}
+            tensors = {name: read(name) for name in shapes}
+            from_gpu = any(tensor.is_cuda for tensor in tensors.values())
+            size, pinned = sum(map(math.prod, shapes.values())), from_gpu and device.type == "cpu"
+            self._buckets.append(bucket := torch.empty(size, dtype=dtype, device=device, pin_memory=pinned))
             for name, view in unpack(shapes, bucket):
-                view.copy_(read(name))
-            self._buckets.append(bucket)
-        if device.type == "cuda":
-            torch.cuda.current_stream().synchronize()  # readers use other CUDA streams
+                view.copy_(tensors[name], non_blocking=True)  # only then is it cast on the GPU
+        if from_gpu:
+            torch.cuda.current_stream().synchronize()
 
     def bucket(self, number: int) -> Array:
         """Returns one bucket's bytes, in CPU memory."""
         return self._buckets[number].view(torch.uint8).cpu().numpy()
 
     def share(self) -> Ipc:
-        """Returns CUDA IPC handles for one reader only: torch's reference count expects one per handle."""
-        return Ipc([pickle.dumps(reduce_tensor(bucket)) for bucket in self._buckets])
-
-    def send(self, group: Collective) -> None:
-        for bucket in self._buckets:
-            collective.broadcast(group, 0, bucket.to(self._sender))
+        return ipc_handles(self._buckets)

@@ -32,7 +32,7 @@ from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.disk import DiskNeeds
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.types import Outcome
-from asyncrl.weights.transport import resolve_transport
+from asyncrl.weights.transport import Transport, resolve_transport
 
 LeftOut = dict[str, frozenset[int]]  # rows, by the name of their source or evaluation
 
@@ -52,9 +52,9 @@ class Plan(Struct, frozen=True):
         return planned_steps(self.graph.the(Buffer), self.job, self.left_out, *last)
 
     @property
-    def transport(self) -> str:
+    def transport(self) -> Transport:
         asked, lora = self.graph.the(Broadcaster).transport, self.graph.the(Learner).lora
-        colocated = 0 < self.placement.learner_gpus < 1
+        colocated = 0 < self.placement.learner_gpus < 1 and self.placement.engine != "custom"
         return resolve_transport(asked, lora, self.placement.takes_turns, colocated)
 
 
@@ -123,6 +123,7 @@ class ActorSet:
     def _rank(self, rank: int) -> ActorSpec:
         learner, placement = self._plan.graph.the(Learner), self._plan.placement
         settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
+        settings = structs.replace(settings, uses_ipc=self._plan.transport == "ipc")
         arguments = (settings, self._plan.folder, self._checkpoint, self._plan.job.steps)
         return ActorSpec(learner, LearnerActor, arguments, placement.learner_gpus)
 

@@ -17,7 +17,7 @@ class StopTimes:
 
     def add(self, line: Mapping[str, Any]) -> None:
         self._step = max(self._step, line["train_seconds"])
-        self._save = max(self._save, line["wait_seconds"].get("saving", 0))
+        self._save = max(self._save, line["wait_seconds"].get("saving", 0), line.get("save_seconds") or 0)
 
     @property
     def needed(self) -> float:

@@ -59,7 +59,7 @@ async def test_all_agree_after_large_updates_and_the_export_is_whole(tmp_path, f
         models = [parity.load_own(tmp_path / "trained")]
         if lora:
             trainer._exporter.write_adapter(
-                replace(lora, merge=False), trainer._collect(), tmp_path / "adapter"
+                replace(lora, merge=False), trainer._readers(), tmp_path / "adapter"
             )
             async with parity.engine_for(source, adapter=str(tmp_path / "adapter")) as evaluated:
                 assert parity.gaps(trainer, models[0], await parity.sample(evaluated))[0] < 1e-4
