@@ -8,6 +8,7 @@ import json
 import socket
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ from asyncrl.training import Rendezvous, TrainerSettings
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.packing import Datum, pack_for_ranks
 
-BUDGETS = (8192, 16384)  # at which the learner is timed
+BUDGETS = (4096, 6144, 8192, 12288)  # at which the learner is timed, as far as they fit the GPU
 TIED = {"tie_word_embeddings": True}
 QWEN_3_5_2B = TIED | {
     "hidden_size": 2048,
@@ -108,18 +109,22 @@ def time_learner(learner: Learner) -> dict:
             columns |= {"sampler_logprobs": -12 * ones, "lags": np.zeros(length, np.int32)}
             data.append(Datum(tokens, np.arange(len(tokens)) >= 100, columns))
     result = {"why_plain": trainer.path.why_plain}
-    for budget in BUDGETS:
-        [packs], rates = pack_for_ranks(data, budget, 1, padded=bool(trainer.path.why_plain)), []
-        for _ in range(3):
-            began = time.monotonic()
-            tokens = trainer.forward_backward(packs, ppo()).tokens
-            trainer.optim_step(1e-6, 1.0)
-            trainer.snapshot()
-            rates.append(round(tokens / (time.monotonic() - began)))
-        result[budget] = {"tokens_per_second": rates, "peak_gib": round(trainer.peak_memory() / 2**30, 1)}
-        print(json.dumps(result), flush=True)
+    with suppress(torch.OutOfMemoryError):
+        for budget in BUDGETS:
+            [packs] = pack_for_ranks(data, budget, 1, padded=bool(trainer.path.why_plain))
+            rates = [time_step(trainer, packs) for _ in range(3)]
+            result[budget] = {"tokens_per_second": rates, "peak_gib": round(trainer.peak_memory() / 2**30, 1)}
+            print(json.dumps(result), flush=True)
     trainer.close()
     return result
+
+
+def time_step(trainer: FsdpTrainer, packs: list) -> int:
+    began = time.monotonic()
+    tokens = trainer.forward_backward(packs, ppo()).tokens
+    trainer.optim_step(1e-6, 1.0)
+    trainer.snapshot()
+    return round(tokens / (time.monotonic() - began))
 
 
 def main() -> None:
