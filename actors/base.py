@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import sys
 
 from asyncrl.actors.peers import Peers
 from asyncrl.utils.queues import Signal
@@ -51,15 +50,6 @@ class Actor:
 
     def describe(self) -> str:
         raise NotImplementedError
-
-
-def node_address() -> str:
-    """Where other actors reach this process."""
-    if "ray" not in sys.modules:  # it is slow to import
-        return "127.0.0.1"
-    from asyncrl.actors import remote
-
-    return remote.node_address()
 
 
 def describe_path(who: str, why_plain: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The broadcaster: it tells each generator which version to load, and from where. No tensor passes through it."""
+"""The broadcaster: it tells each generator which version to load, and from where. It touches no tensor."""
 
 import asyncio
 from contextlib import suppress

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, cast
 
-from asyncrl.actors.base import describe_path, node_address
+from asyncrl.actors.address import node_address
+from asyncrl.actors.base import describe_path
 from asyncrl.actors.engine_base import EngineActor
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.router import Router

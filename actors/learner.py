@@ -6,7 +6,8 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from asyncrl.actors.base import describe_path, node_address
+from asyncrl.actors.address import node_address
+from asyncrl.actors.base import describe_path
 from asyncrl.actors.checkpointer import Checkpointer, write_into
 from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.peers import PeerLost, Peers

@@ -7,7 +7,8 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import structs
 
-from asyncrl.actors.base import Actor, freeze_gc, node_address
+from asyncrl.actors.address import node_address
+from asyncrl.actors.base import Actor, freeze_gc
 from asyncrl.training import Rendezvous, Trainer, TrainerSettings
 from asyncrl.utils.sockets import listen
 

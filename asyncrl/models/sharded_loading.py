@@ -43,7 +43,7 @@ class ShardedLoader:
             self._rows[placeholder] = loaded.data[self._own(loaded)].to(self._device, copy=True)
             return placeholder
 
-        with register_module_parameter_registration_hook(cut):
+        with register_module_parameter_registration_hook(cut):  # type: ignore[arg-type]
             return loading.load_model(name, dtype, options)
 
     def materialise(self, tensor: Tensor) -> None:

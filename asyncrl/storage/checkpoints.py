@@ -63,7 +63,7 @@ class Checkpoints:
         healthy: int | None = None,
         digests: Mapping[str, Digest] = {},
     ) -> None:
-        """Commits the draft, and only then prunes. `digests` has, by path, those that the ranks have taken."""
+        """Commits the draft, and only then prunes. `digests` has the ranks' own, by path."""
         draft.scheduler_state.write_bytes(scheduler_state)
         paths = [path for path in draft.path.rglob("*") if path.is_file()]
         files = {

@@ -102,7 +102,7 @@ def weight_rms(trainer: Trainer) -> float:
 
 
 def begin_save(trainer: Trainer, folder: str) -> Future[list[Path]]:
-    """The result lists the files that this rank wrote. A user's own trainer need not save in the background."""
+    """The result lists the files that this rank wrote. A user's own trainer may save at once."""
     if begin := getattr(trainer, "begin_save", None):
         return cast(Future[list[Path]], begin(folder))
     trainer.save(folder)

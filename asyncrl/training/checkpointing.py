@@ -43,7 +43,7 @@ class ShardWriter:
         self.seconds_waited = 0.0
 
     def begin(self, state: dict[str, Any], folder: str) -> Future[list[Path]]:
-        """Returns at once. Call `wait_for_tensors` before changing any of them. The result lists the files."""
+        """The result lists the files written. Call `wait_for_tensors` before changing any tensor."""
         self.wait_for_tensors()
         planner = _Planner()
         planner.set_up_planner(state)

@@ -48,7 +48,8 @@ class TcpStream:
         address = self._shards[shard]
         for attempt in itertools.count(1):
             try:
-                return self._read(address, bucket, start, into)
+                self._read(address, bucket, start, into)
+                return
             except OSError as error:
                 if attempt == ATTEMPTS or self._is_cancelled():
                     fault = f"cannot read weights from learner rank {shard} at {address.host}:{address.port}"
