@@ -1,6 +1,8 @@
 """A real FSDP trainer in this process, and batches for it."""
 
+import multiprocessing
 import socket
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import closing
 
 from asyncrl import Advantage
@@ -29,15 +31,6 @@ def new_rendezvous():
     return Rendezvous("127.0.0.1", listener.getsockname()[1], listener.detach())
 
 
-def shared_rendezvous(rank, ports):
-    while True:
-        if rank == 0:
-            ports.put((place := new_rendezvous()).port)
-        else:
-            place = Rendezvous("127.0.0.1", ports.get())
-        yield place
-
-
 def trainer_for(model, **settings):
     """`settings` are the Learner's, and those that placement would resolve."""
     resolved = {name: settings.pop(name) for name in TrainerSettings.__struct_fields__ if name in settings}
@@ -47,3 +40,31 @@ def trainer_for(model, **settings):
 
 def packs_for(batch, budget=1000, rank=0, ranks=1):
     return pack_for_ranks(prepare(BATCHES[batch], Advantage(group_relative), ppo()), budget, ranks)[rank]
+
+
+def on_ranks(ranks, function, *arguments):
+    """Calls function(rank, places, *arguments) in a process for each rank. `places` yields rendezvous."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(ranks, context) as pool:
+        ports = [manager.Queue() for _ in range(ranks)]
+        calls = [pool.submit(_on_rank, rank, ports, function, *arguments) for rank in range(ranks)]
+        for call in as_completed(calls):
+            if error := call.exception():  # the others would wait for it
+                for process in pool._processes.values():
+                    process.kill()
+                raise error
+        return [call.result() for call in calls]
+
+
+def _on_rank(rank, ports, function, *arguments):
+    def places():
+        while True:
+            if rank == 0:
+                place = new_rendezvous()
+                for queue in ports[1:]:
+                    queue.put(place.port)
+                yield place
+            else:
+                yield Rendezvous("127.0.0.1", ports[rank].get())
+
+    return function(rank, places(), *arguments)

@@ -1,8 +1,5 @@
 """Each family, in full and with LoRA: the engine, the learner and the model's own `forward` agree."""
 
-import multiprocessing
-import queue
-
 import numpy as np
 import pytest
 import torch
@@ -23,7 +20,7 @@ from tests.helpers.families import (
     VISION_TOWERS,
     save_family,
 )
-from tests.helpers.trainers import BATCHES, shared_rendezvous, trainer_for
+from tests.helpers.trainers import BATCHES, new_rendezvous, on_ranks, trainer_for
 
 FAST = ("llama", "qwen3", "qwen3_moe", "gemma3", "gemma4", "glm4_moe")  # on a CPU
 QUICK = ("qwen3_5", "gemma2", "gemma4", "deepseek_v3")
@@ -93,9 +90,9 @@ async def test_weights_reach_vllms_transformers_backend(tmp_path):
         assert max(parity.gaps(trainer, parity.load_own(tmp_path / "trained"), data)) < 1e-4
 
 
-def steps_on_ranks(rank, ranks, ports, folders):
+def steps_on_ranks(rank, places, ranks, folders):
     """Gives each model's gradient norms: in full in fp32, and with LoRA in bf16."""
-    places, norms = shared_rendezvous(rank, ports), []
+    norms = []
     for folder in folders:
         for settings in ({}, {"lora": Lora(4), "dtype": "bfloat16"}):
             with trainer_for(
@@ -112,11 +109,7 @@ def steps_on_ranks(rank, ranks, ports, folders):
 @pytest.mark.slow
 def test_two_ranks_compute_what_one_does(tmp_path):
     folders = [save_family(tmp_path / family, family) for family in FAMILIES]
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(2) as pool:
-        ports = manager.Queue()
-        ranks = [pool.apply_async(steps_on_ranks, (rank, 2, ports, folders)) for rank in range(2)]
-        two, _ = (rank.get(timeout=300) for rank in ranks)
-    one = steps_on_ranks(0, 1, queue.Queue(), folders)
+    two, _ = on_ranks(2, steps_on_ranks, 2, folders)
+    one = steps_on_ranks(0, iter(new_rendezvous, None), 1, folders)
     np.testing.assert_allclose(two[:, 0], one[:, 0], rtol=1e-3)
     np.testing.assert_allclose(two[:, 1], one[:, 1], rtol=0.05)

@@ -54,9 +54,9 @@ def assert_turns_were_joined(out):
 @pytest.mark.parametrize(
     ("architecture", "transport"),
     [
-        ("llama", "collective"),
+        ("llama", "auto"),
         pytest.param("qwen2", "object_store", marks=pytest.mark.slow),
-        pytest.param("qwen3_moe", "collective", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "tcp", marks=pytest.mark.slow),
         pytest.param("qwen3", "collective", marks=pytest.mark.slow),
     ],
 )
@@ -80,10 +80,8 @@ def test_two_generators_and_two_ranks_agree_after_updates(tiny, tmp_path, archit
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("transport", ["auto", pytest.param("collective", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("transport", ["auto", pytest.param("tcp", marks=pytest.mark.slow)])
 def test_vllm_agrees_with_the_learner_after_updates(tiny, tmp_path, transport):
-    if GPU and transport == "collective":
-        pytest.skip("NCCL needs two GPUs")
     generator = {"engine": "vllm", "replicas": 1}
     graph = real(tiny, env=several_turns(), max_staleness=0, generator=generator, transport=transport)
     assert_parity(graph.run(steps=4, out=tmp_path))

@@ -1,8 +1,6 @@
 """The FSDP trainer against the plain model: unsharded, unpacked, a sequence at a time."""
 
 import math
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import numpy as np
 import pytest
@@ -11,14 +9,13 @@ import torch
 from asyncrl import Advantage, Lora, Loss, losses
 from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
-from asyncrl.models import loading
 from asyncrl.training import logprobs as logprobs_module
 from asyncrl.training.batching import prepare
 from asyncrl.training.packing import pack_for_ranks
-from asyncrl.weights.snapshot import unpack
 from tests.helpers.batches import make_group
+from tests.helpers.snapshots import as_bytes, assemble
 from tests.helpers.tiny_models import load, plain_logprobs
-from tests.helpers.trainers import BATCHES, WITH_KL, packs_for, shared_rendezvous, trainer_for
+from tests.helpers.trainers import BATCHES, WITH_KL, on_ranks, packs_for, trainer_for
 
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3_moe", "gemma3_text"]
 
@@ -52,11 +49,6 @@ def plain_backward(model, batch):
 
 def assert_close(actual, expected, tolerance=1e-5):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
-
-
-def snapshot_tensors(snapshot):
-    pairs = zip(snapshot.layout.buckets, snapshot._buckets, strict=True)
-    return {name: tensor.cpu() for shapes, bucket in pairs for name, tensor in unpack(shapes, bucket)}
 
 
 WINDOWED = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
@@ -156,11 +148,8 @@ def three_steps(trainer, budget, rank=0, ranks=1):
     return norms
 
 
-def one_of_two_ranks(rank, ports, folders, out):
+def one_of_two_ranks(rank, places, folders, out):
     results = {}
-    places = shared_rendezvous(rank, ports)
-    if rank:  # only rank 0 may read the model
-        loading.load_model = None
     for folder in folders:
         with trainer_for(folder, rendezvous=next(places), rank=rank, ranks=2, threads=1) as trainer:
             for batch in BATCHES:
@@ -174,8 +163,7 @@ def one_of_two_ranks(rank, ports, folders, out):
             for _ in range(3):
                 trainer.forward_backward(packs_for("uneven", 100, rank, 2), ppo())
                 trainer.optim_step(1e-2, 0.1)
-            if snapshot := trainer.snapshot():
-                results["snapshot"] = {name: t.numpy() for name, t in snapshot_tensors(snapshot).items()}
+            results["snapshot"] = as_bytes(trainer.snapshot())
             trainer.export(out)
     with trainer_for(
         folders[0], rendezvous=next(places), rank=rank, ranks=2, threads=1, loss=WITH_KL
@@ -193,16 +181,8 @@ def one_of_two_ranks(rank, ports, folders, out):
 
 @pytest.fixture(scope="module")
 def two_ranks(tiny, tmp_path_factory):
-    out, context = str(tmp_path_factory.mktemp("export") / "model"), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(2, context) as pool:
-        arguments = manager.Queue(), [tiny(name) for name in ARCHITECTURES], out
-        ranks = [pool.submit(one_of_two_ranks, rank, *arguments) for rank in range(2)]
-        for rank in as_completed(ranks):
-            if error := rank.exception():  # the other would wait for it
-                for process in pool._processes.values():
-                    process.kill()
-                raise error
-        return [rank.result() for rank in ranks], out
+    out = str(tmp_path_factory.mktemp("export") / "model")
+    return on_ranks(2, one_of_two_ranks, [tiny(name) for name in ARCHITECTURES], out), out
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -293,7 +273,7 @@ def test_ranks_skip_a_bad_gradient_together_and_a_tied_head_stays_tied(tiny, two
     assert exported.generation_config.eos_token_id == [2, 3]
     assert_close(plain_logprobs(exported, tokens), plain_logprobs(plain, tokens), 1e-3)
     assert (plain_logprobs(exported, tokens) - plain_logprobs(load(tiny()), tokens)).abs().max() > 0.1
-    snapshot = {name: torch.tensor(value) for name, value in results[0]["snapshot"].items()}
+    snapshot = assemble([rank["snapshot"] for rank in results])
     assert_close(snapshot, {name: value.data for name, value in exported.named_parameters()}, 0)
 
 
@@ -319,7 +299,8 @@ def test_a_snapshot_is_a_copy_and_a_forward_pass_sees_the_newest_weights(tiny, t
         trainer.optim_step(1e-2, None)
         [after] = trainer.forward(packs)
         trainer.export(str(tmp_path / "model"))
-    assert_close(snapshot_tensors(snapshot), {name: p.data for name, p in load(tiny()).named_parameters()}, 0)
+    first = {name: parameter.data for name, parameter in load(tiny()).named_parameters()}
+    assert_close(assemble([as_bytes(snapshot)]), first, 0)
     tokens = BATCHES["one pack"][0].trajectories[0].sequences[0].tokens
     assert_close(torch.tensor(after[:3]), plain_logprobs(load(tmp_path / "model"), tokens)[-3:].detach())
 

@@ -88,8 +88,8 @@ async def test_what_lora_cannot_do_is_said(tiny, tmp_path):
 
     with pytest.raises(RunError, match="ScriptedEngine does not support LoRA"):
         await Run(pipeline(4, generator={"engine": plain_engine}, learner={"lora": Lora()}), tmp_path / "a")
-    with pytest.raises(ConfigError, match="travels through the object store"):
-        graph(tiny(), transport="collective").run(out=tmp_path / "b")
+    with pytest.raises(ConfigError, match="an adapter travels through CPU memory"):
+        graph(tiny(), transport="ipc").run(out=tmp_path / "b")
     with pytest.raises(ConfigError, match=r"cannot adapt 'query'.*it can adapt down_proj, gate_proj"):
         trainer_for(tiny(), lora=Lora(targets=("query",)))
     torch.distributed.destroy_process_group()

@@ -5,8 +5,6 @@ from asyncrl.actors import Generator, Learner
 from asyncrl.models.hub import ModelShape, read_shape
 from asyncrl.pipelines.cluster.memory_estimate import GIB
 from asyncrl.pipelines.cluster.placement import Hardware, place
-from asyncrl.weights import Device
-from asyncrl.weights.transport import choose_transport, resolve_transport
 from tests.helpers.tiny_models import load
 
 SMALL = ModelShape(layers=24, hidden=896, inner=4864, kv_width=128, vocabulary=151936, parameters=494_000_000)
@@ -61,27 +59,3 @@ def test_what_cannot_fit_is_refused_with_the_memory_estimates():
 def test_a_config_gives_the_size_of_its_model(tiny, architecture):
     folder = tiny(architecture)
     assert read_shape(folder, {}).parameters == pytest.approx(load(folder).num_parameters(), rel=0.01)
-
-
-def test_the_transport_follows_the_placement():
-    pairs = [("a", "a"), ("a", "b"), (None, None)]
-    chosen = [choose_transport(Device(learner), Device(engine)) for learner, engine in pairs]
-    assert chosen == ["ipc", "collective", "object_store"]
-
-
-@pytest.mark.parametrize(
-    ("asked", "conditions", "cause"),
-    [
-        ("ipc", {"lora": Lora()}, "an adapter travels through the object store"),
-        ("collective", {"takes_turns": True}, "while they take turns"),
-        ("ipc", {"colocated": False}, "on one GPU"),
-        ("collective", {"colocated": True}, "separate GPUs"),
-    ],
-)
-def test_a_transport_that_cannot_work_is_refused(asked, conditions, cause):
-    conditions = {"lora": None} | conditions
-    with pytest.raises(ConfigError, match=cause):
-        resolve_transport(asked, **conditions)
-    assert resolve_transport("auto", **conditions) == (
-        "auto" if "colocated" in conditions else "object_store"
-    )
