@@ -33,7 +33,7 @@ class BufferActor(Actor):
         self._folder, self._on_collapse = folder, config.job.on_collapse
         self._write_error: OSError | None = None
         self._rows_ahead = config.rules.groups_per_step
-        self._moves = 0
+        self._moves, self._announced = 0, -1
         self._news: deque[News] = deque(maxlen=1000)  # a slow terminal must not slow the run
         self._writing = asyncio.Lock()
         self._collapse: Collapsed | None = None  # one that ends this attempt
@@ -95,13 +95,18 @@ class BufferActor(Actor):
         self._scheduler.retire(generator)
         self._changed.fire()
 
+    async def expect_no_generator(self) -> None:
+        self._scheduler.expect_no_generator()
+        self._changed.fire()
+
     async def reissue_all_but(self, leases: list[int]) -> None:
         kept = set(leases)
         self._scheduler.reissue(lambda leased: leased.lease.id not in kept)
         self._changed.fire()
 
     async def announce(self, generator: int, version: int, paused: float) -> None:
-        self._moves += 1
+        if version > self._announced:  # or engines that join and are lost in turn would hide a stall
+            self._moves, self._announced = self._moves + 1, version
         self._scheduler.announce(generator, version, paused, self._now)
         self._changed.fire()
 

@@ -1,6 +1,7 @@
 """Puts actors on Ray. A proxy has its actor's methods, so no other actor code knows about Ray."""
 
-from collections.abc import Awaitable, Callable
+import os
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import ray
@@ -41,21 +42,31 @@ def spawn(
     gpus: float = 0,
     where: Any = "DEFAULT",
     has_children: bool = False,
+    labels: Mapping[str, str] = {},
 ) -> Any:
-    """`where` is a scheduling strategy. With `has_children`, the processes that it starts end with it.
+    """`where` is a scheduling strategy, and `labels` a selector of nodes.
 
+    With `has_children`, the processes that it starts end with it.
     No CPU is reserved, so a small machine has room for every actor.
     """
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": MAX_CALLS}
+    options |= {"label_selector": dict(labels)} if labels else {}
 
     def in_own_process(self: Actor, *arguments: Any) -> None:
         signals.ignore_blocked_sigterm()
+        if gpus:
+            _show_only_own_gpus()
         if has_children:
             descendants.end_descendants_with_this_process()
         kind.__init__(self, *arguments)
 
     remote_kind: Any = ray.remote(type(kind.__name__, (kind,), {"__init__": in_own_process}))
     return Proxy(remote_kind.options(**options, scheduling_strategy=where).remote(*arguments))
+
+
+def _show_only_own_gpus() -> None:
+    """Ray does this too, unless its RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
 
 
 def kill(proxy: Any) -> None:

@@ -115,8 +115,8 @@ async def _each_alone(
     plan: Plan, work: Workload, rows: list[dict[str, Any]], seconds: float
 ) -> dict[str, Any]:
     actor_set = ActorSet(plan, ActorPool(_Host(), plan.job, print))
+    generators = list(map(actor_set.spawn_generator, actor_set.generator_names))
     await asyncio.gather(*(actor.start(actor_set.peers(name)) for name, actor in actor_set.actors.items()))
-    generators: Any = list(actor_set.generators.values())
     common: Any = {"source": "", "epoch": 0, "group_size": work.group_size, "sampling": work.sampling}
     leases = [Lease(id=n, index=n, row=row, seed=n, **common) for n, row in enumerate(rows)]
     count = len(generators)

@@ -13,10 +13,10 @@ from asyncrl.config.graph import Graph
 from asyncrl.config.job import Job
 from asyncrl.models.hub import ModelShape
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines.cluster import ray_cluster
+from asyncrl.pipelines.cluster import nodes, ray_cluster
 from asyncrl.pipelines.cluster.actor_logs import actor_logs
 from asyncrl.pipelines.cluster.placement import Placement, TooFewGpus, place
-from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan
+from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan, can_add_engines
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.disk import DiskNeeds
 from asyncrl.storage.run_folder import RunFolder
@@ -49,7 +49,8 @@ def launch(
         record["settings"]["placement"] = msgspec.to_builtins(placement)
         if placement.takes_turns:
             record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0
-        with ray_cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout) as host:
+        learner_gpus = learner.ranks * int(placement.learner_gpus)
+        with ray_cluster.host(learner_gpus, job.stall_timeout, graph.all(Map), progress.warn) as host:
             plan = Plan(graph, job, placement, folder, left_out, _disk_needs(learner, shape))
             exit_code = run_to_end(_until_stopped(Supervisor(plan, host, record, progress), progress, began))
     if exit_code:
@@ -74,6 +75,7 @@ def _wait_for_placement(
             if seconds and generator.engine == "vllm" and not hardware.gpus:
                 raise TooFewGpus({"vLLM and the learner": 1}, 0)
             placement = place(generator, learner, stage_gpus, shape, hardware, longest)
+            placement = _within_maximum(placement, generator, progress)
             used = placement.generators * placement.generator_gpus + learner.ranks * placement.learner_gpus
             if idle := hardware.gpus - stage_gpus - math.ceil(used):
                 advice = "see --generators and --learners"
@@ -84,7 +86,22 @@ def _wait_for_placement(
                 raise
             if said != (said := str(error)):
                 progress.warn(f"waiting up to {seconds:g} s for more nodes: {error}")
-        time.sleep(1)
+        nodes.wait_for_gpus(*_least_bundles(graph), deadline)
+
+
+def _least_bundles(graph: Graph) -> tuple[list[int], list[int]]:
+    """The GPUs of each rank and stage, and of each engine, that the settings need for a start."""
+    generator = graph.the(Generator)
+    stages = [stage.gpus for stage in graph.all(Map) if stage.gpus for _ in range(stage.replicas)]
+    engines = [generator.options.get("tensor_parallel_size", 1)] * (generator.replicas or 1)
+    return [1] * (graph.the(Learner).ranks or 1) + stages, engines
+
+
+def _within_maximum(placement: Placement, generator: Generator, progress: Progress) -> Placement:
+    most = generator.max_replicas or placement.generators
+    if most > placement.generators and not can_add_engines(placement):
+        progress.warn("--max-generators has no effect, since the engines share the learner's GPU")
+    return msgspec.structs.replace(placement, generators=min(placement.generators, most))
 
 
 def _disk_needs(learner: Learner, shape: ModelShape | None) -> DiskNeeds:

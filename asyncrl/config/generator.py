@@ -50,11 +50,24 @@ class Generator(Node, frozen=True, eq=False):
     limits: Limits = Limits()
     options: Annotated[dict[str, Any], Setting("running", "for the engine", flag="engine_options")] = {}
     template_options: Annotated[dict[str, Any], Setting("data", "for the chat template")] = {}
+    max_replicas: Annotated[
+        int | None,
+        Setting(
+            "running",
+            "engines join as GPUs appear, up to this many (default: as at the start)",
+            COUNT,
+            "max_generators",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.env is not None:
             check_env(self.env)
+        least, most = self.replicas or 1, self.max_replicas
+        require(
+            not most or least <= most, f"the run starts with {least} generators, and may have at most {most}"
+        )
         for name in _RESERVED:
             require(name not in self.options, f"asyncrl sets the engine option {name!r} itself")
 

@@ -96,7 +96,7 @@ def setbacks(line: dict[str, Any]) -> list[str]:
 def evaluation_line(line: dict[str, Any]) -> str:
     head = line["name"] + (f" at version {line['version']}" if "version" in line else "")
     if line.get("missed"):
-        return f"{head}: missed, since the run was stopped before it ended"
+        return f"{head}: missed, since {line.get('reason', 'the run was stopped')} before it ended"
     error = f" ± {line['reward_stderr']:.3f}" if "reward_stderr" in line else ""
     parts = [f"{head}: {figure(line['reward_mean'])}{error} on {line['rows']} rows"]
     parts += [f"{name} {value:.3f}" for name, value in line.items() if name.startswith("pass@")]

@@ -88,6 +88,8 @@ def _figures(run: Digest) -> dict[str, str]:
 def _time(runs: Sequence[Digest]) -> Iterator[str]:
     yield charts.bars("Busy", [Bottleneck(run.steps, window=None).busy for run in runs])
     yield _plot(runs, "Seconds a step", "seconds")
+    if any(len({count for _, count in _points(run.steps, "step", "generators")}) > 1 for run in runs):
+        yield _plot(runs, "Engines", "generators")
 
 
 def _learning(runs: Sequence[Digest]) -> Iterator[str]:

@@ -102,6 +102,11 @@ class EvalRun:
         return statistics.fmean(map(chance, map(len, self._rewards), self._passed))
 
 
+def missed(name: str, version: int) -> dict[str, Any]:
+    """The evals.jsonl line of an evaluation that could not end."""
+    return {"name": name, "version": version, "rows": 0, "reward_mean": None, "missed": True}
+
+
 class EvalPins(Struct, frozen=True):
     """The generators that must hold `version` and no newer, for which its snapshot is kept."""
 
@@ -129,6 +134,7 @@ class Evaluator:
         self._evaluations, self._retries, self._left_out = evaluations, retries, left_out
         self._begun = set(finished)  # (name, version) pairs
         self._takes_all = False
+        self.expects_generator = True  # to take over an evaluation that has lost its own
 
     def is_due(self, version: int) -> bool:
         return any(each.every and version % each.every == 0 for each in self._evaluations)
@@ -155,11 +161,24 @@ class Evaluator:
 
     def join(self, generator: int) -> None:
         """Adds a new generator to the evaluation, if that uses all of them or has lost its only one."""
+        self.expects_generator = True
         if self.runs and (self._takes_all or not self.pins.generators):
             self._pin(self.pins.version, {*self.pins.generators, generator})
 
-    def retire(self, generator: int) -> None:
-        self._pin(self.pins.version, self.pins.generators - {generator})
+    def retire(self, generator: int, others: Collection[int], newest: int) -> None:
+        """An engine never goes back a version, so another takes over only if there is no newer one yet."""
+        self.expects_generator = True
+        if generator in self.pins.generators:
+            left = self.pins.generators - {generator}
+            self._pin(self.pins.version, left or (sorted(others)[-1:] if self.pins.version == newest else ()))
+
+    def abandon(self) -> list[EvalRun]:
+        """Ends and returns the evaluations that only a new generator could finish, if none is expected."""
+        if self.expects_generator or self.pins.generators or not self.runs:
+            return []
+        abandoned, self.runs = self.runs, []
+        self._pin(None, ())
+        return abandoned
 
     def _pin(self, version: int | None, generators: Iterable[int]) -> None:
         self.pins = EvalPins(self.pins.serial + 1, version, frozenset(generators))

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from asyncrl.config.buffer import Buffer
 from asyncrl.config.job import Job
-from asyncrl.scheduling.evaluation import EvalRun, Evaluator
+from asyncrl.scheduling.evaluation import EvalRun, Evaluator, missed
 from asyncrl.scheduling.health import Health, SourceFailures
 from asyncrl.scheduling.ledger import Ledger, Rules, Settled
 from asyncrl.scheduling.metrics import Counts, StepMetrics, StepTimes, by_source
@@ -36,7 +36,6 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     rules: Rules
     left_out: dict[str, frozenset[int]]
     rewards_needed: int  # valid ones, for a group to train
-    generators: int
 
     @property
     def most_open(self) -> int:
@@ -70,7 +69,10 @@ class Scheduler:
         self.evaluator = Evaluator(spec.evaluations, spec.retries, config.left_out, evaluated)
         self._config = config
         self._ledger = Ledger(self.row_sampler, config.rules, saved.ledger if saved else None, first_id)
-        self._generators = {number: _Generator(self._ledger.version) for number in range(config.generators)}
+        self._generators: dict[int, _Generator] = {}
+        self._catching_up: set[int] = (
+            set()
+        )  # joined others at work, and have no share until they have weights
         groups = saved.groups if saved else {}
         rows = self.row_sampler.rows
         self._leased = {t.id: groups[t.id].restore(rows, t.deadline) for t in self._ledger.finished}
@@ -88,11 +90,8 @@ class Scheduler:
         self._failing: dict[str, list[tuple[Settled, LeaseState]]] = {}
 
         for name, version in saved.evaluating if saved else ():
-            if (
-                version < self._ledger.version and (name, version) not in evaluated
-            ):  # its weights were not saved
-                missed = {"name": name, "version": version, "rows": 0, "reward_mean": None, "missed": True}
-                self.lines.append(("evals", missed))
+            if version < self._ledger.version and (name, version) not in evaluated:
+                self.lines.append(("evals", missed(name, version)))  # its weights were not saved
         self._evaluate(first=True)
 
     @property
@@ -105,6 +104,8 @@ class Scheduler:
         return self._ledger.done and not self.evaluator.runs
 
     def join(self, generator: int) -> None:
+        if any(each.version >= each.joined_at for each in self._generators.values()):
+            self._catching_up.add(generator)
         self._generators[generator] = _Generator(self._ledger.version)
         self.evaluator.join(generator)
 
@@ -112,7 +113,13 @@ class Scheduler:
         """The generator has died. Its share goes to the others, and its rows are leased again."""
         self.reissue(lambda leased: leased.generator == generator)
         self._generators.pop(generator, None)
-        self.evaluator.retire(generator)
+        self._catching_up.discard(generator)
+        self.evaluator.retire(generator, self._generators, self._ledger.version)
+
+    def expect_no_generator(self) -> None:
+        """No engine is on its way, until the next one joins or retires."""
+        self.evaluator.expects_generator = False
+        self._evaluate()
 
     def reissue(self, is_lost: Callable[[LeaseState], bool]) -> None:
         for leased in [each for each in self._leased.values() if each.result is None and is_lost(each)]:
@@ -125,6 +132,8 @@ class Scheduler:
     def announce(self, generator: int, version: int, paused: float, now: float) -> None:
         if holder := self._generators.get(generator):
             holder.version = max(holder.version, version)
+            if holder.version >= holder.joined_at:
+                self._catching_up.discard(generator)
             if version:
                 self._metrics.loaded(generator, version, paused, now)
             if holder.behind_since is not None:
@@ -208,6 +217,7 @@ class Scheduler:
             line |= by_source([ticket.row.source for ticket, _ in settled], groups)
         line |= {"rows_leased": self._ledger.rows_leased, "max_staleness": self._config.rules.max_staleness}
         line |= {"run_ahead": self._config.rules.run_ahead, **self._times.step()}
+        line["generators"] = len(self._generators)
         self._times.wait("saving", now)  # until the learner asks for a batch
         self.lines.append(("metrics", line := line | learner_metrics))
         self._step_started = None
@@ -299,7 +309,8 @@ class Scheduler:
         holder, config = self._generators[generator], self._config
         if holder.version < holder.joined_at or self.row_sampler.waits_for:
             return None
-        room = self._has_room(holder, self._ledger.capacity(holder.version), self._free)
+        sharers = self._free - len(self._catching_up - self.evaluator.pins.generators)
+        room = self._has_room(holder, self._ledger.capacity(holder.version), sharers)
         if not room or not (ticket := self._ledger.grant(holder.version)):
             return None
         lease = Lease(
@@ -372,6 +383,11 @@ class Scheduler:
             self._evaluate()
 
     def _evaluate(self, *, first: bool = False) -> None:
+        # An evaluation that has lost its generator waits for a new one, but the run does not wait with it.
+        if self._generators and (self._ledger.done or self.evaluator.is_due(self._ledger.version + 1)):
+            for each in self.evaluator.abandon():
+                line = missed(each.evaluation.name, each.version) | {"reason": "its engine was lost"}
+                self.lines.append(("evals", line))
         self.evaluator.begin(self._ledger.version, self._generators, first=first, last=self._ledger.done)
 
     def _usable(self, trajectories: Sequence[TrajectorySummary]) -> list[TrajectorySummary]:

@@ -32,6 +32,10 @@ class Host(Protocol):
         """Whether a signal has stopped its process."""
         return False
 
+    async def lost_node(self, actor: Any) -> str | None:
+        """For an actor that has failed: the name of its node, if that has left the cluster."""
+        return None
+
     async def kill_processes(self, actor: Any) -> None:
         """Kills its process and those that it started, without its help."""
         self.kill(actor)

@@ -7,7 +7,8 @@ import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,14 +16,17 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from asyncrl.actors import Broadcaster, Buffer, Learner, remote
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map, remote
+from asyncrl.config.node import Node
 from asyncrl.errors import ConfigError, require
-from asyncrl.pipelines.cluster import reaper
+from asyncrl.pipelines.cluster import nodes, reaper
 from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.cluster.placement import Hardware
-from asyncrl.pipelines.cluster.ray_compat import find_process, start_private_ray
+from asyncrl.pipelines.cluster.ray_compat import find_node, find_process, start_private_ray
 from asyncrl.utils import processes, signals
+
+_QUIET_SECONDS = 10  # of waiting for GPUs, before the user is told
 
 # For every process of an embedded Ray.
 _EMBEDDED = {
@@ -74,18 +78,28 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 class RayHost:
-    def __init__(self, learner_group: Any = None) -> None:
-        self._learner_group = learner_group
+    def __init__(self, learner_group: Any = None, stage_groups: Mapping[Node, Any] = {}) -> None:
+        self._learner_group, self._stage_groups = learner_group, stage_groups
+        self._not_spot = nodes.not_spot()
 
     def spawn(self, spec: ActorSpec) -> Any:
         where: Any = "DEFAULT"
+        labels = {}
+        group = self._learner_group if isinstance(spec.node, Learner) else self._stage_groups.get(spec.node)
         # On the driver's node: the buffer reads its files, and neither should be lost with an engine's node.
         if isinstance(spec.node, Buffer | Broadcaster):
             where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        elif isinstance(spec.node, Learner) and self._learner_group:
-            where = PlacementGroupSchedulingStrategy(self._learner_group)
+        elif group:
+            where = PlacementGroupSchedulingStrategy(group)
+        elif not isinstance(spec.node, Generator):
+            labels = self._not_spot
         return remote.spawn(
-            spec.kind, spec.arguments, gpus=spec.gpus, where=where, has_children=spec.replaceable
+            spec.kind,
+            spec.arguments,
+            gpus=spec.gpus,
+            where=where,
+            has_children=spec.replaceable,
+            labels=labels,
         )
 
     def kill(self, actor: Any) -> None:
@@ -93,6 +107,10 @@ class RayHost:
 
     async def is_stopped(self, actor: Any) -> bool:
         return bool(await _on_its_process(actor, processes.is_stopped))
+
+    async def lost_node(self, actor: Any) -> str | None:
+        node = await asyncio.to_thread(find_node, actor._handle)
+        return node and await nodes.name_if_lost(node)
 
     async def kill_processes(self, actor: Any) -> None:
         await _on_its_process(actor, processes.kill_with_descendants)
@@ -111,18 +129,35 @@ async def _on_its_process(actor: Any, function: Callable[[psutil.Process], Any])
 
 
 @contextmanager
-def host(learner_gpus: int, seconds: float) -> Iterator[RayHost]:
-    """Reserves the learner's GPUs on as few nodes as possible, before an engine can take one of them."""
-    if not learner_gpus:
-        yield RayHost()
-        return
-    group = ray.util.placement_group([{"GPU": 1}] * learner_gpus, strategy="PACK")
-    try:
-        fault = f"other jobs hold the GPUs: {learner_gpus} did not come free in {seconds:g} s"
-        require(group.wait(seconds), fault)
-        yield RayHost(group)
-    finally:
-        ray.util.remove_placement_group(group)
+def host(
+    learner_gpus: int, seconds: float, stages: Sequence[Map] = (), warn: Callable[[str], None] | None = None
+) -> Iterator[RayHost]:
+    """Reserves the learner's GPUs on as few nodes as possible, and the stages', before an engine can."""
+    with ExitStack() as stack:
+
+        def reserve(bundles: list[int], who: str) -> Any:
+            group = stack.enter_context(nodes.reserved(bundles))
+            deadline = time.monotonic() + seconds
+            if not group.wait(min(seconds, _QUIET_SECONDS)) and warn:
+                warn(f"waiting up to {seconds:g} s: {_why_not_free(sum(bundles), who)}")
+            is_ready = group.wait(max(0.1, deadline - time.monotonic()))
+            require(is_ready, f"waited {seconds:g} s: {_why_not_free(sum(bundles), who)}")
+            return group
+
+        learner = reserve([1] * learner_gpus, "the learner") if learner_gpus else None
+        groups: dict[Node, Any] = {
+            each: reserve([each.gpus] * each.replicas, f"the stage {each.label}")
+            for each in stages
+            if each.gpus
+        }
+        yield RayHost(learner, groups)
+
+
+def _why_not_free(gpus: int, who: str) -> str:
+    needs = f"{who} needs {gpus} GPU{'s' * (gpus > 1)}"
+    if nodes.not_spot() and (lasting := nodes.count_gpus(with_spot=False)) < min(gpus, nodes.count_gpus()):
+        return f"{needs} on nodes that are not labelled spot, and those have {lasting}"
+    return f"{needs}, which other jobs hold or no node has"
 
 
 def survey() -> Hardware:

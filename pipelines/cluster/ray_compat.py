@@ -36,6 +36,12 @@ def find_process(handle: Any) -> tuple[str, int] | None:
     )
 
 
+def find_node(handle: Any) -> str | None:
+    """Returns the id of the node that an actor was given, even if it is dead."""
+    node = state.actors(handle._actor_id.hex()).get("Address", {}).get("NodeID")
+    return node if node and node != ray.NodeID.nil().hex() else None
+
+
 @contextmanager
 def intercept_output(take: Callable[[dict[str, Any]], bool]) -> Iterator[None]:
     """Offers each batch of the workers' lines to `take`. Ray prints those for which it returns false."""

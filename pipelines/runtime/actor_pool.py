@@ -27,12 +27,29 @@ class ActorPool:
         self._monitors: dict[Any, asyncio.Task[None]] = {}  # of the actors that have not been closed
         self._runs: dict[Any, asyncio.Task[None]] = {}
         self._frozen: dict[Any, str] = {}
+        self._pending: set[Any] = set()
 
     def spawn(self, spec: ActorSpec) -> Any:
         actor = self._host.spawn(spec)
         self._heartbeats[actor] = Heartbeat(actor, spec, self._host, self._job.freeze_timeout, self._warn)
         self._monitors[actor] = asyncio.create_task(self._kill_if_frozen(actor))
         return actor
+
+    async def until_placed(self, actor: Any) -> None:
+        """Waits until the actor has a process. Until then it counts as pending, even if this is cancelled."""
+        self._pending.add(actor)
+        try:
+            await actor.ping()
+        except Exception:
+            self._pending.discard(actor)
+            raise
+        self._pending.discard(actor)
+
+    def is_pending(self, actor: Any) -> bool:
+        return actor in self._pending
+
+    async def lost_node(self, actor: Any) -> str | None:
+        return await self._host.lost_node(actor)
 
     def watch(self, actor: Any) -> asyncio.Task[None]:
         """The actor's one `run` call, which ends if it fails, dies, freezes or is closed."""
@@ -53,13 +70,15 @@ class ActorPool:
         monitors = [self._monitors.pop(actor) for actor in actors if actor in self._monitors]
         try:
             await gather_within(0, [*monitors, *(self._runs[each] for each in actors if each in self._runs)])
-            answers = zip(
-                actors, await gather_within(CLOSE_SECONDS, (a.close() for a in actors)), strict=True
+            placed = [actor for actor in actors if actor not in self._pending]
+            answers = await gather_within(CLOSE_SECONDS, (actor.close() for actor in placed))
+            silent = (
+                a for a, answer in zip(placed, answers, strict=True) if isinstance(answer, TimeoutError)
             )
-            silent = (actor for actor, answer in answers if isinstance(answer, TimeoutError))
             await gather_within(CLOSE_SECONDS, map(self._host.kill_processes, silent))
         finally:  # even for a caller that is cancelled, or they would keep their GPUs
             for actor in actors:
+                self._pending.discard(actor)
                 self._host.kill(actor)
 
     async def close_all(self) -> None:

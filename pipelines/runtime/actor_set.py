@@ -1,5 +1,6 @@
 """Creates the actors for a graph, and connects them."""
 
+import asyncio
 import itertools
 import math
 import sys
@@ -52,6 +53,11 @@ class Plan(Struct, frozen=True):
         return planned_steps(self.graph.the(Buffer), self.job, self.left_out, *last)
 
     @property
+    def most_generators(self) -> int:
+        asked = self.graph.the(Generator).max_replicas if can_add_engines(self.placement) else None
+        return max(self.placement.generators, asked or 0)
+
+    @property
     def transport(self) -> str:
         asked, lora = self.graph.the(Broadcaster).transport, self.graph.the(Learner).lora
         colocated = 0 < self.placement.learner_gpus < 1
@@ -59,41 +65,63 @@ class Plan(Struct, frozen=True):
 
 
 class ActorSet:
-    """The actors of one attempt at a run, by name."""
+    """The actors of one attempt at a run, by name. All but the generators are spawned at once."""
 
     def __init__(self, plan: Plan, pool: ActorPool, checkpoint: Checkpoint | None = None) -> None:
         self._plan, self.pool, self._checkpoint = plan, pool, checkpoint
         self.iterators = iterators_of(plan.graph.the(Buffer).sources)
         self._generator_ids = itertools.count()
         self.specs = self._specs()
-        self.actors: dict[str, Any] = {name: pool.spawn(spec) for name, spec in self.specs.items()}
+        self.generator_names = [name for name, spec in self.specs.items() if spec.generator is not None]
+        self.first_generators = plan.placement.generators
+        self.working: set[str] = set()  # the generators that have started, and have not failed
+        self.actors: dict[str, Any] = {n: pool.spawn(s) for n, s in self.specs.items() if s.generator is None}
         self.buffer: BufferActor = self._replicas(plan.graph.the(Buffer))[0]
         self.leader: LearnerActor = self._replicas(plan.graph.the(Learner))[0]
+        self.broadcaster: BroadcasterActor = self._replicas(plan.graph.the(Broadcaster))[0]
+        self._rewiring = asyncio.Lock()  # so that no actor gets older peers after newer ones
 
     @property
     def generators(self) -> dict[int, GeneratorActor]:
-        return {s.generator: self.actors[name] for name, s in self.specs.items() if s.generator is not None}
+        """Those that are working, by id."""
+        return {self.number(name): self.actors[name] for name in self.generator_names if name in self.working}
+
+    def number(self, name: str) -> int:
+        number = self.specs[name].generator
+        assert number is not None
+        return number
 
     def node_name(self, name: str) -> str:
         return self._plan.graph.names[self.specs[name].node]
 
     def peers(self, name: str) -> Peers:
         """The graph's edges become the actor's routes."""
-        graph = self._plan.graph
-        edges = graph.routes(self.specs[name].node)
+        graph, spec = self._plan.graph, self.specs[name]
         return Peers(
             buffer=self.buffer,
-            broadcaster=self._replicas(graph.the(Broadcaster))[0],
+            broadcaster=self.broadcaster,
             learners=self._replicas(graph.the(Learner)),
-            generators=self.generators,
-            routes=[Route(edge.when, self._replicas(edge.target.node)) for edge in edges],
+            # Generators and stages call no generator, and Ray's cost for each handle would be quadratic.
+            generators={} if spec.replaceable else self.generators,
+            routes=[Route(edge.when, self._replicas(edge.target.node)) for edge in graph.routes(spec.node)],
             name=self.node_name(name),
         )
 
-    def spawn_replacement(self, name: str) -> tuple[ActorSpec, Any]:
-        """The new actor replaces the old one only once it is entered in `specs` and `actors`."""
-        spec = self.specs[name] if self.specs[name].generator is None else self._generator()
-        return spec, self.pool.spawn(spec)
+    def peers_of(self, actor: Any) -> Peers:
+        return self.peers(next(name for name, each in self.actors.items() if each is actor))
+
+    async def rewire(self, *actors: Any) -> None:
+        """Gives them their current peers. One that misses this has died, and is handled for that."""
+        async with self._rewiring:
+            calls = (each.rewire(self.peers(name)) for name, each in self.actors.items() if each in actors)
+            await asyncio.gather(*calls, return_exceptions=True)
+
+    def spawn_generator(self, name: str) -> Any:
+        """One that follows another of its name gets a new id."""
+        if name in self.actors:
+            self.specs[name] = self._generator()
+        self.actors[name] = self.pool.spawn(self.specs[name])
+        return self.actors[name]
 
     def _replicas(self, node: Node) -> list[Any]:
         return [self.actors[name] for name, spec in self.specs.items() if spec.node is node]
@@ -103,7 +131,7 @@ class ActorSet:
         replicas = [
             *([ActorSpec(each, StageActor, (each,), each.gpus)] * each.replicas for each in graph.all(Map)),
             [self._rank(rank) for rank in range(plan.placement.ranks(graph.the(Learner)))],
-            [self._generator() for _ in range(plan.placement.generators)],
+            [self._generator() for _ in range(plan.most_generators)],
             [ActorSpec(graph.the(Buffer), BufferActor, (_scheduling(plan), plan.folder, self._checkpoint))],
             [ActorSpec(graph.the(Broadcaster), BroadcasterActor, (plan.transport,))],
         ]
@@ -127,6 +155,11 @@ class ActorSet:
         return ActorSpec(learner, LearnerActor, arguments, placement.learner_gpus)
 
 
+def can_add_engines(placement: Placement) -> bool:
+    """Engines that share the learner's GPU have divided its memory, so no more can join them."""
+    return not (placement.takes_turns or 0 < placement.generator_gpus < 1)
+
+
 def _scheduling(plan: Plan) -> SchedulerConfig:
     # Iterators and environments must not be sent to the buffer's process, so its spec has a dummy source.
     buffer = plan.graph.the(Buffer)
@@ -138,7 +171,6 @@ def _scheduling(plan: Plan) -> SchedulerConfig:
         rules=resolve_rules(buffer, plan.job.steps, takes_turns=plan.placement.takes_turns),
         left_out=plan.left_out,
         rewards_needed=rewards_needed(plan.graph.the(Learner)),
-        generators=plan.placement.generators,
     )
 
 

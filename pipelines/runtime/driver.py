@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from msgspec import Struct, field, structs
+from msgspec import Struct, field
 
 from asyncrl.actors.peers import PeerLost
 from asyncrl.config.job import Job
@@ -15,6 +15,7 @@ from asyncrl.pipelines.runtime import queue_depths, watchdog
 from asyncrl.pipelines.runtime.actor_pool import CLOSE_SECONDS
 from asyncrl.pipelines.runtime.actor_set import ActorSet
 from asyncrl.pipelines.runtime.failures import Crash, failure, for_supervisor
+from asyncrl.pipelines.runtime.generators import Generators
 from asyncrl.pipelines.runtime.iterator_feed import feed
 from asyncrl.pipelines.runtime.stop_times import StopTimes
 from asyncrl.scheduling.collapse import Collapsed
@@ -37,15 +38,17 @@ class Driver:
         self._requests, self._times = requests, times
         self._unfinished = {actor_set.buffer, actor_set.leader}
         self._finished = asyncio.Event()
-        self._rewiring = asyncio.Lock()
-        self._vacant: set[int | None] = set()  # generators that have failed, and will not be replaced
+        self._others = list(actor_set.actors)  # than the generators
+        self._generators = Generators(actor_set, job, progress, requests.stop)
         self._running = False
 
     async def drive(self, on_ready: Callable[[], None], on_step: Callable[[dict[str, Any]], None]) -> None:
         """Returns when the last step, evaluation and export are done, or when a stop has taken effect."""
         relay = asyncio.create_task(self._relay(on_step))
+        self._progress.phase("loading the model", [*self._others, *self._generators.awaited])
         try:
-            await first_completed(self._run(on_ready), self._stop_on_request(), self._watch_for_stall())
+            guards = self._stop_on_request(), self._watch_for_stall()
+            await first_completed(self._run(on_ready), self._generators.run(), *guards)
         except RunError as error:
             rolls_back = isinstance(error, Collapsed) and self._job.on_collapse == "rollback"
             if not (isinstance(error, Crash) or rolls_back or self._requests.stop.is_set()):
@@ -56,13 +59,13 @@ class Driver:
             await gather_within(CLOSE_SECONDS, [self._set.buffer.close(), relay])
 
     async def _run(self, on_ready: Callable[[], None]) -> None:
-        self._progress.phase("loading the model", list(self._set.actors))
-        await gather_or_cancel(*map(self._start, self._set.actors))
+        await gather_or_cancel(*map(self._start, self._others))
+        await first_completed(self._generators.begin(), *map(self._await_death, self._others))
         on_ready()
         self._running = True
         feeds = (feed(name, iterator, self._set.buffer) for name, iterator in self._set.iterators.items())
         polls = [queue_depths.poll(self._set, self._progress.gauge)] if self._progress.wants_depths else []
-        supervisors = map(self._supervise, self._set.actors)
+        supervisors = map(self._supervise, self._others)
         await first_completed(self._end(), *supervisors, self._save_on_request(), *feeds, *polls)
 
     async def _end(self) -> None:
@@ -75,7 +78,9 @@ class Driver:
             raise RunError(escape_control_chars(uncoloured(failed)))
 
     async def _watch_for_stall(self) -> NoReturn:
-        stall = await watchdog.watch(self._set, self._job.stall_timeout)
+        stall = await watchdog.watch(
+            self._set, self._job.stall_timeout, lambda: self._generators.waits_for_gpus
+        )
         [hung] = await gather_within(watchdog.ANSWER_SECONDS, [self._set.leader.is_computing()])
         raise Crash(stall) if self._running and hung is True else RunError(stall)
 
@@ -97,7 +102,7 @@ class Driver:
             try:
                 self._progress.say(f"saved step {await self._set.leader.checkpoint()}, as asked")
             except Exception as error:
-                await self._check_for_crash()
+                await watchdog.check_for_crash(self._set)
                 raise for_supervisor(error) or failure("the save", error) from None
 
     async def _save_before_giving_up(self) -> None:
@@ -126,12 +131,19 @@ class Driver:
         try:
             line = await actor.start(self._set.peers(name))
         except Exception as error:
-            await self._check_for_crash()
+            await watchdog.check_for_crash(self._set)
             cause = failure(name, error, self._pool.frozen(actor))
             raise Crash(cause) if isinstance(error, PeerLost) else cause from None
         self._progress.started(name)
         if line:
             self._progress.say(line)
+
+    async def _await_death(self, name: str) -> None:
+        """For the time in which it has started, and the run still waits for engines."""
+        try:
+            await (actor := self._set.actors[name]).wait_forever()
+        except PeerLost as error:
+            raise Crash(failure(name, error, self._pool.frozen(actor))) from None
 
     async def _supervise(self, name: str) -> NoReturn:
         """Runs the actor of this name, and then its replacements."""
@@ -143,67 +155,40 @@ class Driver:
                     self._finished.set()
                 await actor.wait_forever()
             except Exception as error:
-                await self._check_for_crash()
+                await watchdog.check_for_crash(self._set)
                 cause = failure(name, error, self._pool.frozen(actor))
                 if not self._set.specs[name].replaceable:
                     raise for_supervisor(error) or cause from None
                 await self._replace(name, cause)
 
-    async def _check_for_crash(self) -> None:
-        """An actor also fails when one that it calls has died. Then the dead one is the cause."""
-        actors = {name: self._set.actors[name] for name, s in self._set.specs.items() if not s.replaceable}
-        pings = await gather_within(watchdog.ANSWER_SECONDS, (actor.ping() for actor in actors.values()))
-        for (name, actor), answer in zip(actors.items(), pings, strict=True):
-            frozen = self._pool.frozen(actor)
-            if frozen or (isinstance(answer, Exception) and not isinstance(answer, TimeoutError)):
-                raise Crash(failure(name, answer, frozen)) from None
-
     async def _replace(self, name: str, cause: RunError) -> None:
-        """Training goes on meanwhile. The other actors are told of the new one only once it has started."""
-        spec, actor = self._set.specs[name], self._set.actors[name]
+        """Replaces a stage. The other actors are told of the new one only once it has started."""
+        actor = self._set.actors[name]
         while True:
-            if not self._requests.stop.is_set():  # or the same signal may have ended its engine
+            await asyncio.gather(self._reissue(), self._pool.close(actor), return_exceptions=True)
+            if self._requests.stop.is_set():  # the same signal may have ended it
+                await asyncio.Future()
+            if node := await self._pool.lost_node(actor):
+                self._progress.warn(f"the node {node} was lost, with {name}; replacing it")
+            else:
                 self._pool.count_failure(cause, f"Replacing {name}")
-            # With no deadline: if the buffer missed this, the rows would never be leased again.
-            await asyncio.gather(
-                self._reissue(spec.generator), self._pool.close(actor), return_exceptions=True
-            )
-            if self._requests.stop.is_set() or self._pool.is_spent:
-                await self._go_on_without(name)
                 self._pool.check_restarts()
-                if self._requests.stop.is_set():
-                    await asyncio.Future()
-            spec, actor = self._set.spawn_replacement(name)
+            actor = self._pool.spawn(self._set.specs[name])
             try:
                 await actor.start(self._set.peers(name))
                 break
             except Exception as error:
-                await self._check_for_crash()
+                await watchdog.check_for_crash(self._set)
                 cause = failure(name, error, self._pool.frozen(actor))
 
-        async with self._rewiring:
-            self._set.specs[name], self._set.actors[name] = spec, actor
-            with suppress(PeerLost):  # an actor that misses this has died, and is handled for that
-                if spec.generator is not None:
-                    await self._set.buffer.join(spec.generator)  # first, or it would miss the first weights
-                calls = (other.rewire(self._set.peers(each)) for each, other in self._set.actors.items())
-                await asyncio.gather(*calls, return_exceptions=True)
-                if spec.generator is None:
-                    await self._reissue(None)  # again, for what was sent to the old one meanwhile
+        self._set.actors[name] = actor
+        stages = (self._set.actors[each] for each in self._others if self._set.specs[each].replaceable)
+        await self._set.rewire(*stages, *self._set.generators.values())
+        with suppress(PeerLost):
+            await self._reissue()  # again, for what was sent to the old one meanwhile
 
-    async def _go_on_without(self, name: str) -> None:
-        """A learner that takes turns with a generator would wait for its replacement, and never save."""
-        self._vacant.add(self._set.specs[name].generator)
-        leader = next(each for each, actor in self._set.actors.items() if actor is self._set.leader)
-        peers = self._set.peers(leader)
-        left = {number: each for number, each in peers.generators.items() if number not in self._vacant}
-        await gather_within(CLOSE_SECONDS, [self._set.leader.rewire(structs.replace(peers, generators=left))])
-
-    async def _reissue(self, generator: int | None) -> None:
-        """Leases again what a generator held; or, for a stage, all that had left the generators."""
-        if generator is not None:
-            await self._set.buffer.retire(generator)
-            return
+    async def _reissue(self) -> None:
+        """Leases again all that had left the generators. It has no deadline, or those rows could be lost."""
         calls = (each.running_leases() for each in self._set.generators.values())
         answers = await asyncio.gather(*calls, return_exceptions=True)
         running = [lease for held in answers if isinstance(held, list) for lease in held]

@@ -37,6 +37,8 @@ async def poll(actor_set: ActorSet, show: Callable[[dict[str, Depths]], None]) -
 def _by_node(actors: dict[str, Depths], actor_set: ActorSet) -> dict[str, Depths]:
     nodes: dict[str, Depths] = {}
     for name, depths in actors.items():
+        if actor_set.specs[name].generator is not None and name not in actor_set.working:
+            continue
         total = nodes.setdefault(actor_set.node_name(name), {})
         for queue, (held, most) in depths.items():
             before = total.get(queue, (0, 0))

@@ -1,22 +1,38 @@
-"""Notices a run that makes no progress, and says what each actor waits for."""
+"""Notices a crash or a run that makes no progress, and says what each actor waits for."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from asyncrl.actors.peers import PeerLost
 from asyncrl.pipelines.runtime.actor_set import ActorSet
+from asyncrl.pipelines.runtime.failures import Crash, failure
+from asyncrl.utils.tasks import gather_within
 
 ANSWER_SECONDS = 5
 
 
-async def watch(actor_set: ActorSet, timeout: float) -> str:
+async def check_for_crash(actor_set: ActorSet) -> None:
+    """An actor also fails when one that it calls has died. Then the dead one is the cause."""
+    actors = {name: actor_set.actors[name] for name, s in actor_set.specs.items() if not s.replaceable}
+    pings = await gather_within(ANSWER_SECONDS, (actor.ping() for actor in actors.values()))
+    for (name, actor), answer in zip(actors.items(), pings, strict=True):
+        frozen = actor_set.pool.frozen(actor)
+        if frozen or (isinstance(answer, Exception) and not isinstance(answer, TimeoutError)):
+            raise Crash(failure(name, answer, frozen)) from None
+
+
+async def watch(actor_set: ActorSet, timeout: float, waits_for_gpus: Callable[[], bool]) -> str:
     """Returns once there is no result, step or weight update. It polls: a stuck actor cannot report."""
     moves, still, interval = 0, 0.0, min(timeout / 4, 10)
     while still < timeout:
         await asyncio.sleep(interval)
-        still += interval  # not by the clock, which runs on while the whole job is suspended
+        if not waits_for_gpus():  # which has a timeout of its own
+            still += interval  # not by the clock, which runs on while the whole job is suspended
         with suppress(TimeoutError, PeerLost):
-            if (now := await asyncio.wait_for(actor_set.buffer.moves(), ANSWER_SECONDS)) != moves:
+            async with asyncio.timeout(ANSWER_SECONDS):  # wait_for can swallow a cancellation in Python 3.11
+                now = await actor_set.buffer.moves()
+            if now != moves:
                 moves, still = now, 0
     return f"nothing has moved for {timeout:g} s.\n{await describe(actor_set)}"
 
@@ -28,6 +44,8 @@ async def describe(actor_set: ActorSet) -> str:
 
 
 async def _report(actor_set: ActorSet, name: str) -> tuple[str, str]:
+    if actor_set.pool.is_pending(actor_set.actors[name]):
+        return f"  {name} waits for Ray to find room for it", ""
     try:
         state, stacks = await asyncio.wait_for(actor_set.actors[name].report(), ANSWER_SECONDS)
     except TimeoutError:

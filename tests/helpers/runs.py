@@ -92,6 +92,7 @@ class Run(Progress, Host):
         progress=None,
         record=None,
         left_out=None,
+        placement=None,
         **limits,
     ):
         super().__init__(steps, quiet=True, loggers=loggers)
@@ -100,7 +101,7 @@ class Run(Progress, Host):
         graph.check()
         self.folder = RunFolder(out)
         self.warnings, self.said = [], []
-        placement = place(graph.the(Generator), graph.the(Learner), 0, None, Hardware(cores=2))
+        placement = placement or place(graph.the(Generator), graph.the(Learner), 0, None, Hardware(cores=2))
         plan = Plan(
             graph,
             Job(steps, epochs, seed, **{"max_restarts": 0} | limits),

@@ -20,7 +20,8 @@ from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils.schema import POSITIVE, Setting, declared
 
 EVERYTHING = """--steps 3 --epochs 2 --seed 4 --max-restarts 1 --stall-timeout 9 --node-timeout 0
---generators 2 --engine transformers --episode-timeout 5 --max-turns 2 --max-episode-tokens 50
+--generators 2 --max-generators 3 --engine transformers --episode-timeout 5 --max-turns 2
+--max-episode-tokens 50
 --max-episode-seconds 3 --limit-reward -1 --engine-options {"max_num_seqs":8,"a":null}
 --template-options {"enable_thinking":false} --groups-per-step 3 --group-size 2 --max-new-tokens 9
 --temperature 0.5 --stop . --stop ! --max-staleness 2 --on-stale drop --run-ahead 2 --retries 0 --patience 7

@@ -1,0 +1,79 @@
+"""Nodes that join and leave a real Ray, on loopback."""
+
+import os
+import re
+from unittest import mock
+
+import pytest
+import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray.cluster_utils import Cluster
+
+from asyncrl import ConfigError
+from asyncrl.pipelines.cluster import nodes, ray_cluster
+from asyncrl.testing.fakes import ScriptedTrainer
+from tests.helpers.elastic_run import Watched
+from tests.helpers.runs import audit
+
+SPOT = {"labels": {nodes.MARKET_TYPE: "spot"}}
+ENVIRONMENT = {
+    "RAY_AUTH_TOKEN": "only-for-this-test",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "CUDA_VISIBLE_DEVICES": "4,5",
+}
+
+
+@pytest.fixture
+def add_node():
+    with (
+        mock.patch.dict(os.environ, ENVIRONMENT),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(Node, "start_api_server"),  # it would ask cloud metadata addresses
+        mock.patch.object(Node, "_register_shutdown_hooks"),  # which only the main thread may do
+    ):
+        cluster = Cluster()
+
+        def add(gpus, **options):
+            small = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 100 << 20}
+            node = cluster.add_node(num_gpus=gpus, **small, **options)
+            return lambda: cluster.remove_node(node, allow_graceful=False)
+
+        try:
+            add(0)
+            ray.init(cluster.address)
+            yield add
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def test_engines_follow_spot_nodes_and_the_learner_avoids_them(add_node, tmp_path):
+    def trainer(settings):
+        assert ray.get_runtime_context().get_node_labels().get("ray.io/market-type") != "spot"
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "4"
+        return ScriptedTrainer(settings, seconds=0.1)
+
+    def script():
+        run.until_engines(1)
+        add_node(2, **SPOT)
+        run.until_engines(3)
+        remove_first()
+        run.until_engines(2)
+        run.until(lambda: run.warnings)
+
+    remove_first = add_node(1, **SPOT)
+    with pytest.raises(
+        ConfigError, match="needs 1 GPU on nodes that are not labelled spot, and those have 0"
+    ):
+        ray_cluster.host(1, 0.1).__enter__()
+    add_node(1)
+    run = Watched(tmp_path)
+    run.run(script, {"max_replicas": 4}, trainer)
+    audit(tmp_path)
+    [warning] = run.warnings
+    assert re.fullmatch(
+        r"the node \S+ \(\w+\) was lost, with generator\[\d\]; the run has 2 of 4 engines", warning
+    )
