@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig
 from asyncrl.scheduling.state import SchedulerState, sample_line
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import Log, RunFolder
-from asyncrl.utils.queues import Depths
+from asyncrl.utils.queues import Depths, Signal
 from asyncrl.wire import Batch, Grant, GroupResult
 
 
@@ -35,6 +36,7 @@ class BufferActor(Actor):
         self._rows_ahead = config.rules.groups_per_step
         self._moves, self._announced = 0, -1
         self._news: deque[News] = deque(maxlen=1000)  # a slow terminal must not slow the run
+        self._room: defaultdict[int, Signal] = defaultdict(Signal)  # for each generator that asks for leases
         self._writing = asyncio.Lock()
         self._collapse: Collapsed | None = None  # one that ends this attempt
         self._began: float | None = None
@@ -47,7 +49,7 @@ class BufferActor(Actor):
         self._act_on(self._detector.standing_alarm())
         freeze_gc()
         self._began = time.monotonic() - self._elapsed
-        self._changed.fire()
+        self._wake()
         while scheduler.lines or self._failure or not self._over:
             await self._changed.until(
                 lambda: scheduler.lines or health.warnings or self._failure or self._over
@@ -69,11 +71,11 @@ class BufferActor(Actor):
     async def lease(self, generator: int) -> Grant:
         """Waits until a lease can be granted, on the version that the generator last announced."""
         grant = partial(self._scheduler.grant, generator)
-        return await self._changed.until(lambda: grant(self._now) if self._sampling else None)
+        return await self._room[generator].until(lambda: grant(self._now) if self._sampling else None)
 
     async def join(self, generator: int) -> None:
         self._scheduler.join(generator)
-        self._changed.fire()
+        self._wake([generator])
 
     async def pins(self, after: int) -> EvalPins:
         """Waits for pins that are newer than the serial `after`."""
@@ -89,35 +91,35 @@ class BufferActor(Actor):
     async def rows_added(self, source: str, ended: bool) -> None:
         if ended:
             self._scheduler.row_sampler.growing.discard(source)
-        self._changed.fire()
+        self._wake()
 
     async def retire(self, generator: int) -> None:
         self._scheduler.retire(generator)
-        self._changed.fire()
+        self._room.pop(generator, None)
+        self._wake()
 
     async def expect_no_generator(self) -> None:
         self._scheduler.expect_no_generator()
-        self._changed.fire()
+        self._wake()
 
     async def reissue_all_but(self, leases: list[int]) -> None:
         kept = set(leases)
         self._scheduler.reissue(lambda leased: leased.lease.id not in kept)
-        self._changed.fire()
+        self._wake()
 
     async def announce(self, generator: int, version: int, paused: float) -> None:
         if version > self._announced:  # or engines that join and are lost in turn would hide a stall
             self._moves, self._announced = self._moves + 1, version
         self._scheduler.announce(generator, version, paused, self._now)
-        self._changed.fire()
+        self._wake([generator])
 
     async def put(self, results: list[GroupResult]) -> None:
         if self._sampling:
             self._moves += 1
-            for result in results:
-                self._scheduler.receive(result, self._now)
+            room = {each for result in results for each in self._scheduler.receive(result, self._now)}
             if self._scheduler.health.stuck or self._scheduler.trained:  # no step will show these groups
                 self._act_on(self._detector.add_untrained(self._scheduler.take_flat_batches()))
-            self._changed.fire()
+            self._wake(room)
 
     async def next_batch(self) -> Batch | Literal["trained", "stopped"]:
         def attempt() -> Batch | Literal["trained", "stopped"] | None:
@@ -128,7 +130,7 @@ class BufferActor(Actor):
             return "trained" if self._scheduler.trained else self._scheduler.release(self._now)
 
         found = await self._changed.until(lambda: attempt() if self._open else None)
-        self._changed.fire()
+        self._wake()
         return found
 
     async def end_step(self, metrics: dict[str, Any], is_fp32: bool = False) -> EvalPins:
@@ -138,7 +140,7 @@ class BufferActor(Actor):
         self._act_on(self._detector.add(self._scheduler.end_step(metrics, self._now, is_fp32)))
         if self._scheduler.trained and (doubt := self._detector.doubt(self._folder.checkpoints)):
             self._scheduler.health.warnings.append(doubt)
-        self._changed.fire()
+        self._wake()
         return self._scheduler.evaluator.pins
 
     async def save(self) -> tuple[bytes, dict[str, int]]:
@@ -205,6 +207,13 @@ class BufferActor(Actor):
     @property
     def _now(self) -> float:
         return round(time.monotonic() - (self._began or 0), 4)
+
+    def _wake(self, generators: Iterable[int] | None = None) -> None:
+        """Has these generators try again for a lease. All of them at every change would be quadratic."""
+        self._changed.fire()
+        for generator in self._room if generators is None else generators:
+            if signal := self._room.get(generator):
+                signal.fire()
 
     def _act_on(self, collapse: Collapsed | None) -> None:
         if collapse and self._on_collapse == "warn":

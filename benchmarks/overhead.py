@@ -6,8 +6,11 @@ import statistics
 import tempfile
 import threading
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -15,6 +18,7 @@ from asyncrl import Policy, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.pipelines import Pipeline
 from asyncrl.pipelines.cluster import ray_cluster
+from asyncrl.testing import check_run
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 from asyncrl.types import OnStale, Row
 
@@ -50,17 +54,67 @@ class Memory(threading.Thread):
                     self.samples.append(sum(info.rss - getattr(info, "shared", 0) for info in infos) / 1e6)
 
 
-def run(scale: int, tail: OnStale | None) -> dict[str, float]:
+class CpuTimes:
+    """A logger. At the given steps, it reads the CPU seconds of the driver, the actors and Ray's servers."""
+
+    def __init__(self, *steps: int) -> None:
+        self._steps = steps
+        self.readings: list[dict[tuple[int, str], float]] = []
+
+    def log(self, kind: str, line: dict[str, Any]) -> None:
+        if kind == "metrics" and line["step"] in self._steps:
+            self.readings.append(reading := {})
+            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+                with suppress(psutil.Error):
+                    reading[process.pid, process.name()[:15]] = sum(process.cpu_times()[:2])
+
+    def seconds(self, name: str = "") -> float:
+        """Between the first and the last reading, of the processes that had `name` in their names."""
+        first, last = self.readings[0], self.readings[-1]
+        return sum(used - first.get(each, 0) for each, used in last.items() if name[:15] in each[1])
+
+
+def pipeline(rows: int, groups_per_step: int, tail: OnStale | None = None, generators: int = 1) -> Pipeline:
     graph = Pipeline()
     engine = partial(ScriptedEngine, seconds=lambda _: EPISODE_SECONDS) if tail else ScriptedEngine
     trainer = partial(ScriptedTrainer, seconds=STEP_SECONDS if tail else 0)
-    rows = [{"prompt": f"{number:0100}"} for number in range(ROWS * scale)]
+    prompts = [{"prompt": f"{number:0100}"} for number in range(rows)]
     sampling = Sampling(max_new_tokens=TOKENS)
-    generator = graph.add(Generator("scripted", long_tail if tail else SingleTurn(reward), engine=engine))
-    buffer = graph.add(Buffer(rows, GROUPS_PER_STEP * scale, GROUP_SIZE, sampling, on_stale=tail or "wait"))
+    generator = graph.add(
+        Generator("scripted", long_tail if tail else SingleTurn(reward), generators, engine)
+    )
+    buffer = graph.add(Buffer(prompts, groups_per_step, GROUP_SIZE, sampling, on_stale=tail or "wait"))
     learner = graph.add(Learner("scripted", trainer=trainer, token_budget=16384, checkpoint_every=0))
     graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)
+    return graph
 
+
+def run_with(generators: int, groups_per_step: int) -> dict[str, float]:
+    """The cost of a trajectory by the number of generators. Raises if the audit fails."""
+    warm_up, measured = 4, max(20, 2560 // groups_per_step)
+    cpu, length = CpuTimes(warm_up, warm_up + measured), measured + 2 * warm_up
+    graph = pipeline(length * groups_per_step, groups_per_step, generators=generators)
+    with ray_cluster.connect(), tempfile.TemporaryDirectory() as out:
+        steps = graph.run(steps=length, out=out, quiet=True, loggers=[cpu], max_restarts=0).metrics
+        check_run(out)
+        sampled = {
+            json.loads(line)["generator"] for line in Path(out, "groups.jsonl").read_text().splitlines()
+        }
+    steady = steps[warm_up : warm_up + measured]
+    microseconds = 1e6 / (GROUP_SIZE * sum(step["groups"] for step in steady))
+    return {
+        "microseconds_per_trajectory": round(microseconds * sum(step["seconds"] for step in steady)),
+        "cpu_microseconds_per_trajectory": round(microseconds * cpu.seconds()),
+        **{
+            f"of_{name}": round(microseconds * cpu.seconds(f"ray::{name.title()}"))
+            for name in ("generator", "buffer", "broadcaster", "learner")
+        },
+        "generators_that_sampled": len(sampled),
+    }
+
+
+def run(scale: int, tail: OnStale | None) -> dict[str, float]:
+    graph = pipeline(ROWS * scale, GROUPS_PER_STEP * scale, tail)
     memory = Memory()
     memory.start()
     with ray_cluster.connect(), tempfile.TemporaryDirectory() as out:
@@ -83,11 +137,12 @@ def run(scale: int, tail: OnStale | None) -> dict[str, float]:
     }
 
 
-WORKLOADS: dict[str, tuple[int, OnStale | None]] = {
-    "usual": (1, None),
-    "tenfold": (10, None),
-    "tail-wait": (1, "wait"),
-    "tail-drop": (1, "drop"),
+WORKLOADS: dict[str, Callable[[], dict[str, float]]] = {
+    "usual": partial(run, 1, None),
+    "tenfold": partial(run, 10, None),
+    "tail-wait": partial(run, 1, "wait"),
+    "tail-drop": partial(run, 1, "drop"),
+    **{f"{n}-generators-{groups}": partial(run_with, n, groups) for groups in (64, 512) for n in (4, 64)},
 }
 
 if __name__ == "__main__":
@@ -95,6 +150,6 @@ if __name__ == "__main__":
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     results = {}
     for name in parser.parse_args().workloads:
-        results[name] = run(*WORKLOADS[name])
-        print(f"{name:10}", *(f"{key} {value}" for key, value in results[name].items()), sep="  ", flush=True)
+        results[name] = WORKLOADS[name]()
+        print(f"{name:18}", *(f"{key} {value}" for key, value in results[name].items()), sep="  ", flush=True)
     print(json.dumps(results))

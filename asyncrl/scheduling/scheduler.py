@@ -6,7 +6,7 @@ Like the ledger, the scheduler has no I/O. Callers pass the current time, so tes
 import copy
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -155,15 +155,18 @@ class Scheduler:
         cancelled, holder.cancelled = holder.cancelled, []
         return Grant(leases, cancelled) if leases or cancelled else None
 
-    def receive(self, result: GroupResult, now: float) -> None:
-        """Accepts any result. One for a closed lease changes only the metrics."""
+    def receive(self, result: GroupResult, now: float) -> Collection[int]:
+        """Accepts any result, and returns the generators for which it may have made room.
+
+        One for a closed lease changes only the metrics.
+        """
         leased = self._leased.get(result.lease.id)
         self._times.worked(result.busy, len(self._generators))
         if result.lease.id in self._dropped:
             self._dropped.remove(result.lease.id)
             self._metrics.dropped(result)
         if leased is None or leased.result is not None:
-            return
+            return ()
         self._generators[leased.generator].episodes -= leased.lease.group_size
         try:
             leased.trajectories = result.summaries()
@@ -176,6 +179,9 @@ class Scheduler:
         else:
             self._times.group_returned(result.spent, now - leased.leased_at)
             self._receive_training(leased, result)
+        # A finished group keeps its place in the ledger. Any other frees it, or may end an evaluation.
+        keeps_place = not leased.eval_run and leased.result.verdict == "finished"
+        return [leased.generator] if keeps_place else list(self._generators)
 
     def release(self, now: float) -> Batch | None:
         """Returns the next batch, if any. It waits for an evaluation that has every generator, or that would
