@@ -27,6 +27,10 @@ from asyncrl.pipelines.cluster.ray_compat import find_node, find_process, start_
 from asyncrl.utils import processes, signals
 
 _QUIET_SECONDS = 10  # of waiting for GPUs, before the user is told
+_TOKEN_ADVICE = (
+    "needs a token that this process lacks: set RAY_AUTH_TOKEN to what `ray get-auth-token` prints on its "
+    "head node, and RAY_AUTH_MODE as it is set there"
+)
 
 # For every process of an embedded Ray.
 _EMBEDDED = {
@@ -52,6 +56,8 @@ def connect(address: str | None = None) -> Iterator[bool]:
             stack.callback(ray.shutdown)
             try:
                 ray.init(address, logging_level=logging.WARNING)
+            except ray.exceptions.AuthenticationError as error:
+                raise ConfigError(f"the Ray cluster at {address} {_TOKEN_ADVICE}") from error
             except (ConnectionError, ValueError) as error:
                 message = f"cannot reach a Ray cluster at {address}: {error}"
                 raise ConfigError(message.splitlines()[0]) from error

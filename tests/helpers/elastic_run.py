@@ -31,7 +31,7 @@ class Watched:
     def __init__(self, out):
         self.out, self.warnings, self._ended = out, [], threading.Event()
 
-    def run(self, script, generator, trainer=None, **options):
+    def run(self, script, generator, learner, **options):
         outcome = Future()
 
         def follow():
@@ -48,7 +48,6 @@ class Watched:
                 number += 1
 
         engines = {"engine": partial(ScriptedEngine, seconds=lambda _: 0.1)} | generator
-        learner = {"ranks": 1} | ({"trainer": trainer} if trainer else {})
         graph = pipeline(rows(), generator=engines, learner=learner, step_seconds=0.1, retries=0)
         threading.Thread(target=follow, daemon=True).start()
         try:

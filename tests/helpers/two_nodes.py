@@ -39,4 +39,4 @@ def cut_the_link():
 threading.Thread(target=cut_the_link, daemon=True).start()
 generators = {"engine": partial(ScriptedEngine, seconds=seconds), "replicas": 2}
 graph = pipeline(60, generator=generators, learner={"ranks": 2}, step_seconds=0.1)
-graph.run(out=out, address=address, node_timeout=120, stall_timeout=150)
+graph.run(out=out, address=address, node_timeout=120, max_restarts=0, stall_timeout=150)

@@ -1,90 +1,26 @@
 """Clusters from `ray start`, in network namespaces that reach nothing but each other."""
 
-import os
-import subprocess
+import json
 import sys
-import tempfile
 import time
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
+from unittest import mock
 
-import psutil
 import pytest
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
 
 from tests.helpers.commands import make_project
+from tests.helpers.namespaces import CAPTURED, HEAD, WORKER, Namespaces, needs_root
+from tests.helpers.paths import EXAMPLES
 from tests.helpers.runs import audit, read
 
-HEAD, WORKER = "10.77.0.1", "10.77.0.2"
-DASHBOARD = "http://127.0.0.1:8265"
-CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(
-        sys.platform != "linux" or os.geteuid() != 0, reason="making network namespaces needs root"
-    ),
-]
-
-
-def ip(*words):
-    subprocess.run(["ip", *words], check=True)
-
-
-def end(process):
-    with suppress(psutil.NoSuchProcess):
-        for member in [*process.children(recursive=True), process]:
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-    process.wait()
-
-
-class Cluster:
-    def __init__(self, cleanup):
-        self.cleanup = cleanup
-        self.spaces = {HEAD: f"asyncrl-head-{os.getpid()}", WORKER: f"asyncrl-worker-{os.getpid()}"}
-        self.home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-        (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # with it, Ray asks no metadata service
-        self.env = os.environ | {
-            "HOME": str(self.home),
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "PYTHONPATH": str(Path.cwd()),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": "only-for-this-test",
-        }
-        for space in self.spaces.values():
-            ip("netns", "add", space)
-            cleanup.callback(ip, "netns", "delete", space)
-        head, worker = self.spaces.values()
-        ip("-n", head, "link", "add", "wire", "type", "veth", "peer", "wire", "netns", worker)
-        for address, space in self.spaces.items():
-            ip("-n", space, "address", "add", f"{address}/24", "dev", "wire")
-            for link in ("lo", "wire"):
-                ip("-n", space, "link", "set", link, "up")
-
-    def start(self, node, *command, **options):
-        process = psutil.Popen(["ip", "netns", "exec", self.spaces[node], *command], env=self.env, **options)
-        self.cleanup.callback(end, process)
-        return process
-
-    def start_ray(self, node, *flags):
-        self.start(node, "ray", "start", "--block", "--node-ip-address", node, "--num-cpus", "1", *flags)
-
-    def start_head(self, *flags):
-        self.start_ray(HEAD, "--head", "--temp-dir", self.home / "ray", *flags)
-        while not list(self.home.glob("ray/session_latest/sockets/raylet*")):
-            time.sleep(0.2)
-
-    def job(self, verb, *words, cwd=None):
-        process = self.start(HEAD, "ray", "job", verb, "--address", DASHBOARD, *words, cwd=cwd, **CAPTURED)
-        said, _ = process.communicate()
-        return process.returncode, said
+pytestmark = [pytest.mark.slow, needs_root]
 
 
 @pytest.fixture
 def cluster():
     with ExitStack() as cleanup:
-        yield Cluster(cleanup)
+        yield Namespaces(cleanup)
 
 
 def test_a_late_node_joins_and_cutting_it_off_does_not_end_the_run(cluster, tmp_path):
@@ -97,12 +33,88 @@ def test_a_late_node_joins_and_cutting_it_off_does_not_end_the_run(cluster, tmp_
         if "needs 4 GPUs" in line:
             cluster.start_ray(WORKER, "--address", f"{HEAD}:6379", "--num-gpus", "1")
     assert driver.wait() == 0, said
-    assert "Replacing generator" in said
+    assert f"the node {WORKER} (" in said
+    assert "Replacing" not in said
 
     audit(tmp_path)
     groups = read(tmp_path, "groups")
     assert [line["outcome"] for line in groups] == ["trained"] * 60
     assert {line["generator"] for line in groups[:10]} == {0, 1}
+
+
+def test_the_autoscaler_is_asked_for_the_first_nodes_and_then_for_more_engines(cluster, tmp_path):
+    """Ray's fake provider starts its nodes as processes on the head."""
+
+    def kind(market, most):
+        resources, labels = (
+            {"CPU": 1, "GPU": 1, "object_store_memory": 100 << 20},
+            {"ray.io/market-type": market},
+        )
+        return {
+            "resources": resources,
+            "labels": labels,
+            "node_config": {},
+            "min_workers": 0,
+            "max_workers": most,
+        }
+
+    head = {"resources": {"CPU": 1, "GPU": 1}, "node_config": {}, "max_workers": 0}
+    provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+    provider |= {
+        "disable_launch_config_check": True,
+        "launch_multiple": True,
+        "head_node_id": FAKE_HEAD_NODE_ID,
+    }
+    config = {
+        "cluster_name": "test",
+        "max_workers": 8,
+        "provider": provider,
+        "available_node_types": {
+            "ray.head.default": head,
+            "lasting": kind("on-demand", 1),
+            "cheap": kind("spot", 4),
+        },
+        "head_node_type": "ray.head.default",
+        "auth": {},
+        "idle_timeout_minutes": 5,
+    }
+    (path := tmp_path / "autoscaler.json").write_text(json.dumps(config))
+    cluster.env |= {
+        "RAY_FAKE_CLUSTER": "1",
+        "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        "RAY_enable_autoscaler_v2": "1",
+    }
+    own = {"RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID}
+    with mock.patch.dict(cluster.env, own):
+        cluster.start_head("--num-gpus", "1", "--include-dashboard=false", "--autoscaling-config", path)
+    code, said = cluster.call(
+        HEAD, sys.executable, "-m", "tests.helpers.autoscaled_run", tmp_path / "run", f"{HEAD}:6379"
+    )
+    assert code == 0, said
+    audit(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RAY_AUTH_TOKEN": ""},
+        {"RAY_AUTH_TOKEN": "another"},
+        {"RAY_AUTH_MODE": "disabled"},
+        {"RAY_AUTH_TOKEN": "", "RAY_AUTH_TOKEN_PATH": "missing"},
+    ],
+)
+def test_a_missing_or_wrong_token_gives_one_line(cluster, variables):
+    cluster.start_head("--num-gpus", "0", "--include-dashboard=false")
+    code = f"""
+from asyncrl.pipelines.cluster import ray_cluster
+from asyncrl.pipelines.flag_parser import report_plainly
+report_plainly()
+ray_cluster.connect("{HEAD}:6379").__enter__()"""
+    code, said = cluster.call(HEAD, sys.executable, "-c", code, env=cluster.env | variables)
+    assert code == 1
+    [line] = said.splitlines()
+    assert line.startswith(f"error: the Ray cluster at {HEAD}:6379 "), line
+    assert "set RAY_AUTH_TOKEN" in line
 
 
 def test_a_submitted_job_is_stopped_and_resumes_and_keeps_nothing_in_rays_copy(cluster, tiny, tmp_path):
@@ -128,7 +140,11 @@ def test_a_submitted_job_is_stopped_and_resumes_and_keeps_nothing_in_rays_copy(c
     assert cluster.job("stop", "first")[0] == 0
     before = read(out, "metrics")
 
-    code, said = submit(*train, "--out", out, "--steps", str(len(before) + 2))
+    recipe = [EXAMPLES / "clusters/ray_job.sh", *train[3:], "--out", out, "--steps", str(len(before) + 2)]
+    code, said = cluster.call(HEAD, *recipe, cwd=project, env=cluster.env | {"RAY_AUTH_TOKEN": "another"})
+    assert code == 1, said
+    assert "token" in said
+    code, said = cluster.call(HEAD, *recipe, cwd=project)
     assert code == 0, said
     after = read(out, "metrics")
     assert after[:2] == before[:2]

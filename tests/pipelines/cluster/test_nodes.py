@@ -71,7 +71,7 @@ def test_engines_follow_spot_nodes_and_the_learner_avoids_them(add_node, tmp_pat
         ray_cluster.host(1, 0.1).__enter__()
     add_node(1)
     run = Watched(tmp_path)
-    run.run(script, {"max_replicas": 4}, trainer)
+    run.run(script, {"max_replicas": 4}, {"ranks": 1, "trainer": trainer})
     audit(tmp_path)
     [warning] = run.warnings
     assert re.fullmatch(
