@@ -70,14 +70,14 @@ def _wait_for_placement(
     longest = (buffer.max_prompt_tokens or USUAL_PROMPT) + completion
     deadline, said = time.monotonic() + seconds, ""
     while True:
+        hardware = ray_cluster.survey()
         try:
-            hardware = ray_cluster.survey()
             if seconds and generator.engine == "vllm" and not hardware.gpus:
                 raise TooFewGpus({"vLLM and the learner": 1}, 0)
             placement = place(generator, learner, stage_gpus, shape, hardware, longest)
             placement = _within_maximum(placement, generator, progress)
             used = placement.generators * placement.generator_gpus + learner.ranks * placement.learner_gpus
-            if idle := hardware.gpus - stage_gpus - math.ceil(used):
+            if idle := _left_idle(hardware.gpus - stage_gpus - math.ceil(used), placement, generator):
                 advice = "see --generators and --learners"
                 progress.warn(f"{idle} of Ray's {hardware.gpus} GPUs will be idle; {advice}")
             return placement
@@ -86,7 +86,7 @@ def _wait_for_placement(
                 raise
             if said != (said := str(error)):
                 progress.warn(f"waiting up to {seconds:g} s for more nodes: {error}")
-        nodes.wait_for_gpus(*_least_bundles(graph), deadline)
+        nodes.wait_for_gpus(*_least_bundles(graph), hardware.gpus, deadline)
 
 
 def _least_bundles(graph: Graph) -> tuple[list[int], list[int]]:
@@ -102,6 +102,14 @@ def _within_maximum(placement: Placement, generator: Generator, progress: Progre
     if most > placement.generators and not can_add_engines(placement):
         progress.warn("--max-generators has no effect, since the engines share the learner's GPU")
     return msgspec.structs.replace(placement, generators=min(placement.generators, most))
+
+
+def _left_idle(spare: int, placement: Placement, generator: Generator) -> int:
+    """Of the GPUs that the start does not need, those that no further engine will take."""
+    if not generator.max_replicas or not placement.generator_gpus or not can_add_engines(placement):
+        return spare
+    each = int(placement.generator_gpus)
+    return spare - each * min(generator.max_replicas - placement.generators, spare // each)
 
 
 def _disk_needs(learner: Learner, shape: ModelShape | None) -> DiskNeeds:

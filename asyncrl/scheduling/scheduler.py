@@ -70,9 +70,7 @@ class Scheduler:
         self._config = config
         self._ledger = Ledger(self.row_sampler, config.rules, saved.ledger if saved else None, first_id)
         self._generators: dict[int, _Generator] = {}
-        self._catching_up: set[int] = (
-            set()
-        )  # joined others at work, and have no share until they have weights
+        self._catching_up: set[int] = set()  # late joiners, which have no share until they have weights
         groups = saved.groups if saved else {}
         rows = self.row_sampler.rows
         self._leased = {t.id: groups[t.id].restore(rows, t.deadline) for t in self._ledger.finished}

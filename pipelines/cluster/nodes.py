@@ -38,17 +38,16 @@ def reserved(lasting: Sequence[int], anywhere: Sequence[int] = ()) -> Iterator[A
         ray.util.remove_placement_group(group)
 
 
-def wait_for_gpus(lasting: Sequence[int], anywhere: Sequence[int], deadline: float) -> None:
-    """Asks the autoscaler for these bundles, until the number of GPUs changes. Ray has no event for that.
+def wait_for_gpus(lasting: Sequence[int], anywhere: Sequence[int], seen: int, deadline: float) -> None:
+    """Asks the autoscaler for these bundles, while Ray has the `seen` GPUs. It has no event for a change.
 
     A pending placement group is the request. One from `request_resources` would replace those of other
     jobs, and would outlive a driver that is killed.
     """
-    before = count_gpus()
-    if before >= (asked := sum(lasting) + sum(anywhere)):  # so the model needs more than the settings say
-        anywhere = [*anywhere, *[1] * (before + 1 - asked)]
+    if seen >= (asked := sum(lasting) + sum(anywhere)):  # so the model needs more than the settings say
+        anywhere = [*anywhere, *[1] * (seen + 1 - asked)]
     with reserved(lasting, anywhere):
-        while count_gpus() == before and time.monotonic() < deadline:
+        while count_gpus() == seen and time.monotonic() < deadline:
             time.sleep(1)
 
 
@@ -72,8 +71,6 @@ async def name_if_lost(node_id: str) -> str | None:
 
 
 def _node(node_id: str) -> dict[str, Any]:
-    forgotten = {
-        "Alive": False,
-        "NodeManagerAddress": "of unknown address",
-    }  # Ray keeps only so many dead ones
+    # Ray keeps only so many dead nodes.
+    forgotten = {"Alive": False, "NodeManagerAddress": "of unknown address"}
     return next((node for node in ray.nodes() if node["NodeID"] == node_id), forgotten)

@@ -9,9 +9,10 @@ from msgspec import structs
 
 from asyncrl import ConfigError, Evaluation, RunError
 from asyncrl.actors import Generator, Map
+from asyncrl.models.hub import ModelShape
 from asyncrl.monitoring.progress import evaluation_line
 from asyncrl.pipelines import launch
-from asyncrl.pipelines.cluster.placement import Placement
+from asyncrl.pipelines.cluster.placement import Hardware, Placement
 from asyncrl.pipelines.runtime import queue_depths
 from asyncrl.report import write_report
 from asyncrl.testing.fakes import ScriptedEngine
@@ -373,3 +374,12 @@ async def test_the_maximum_bounds_the_start_too(tmp_path):
     shared = structs.replace(own, generators=3, generator_gpus=0.25, learner_gpus=0.25)
     assert launch._within_maximum(shared, Generator("m", max_replicas=8), run).generators == 3
     assert "has no effect" in run.warnings[0]
+
+
+@pytest.mark.parametrize(("most", "idle"), [(None, ["5"]), (4, ["3"]), (12, [])])
+def test_gpus_that_further_engines_will_take_are_not_called_idle(tmp_path, monkeypatch, most, idle):
+    asked = graph(most=most, generator={"replicas": 2}, learner={"ranks": 1})
+    run = ClusterRun(asked, tmp_path, "a")
+    monkeypatch.setattr(launch.ray_cluster, "survey", lambda: Hardware(8, 8, 80 << 30))
+    launch._wait_for_placement(asked._graph, ModelShape(2, 64, 128, 32, 320, 10**5), 0, run)
+    assert [warning.partition(" of Ray's 8 GPUs will be idle")[0] for warning in run.warnings] == idle

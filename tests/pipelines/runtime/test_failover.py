@@ -148,9 +148,9 @@ def test_placement_waits_for_late_nodes_and_then_gives_up(monkeypatch, tmp_path)
     counts = iter([2, 2, 3, 4, 2])
     monkeypatch.setattr(launch.ray_cluster, "survey", lambda: Hardware(8, next(counts), 80 << 30))
     asked = []
-    monkeypatch.setattr(launch.nodes, "wait_for_gpus", lambda *bundles: asked.append(bundles[:2]))
+    monkeypatch.setattr(launch.nodes, "wait_for_gpus", lambda *bundles: asked.append(bundles[:3]))
     assert launch._wait_for_placement(graph._graph, shape, 60, listener).generators == 2
     assert [warning.partition("Ray has ")[2][0] for warning in listener.warnings] == ["2", "3"]
-    assert asked == [([1, 1], [1, 1])] * 3
+    assert asked == [([1, 1], [1, 1], seen) for seen in (2, 2, 3)]
     with pytest.raises(ConfigError, match="needs 4 GPUs"):
         launch._wait_for_placement(graph._graph, shape, 0, listener)
