@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 
-.PHONY: run test test-vllm test-slow lint setup setup-vllm
+.PHONY: run test test-vllm test-slow test-gpu lint setup setup-vllm
 
 run: setup  ## train a small model on this machine; FLAGS="--seed 1" passes flags on
 	$(BIN)/python examples/gsm8k_fully_async.py --preset laptop $(FLAGS)
@@ -17,6 +17,11 @@ test-slow: setup setup-vllm  ## needs the laptop preset's model in the cache, as
 	$(BIN)/python -m pip install --quiet "ray[default]" "tinker-cookbook[math-rl]"
 	$(BIN)/pytest -m "slow and not vllm"
 	$(VLLM_BIN)/pytest -m "slow and vllm"
+
+test-gpu: setup  ## needs a GPU, and SmolLM2-360M-Instruct in the cache or named by ASYNCRL_TEST_MODEL
+	nvidia-smi --list-gpus
+	$(BIN)/pytest -m "" -s tests/cluster
+	$(BIN)/pytest -m gpu
 
 lint: setup
 	$(BIN)/ruff check

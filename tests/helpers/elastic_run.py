@@ -32,6 +32,13 @@ class Watched:
         self.out, self.warnings, self._ended = out, [], threading.Event()
 
     def run(self, script, generator, learner, **options):
+        """With a fake engine and trainer."""
+        engines = {"engine": partial(ScriptedEngine, seconds=lambda _: 0.1)} | generator
+        graph_of = partial(pipeline, generator=engines, learner=learner, step_seconds=0.1, retries=0)
+        with fake_gpus():
+            return self.run_graph(script, graph_of, max_restarts=0, **options)
+
+    def run_graph(self, script, graph_of_rows, **options):
         outcome = Future()
 
         def follow():
@@ -47,18 +54,16 @@ class Watched:
                 yield {"prompt": f"row {number}"}
                 number += 1
 
-        engines = {"engine": partial(ScriptedEngine, seconds=lambda _: 0.1)} | generator
-        graph = pipeline(rows(), generator=engines, learner=learner, step_seconds=0.1, retries=0)
         threading.Thread(target=follow, daemon=True).start()
         try:
-            with fake_gpus(), mock.patch.object(Progress, "warn", self.warnings.append):
-                result = graph.run(out=self.out, max_restarts=0, quiet=True, **options)
+            with mock.patch.object(Progress, "warn", self.warnings.append):
+                result = graph_of_rows(rows()).run(out=self.out, quiet=True, **options)
         finally:
             self._ended.set()
         outcome.result()
         return result
 
-    def until(self, condition, seconds=150):
+    def until(self, condition, seconds=400):
         deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, self.warnings
