@@ -238,4 +238,5 @@ class LearnerActor(TrainerActor[Trainer]):
     def _save_times(self) -> dict[str, float | None]:
         held = self._checkpointer.seconds_held + getattr(self._trainer, "seconds_waited_for_saves", 0)
         before, self._held_by_saves = self._held_by_saves, held
-        return {"save_wait_seconds": round(held - before, 4), "save_seconds": self._checkpointer.last_seconds}
+        took, self._checkpointer.last_seconds = self._checkpointer.last_seconds, None
+        return {"save_wait_seconds": round(held - before, 4), "save_seconds": took}
