@@ -67,15 +67,18 @@ NodeName=node1 NodeAddr={HEAD} CPUs=1
 NodeName=node2 NodeAddr={WORKER} CPUs=1
 PartitionName=all Nodes=ALL Default=YES
 """)
+        # None is used, but slurmd fails to detect the version, since `ip netns exec` hides their mounts.
+        (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         self.env |= {"SLURM_CONF": str(home / "slurm.conf"), "RAY_TMPDIR": str(home)}
         del self.env["RAY_AUTH_TOKEN"], self.env["RAY_AUTH_MODE"]  # the recipe must bring its own
         files = [f"--{kind}-file={home}/munge.{kind}" for kind in ("key", "pid", "seed")]
         self.start(HEAD, "munged", "--foreground", "--force", f"--socket={home}/munge", *files)
         while not (home / "munge").exists():
             time.sleep(0.1)
+        self.daemons = []
         for node, daemon in ((HEAD, "slurmctld"), (HEAD, "slurmd"), (WORKER, "slurmd")):
             steps = f"hostname {names[node]} && mount --bind {home}/hosts /etc/hosts && exec {daemon} -D"
-            self.start(node, "unshare", "--uts", "--mount", "sh", "-c", steps)
+            self.daemons.append(self.start(node, "unshare", "--uts", "--mount", "sh", "-c", steps))
 
 
 @pytest.mark.slow
@@ -102,6 +105,7 @@ def test_a_slurm_job_saves_at_its_signal_and_the_next_one_resumes(tiny, tmp_path
         def wait(until):
             deadline = time.monotonic() + 400
             while not until():
+                assert all(daemon.poll() is None for daemon in slurm.daemons)
                 assert time.monotonic() < deadline, log.read_text()
                 time.sleep(1)
 
