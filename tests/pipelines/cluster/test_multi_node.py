@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from unittest import mock
 
 import pytest
-from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID
+from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FakeMultiNodeProvider
 
 from tests.helpers.commands import make_project
 from tests.helpers.namespaces import CAPTURED, HEAD, WORKER, Namespaces, needs_root
@@ -59,12 +59,16 @@ def test_the_autoscaler_is_asked_for_the_first_nodes_and_then_for_more_engines(c
         }
 
     head = {"resources": {"CPU": 1, "GPU": 1}, "node_config": {}, "max_workers": 0}
-    provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
-    provider |= {
+    provider = {
+        "type": "external",  # since Ray's wheel lacks the defaults of the type "fake_multinode"
+        "module": f"{FakeMultiNodeProvider.__module__}.{FakeMultiNodeProvider.__name__}",
+        "use_node_id_as_ip": True,
+        "disable_node_updaters": True,
         "disable_launch_config_check": True,
         "launch_multiple": True,
         "head_node_id": FAKE_HEAD_NODE_ID,
     }
+    commands = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
     config = {
         "cluster_name": "test",
         "max_workers": 8,
@@ -76,6 +80,9 @@ def test_the_autoscaler_is_asked_for_the_first_nodes_and_then_for_more_engines(c
         },
         "head_node_type": "ray.head.default",
         "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{f"{when}_commands": [] for when in commands},
         "idle_timeout_minutes": 5,
     }
     (path := tmp_path / "autoscaler.json").write_text(json.dumps(config))
@@ -112,7 +119,7 @@ report_plainly()
 ray_cluster.connect("{HEAD}:6379").__enter__()"""
     code, said = cluster.call(HEAD, sys.executable, "-c", code, env=cluster.env | variables)
     assert code == 1
-    [line] = said.splitlines()
+    [line] = [each for each in said.splitlines() if " gcs_client.cc:" not in each]  # Ray logs a refusal too
     assert line.startswith(f"error: the Ray cluster at {HEAD}:6379 "), line
     assert "set RAY_AUTH_TOKEN" in line
 
@@ -137,6 +144,7 @@ def test_a_submitted_job_is_stopped_and_resumes_and_keeps_nothing_in_rays_copy(c
     assert code == 0, said
     while not (out / "metrics.jsonl").exists() or len(read(out, "metrics")) < 3:
         assert "failed" not in cluster.job("status", "first")[1], cluster.job("logs", "first")[1]
+        time.sleep(3)  # Ray's workers are niced, so constant polling would starve them
     assert cluster.job("stop", "first")[0] == 0
     before = read(out, "metrics")
 
