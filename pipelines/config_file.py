@@ -10,6 +10,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 import tomli_w
 
+from asyncrl.config.automatic import AUTOMATIC
 from asyncrl.config.serialize import without_secrets
 from asyncrl.errors import ConfigError, require
 from asyncrl.utils.schema import Field, check
@@ -51,6 +52,7 @@ def _expand(value: Any, field: Field) -> Any:
 
 def format_config(values: Mapping[str, Any], fields: Mapping[str, Field]) -> str:
     given = {name: value for name, value in values.items() if value is not None or fields[name].default}
+    given = {name: value for name, value in given.items() if value is not AUTOMATIC}  # a 1 would be explicit
     plain = json.loads(json.dumps(given, default=str))
     table = without_secrets({name: plain[name] for name in sorted(given) if not callable(given[name])})
     notes = [f"# Secrets or code were left out of {n}.\n" for n in plain if table.get(n) != plain[n]]

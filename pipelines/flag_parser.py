@@ -8,11 +8,13 @@ from typing import Annotated, Any, NoReturn, get_args, get_origin
 
 import msgspec
 
+from asyncrl.config.automatic import AUTOMATIC
 from asyncrl.errors import ConfigError, RunError
 from asyncrl.pipelines.config_file import NONE, read_config
 from asyncrl.utils.schema import Field, declared
 
-_SECTIONS = "server limits task data training sampling episodes LoRA algorithm staleness evaluation".split()
+_SECTIONS = """hardware server limits task data training sampling episodes LoRA algorithm staleness
+evaluation""".split()
 
 
 def flags_of(*kinds: type[msgspec.Struct], only: Collection[str] | None = None) -> Any:
@@ -51,7 +53,7 @@ class Parser(argparse.ArgumentParser):
                 add(f"--no-{flag}", action="store_false", dest=name, help=off)
             else:
                 default = " ".join(map(str, field.default)) if type(field.default) is tuple else field.default
-                text += "" if default in (None, "", {}) else f" (default: {default})"
+                text += "" if default in (None, "", {}) or default is AUTOMATIC else f" (default: {default})"
                 add(f"--{flag}", help=text, **_parsing(field))
         given = vars(self.parse_args(argv))
         from_file = read_config(given.pop("config"), fields) if "config" in given else {}

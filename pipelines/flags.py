@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from asyncrl import losses
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.advantages import centred, group_relative, leave_one_out
+from asyncrl.config.automatic import AUTOMATIC
 from asyncrl.config.evaluation import Evaluation
 from asyncrl.config.generator import Limits
 from asyncrl.config.job import Job
@@ -24,6 +25,7 @@ from asyncrl.errors import require, require_count, require_positive
 from asyncrl.monitoring.loggers import Logger
 from asyncrl.monitoring.wandb import Wandb
 from asyncrl.pipelines.cluster.placement import TURNS
+from asyncrl.pipelines.cluster.split import with_parallel
 from asyncrl.pipelines.config_file import format_config
 from asyncrl.pipelines.flag_parser import Parser, flags_of, report_plainly
 from asyncrl.pipelines.pipeline import Pipeline, Result
@@ -85,7 +87,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
     eval_data: Annotated[Names, Setting("evaluation", f"held-out rows to score: {_DATA}; may repeat")] = ()
     eval_split: Annotated[str | None, Setting("evaluation", "as --data-split (default: test)")] = None
 
-    tensor_parallel: Annotated[int, Setting("running", "GPUs for each vLLM engine", COUNT)] = 1
+    tensor_parallel: Annotated[int,
+        Setting("running", "GPUs for each vLLM engine (default: what the model needs)", COUNT)] = AUTOMATIC
     activation_checkpointing: Annotated[bool | Literal["never"] | None,
         Setting("running", "recompute activations even if they fit")] = False
     take_turns: Annotated[Literal["auto", "always", "never"],
@@ -137,8 +140,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         given = {name: getattr(self, field.setting.flag or name) for name, field in declared(kind).items()}
         if issubclass(kind, Generator):
             require_count(1, tensor_parallel=self.tensor_parallel)
-            parallel = {"tensor_parallel_size": self.tensor_parallel} if self.tensor_parallel > 1 else {}
-            given |= {"limits": Limits(**self.settings(Limits)), "options": self.engine_options | parallel}
+            options = with_parallel(self.engine_options, self.tensor_parallel)
+            given |= {"limits": Limits(**self.settings(Limits)), "options": options}
         elif issubclass(kind, Buffer):
             given["sampling"] = Sampling(**self.settings(Sampling))
         elif issubclass(kind, Learner):
@@ -231,7 +234,14 @@ def parse_flags(argv: Sequence[str] | None = None, *, prog: str | None = None) -
 
 
 def read_flags(parser: Parser, argv: Sequence[str] | None, only: Sequence[str] | None = None) -> Flags:
-    given = parser.parse(argv, declared(_Preset) | declared(Flags), only)
+    return Flags(**read_values(parser, argv, Flags, only))
+
+
+def read_values(
+    parser: Parser, argv: Sequence[str] | None, kind: type[Flags], only: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """Returns the fields of `kind` that the preset, the config file and the flags give."""
+    given = parser.parse(argv, declared(_Preset) | declared(kind), only)
     preset = dict(PRESETS.get(given.pop("preset", ""), {}))
     if "epochs" in given:  # giving only one limit lifts the other
         preset.pop("steps", None)
@@ -239,7 +249,7 @@ def read_flags(parser: Parser, argv: Sequence[str] | None, only: Sequence[str] |
         preset["lr"] *= LORA_LR_FACTOR
     if given.get("activation_checkpointing") is False:  # this flag's default, False, means "if needed"
         given["activation_checkpointing"] = "never"
-    return Flags(**preset | given)
+    return preset | given
 
 
 def _absolute(text: str) -> str:

@@ -1,7 +1,6 @@
 """Places a checked graph on Ray, and runs it to its end."""
 
 import asyncio
-import math
 import signal
 import time
 from typing import Any
@@ -15,7 +14,9 @@ from asyncrl.models.hub import ModelShape
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster import ray_cluster
 from asyncrl.pipelines.cluster.actor_logs import actor_logs
-from asyncrl.pipelines.cluster.placement import Placement, TooFewGpus, place
+from asyncrl.pipelines.cluster.breakdown import Breakdown
+from asyncrl.pipelines.cluster.placement import Placement, TooFewGpus, place, require_installed
+from asyncrl.pipelines.cluster.workload import BatchShape
 from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.disk import DiskNeeds
@@ -24,7 +25,6 @@ from asyncrl.utils import signals
 from asyncrl.utils.event_loop import run_to_end
 from asyncrl.utils.tasks import first_completed
 
-USUAL_PROMPT = 512  # tokens
 OUT_OF_TIME = 124  # the exit code, as for timeout(1)
 
 
@@ -45,11 +45,12 @@ def launch(
         progress.phase("finding room for the models")
         placement = _wait_for_placement(graph, shape, job.node_timeout if can_grow else 0, progress)
         learner = graph.the(Learner)
-        progress.say(f"starting {learner.model}: {placement.summary(learner.ranks)}")
+        progress.say(f"starting {learner.model}: {placement.summary(placement.ranks(learner))}")
         record["settings"]["placement"] = msgspec.to_builtins(placement)
         if placement.takes_turns:
             record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0
-        with ray_cluster.host(learner.ranks * int(placement.learner_gpus), job.stall_timeout) as host:
+        learner_gpus = placement.ranks(learner) * int(placement.learner_gpus)
+        with ray_cluster.host(learner_gpus, job.stall_timeout) as host:
             plan = Plan(graph, job, placement, folder, left_out, _disk_needs(learner, shape))
             exit_code = run_to_end(_until_stopped(Supervisor(plan, host, record, progress), progress, began))
     if exit_code:
@@ -64,20 +65,20 @@ def _wait_for_placement(
     """Polls, since Ray has no event for a node that joins."""
     stage_gpus = sum(stage.gpus * stage.replicas for stage in graph.all(Map))
     generator, learner = graph.the(Generator), graph.the(Learner)
-    buffer = graph.the(Buffer)
-    completion = generator.limits.tokens or buffer.sampling.max_new_tokens
-    longest = (buffer.max_prompt_tokens or USUAL_PROMPT) + completion
+    batch = BatchShape.of(generator, graph.the(Buffer))
     deadline, said = time.monotonic() + seconds, ""
     while True:
         try:
             hardware = ray_cluster.survey()
             if seconds and generator.engine == "vllm" and not hardware.gpus:
                 raise TooFewGpus({"vLLM and the learner": 1}, 0)
-            placement = place(generator, learner, stage_gpus, shape, hardware, longest)
-            used = placement.generators * placement.generator_gpus + learner.ranks * placement.learner_gpus
-            if idle := hardware.gpus - stage_gpus - math.ceil(used):
+            placement = place(generator, learner, stage_gpus, shape, hardware, batch.longest, batch=batch)
+            require_installed(placement.engine)
+            if idle := hardware.gpus - stage_gpus - placement.gpus(learner):
                 advice = "see --generators and --learners"
                 progress.warn(f"{idle} of Ray's {hardware.gpus} GPUs will be idle; {advice}")
+            if shape and (risk := Breakdown(placement, generator, learner, shape, hardware, batch).risk()):
+                progress.warn(risk)
             return placement
         except TooFewGpus as error:
             if time.monotonic() >= deadline:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from asyncrl.actors import Buffer, Learner
+from asyncrl.actors import Buffer, Generator, Learner
 from asyncrl.config.changes import changes
 from asyncrl.config.graph import Condition, Graph
 from asyncrl.config.job import Job, OnCollapse
@@ -23,6 +23,7 @@ from asyncrl.models.hub import fingerprint_model
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import preflight
+from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL
 from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
 from asyncrl.pipelines.runtime.supervisor import is_finished
 from asyncrl.storage.run_folder import RunFolder
@@ -154,6 +155,9 @@ def _settings(graph: Graph, job: Job) -> dict[str, Any]:
     nodes = {name: describe(node) for node, name in graph.names.items()}
     buffer = graph.the(Buffer)
     nodes[graph.names[buffer]]["run_ahead"] = resolve_rules(buffer, job.steps).run_ahead
+    options = nodes[graph.names[graph.the(Generator)]]["options"]
+    if options.get(TENSOR_PARALLEL) == 1:  # older runs did not record it, and it is not a change from them
+        del options[TENSOR_PARALLEL]
     return {**describe(job), "nodes": nodes, "edges": graph.arrows()}
 
 

@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 from asyncrl import Policy
 from asyncrl.models.tool_calls import ToolCall
 from asyncrl.pipelines import Flags, cli
+from asyncrl.pipelines.cli.plan import PlanFlags
 from asyncrl.pipelines.cli.serve import ServeFlags
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.testing.runner import History
@@ -22,7 +23,14 @@ RECORDED = ROOT / "tests/public.txt"
 MODULES = """asyncrl asyncrl.actors asyncrl.pipelines asyncrl.envs asyncrl.envs.arithmetic asyncrl.envs.gsm8k
 asyncrl.envs.maths asyncrl.losses asyncrl.advantages asyncrl.report asyncrl.testing""".split()
 RETURNED = (History, ToolCall)  # users read these, and never import them
-COMMANDS = {"train": Flags, "eval": Flags, "serve": ServeFlags, "report": None, "audit": None}
+COMMANDS = {
+    "train": Flags,
+    "plan": PlanFlags,
+    "eval": Flags,
+    "serve": ServeFlags,
+    "report": None,
+    "audit": None,
+}
 HEAVY = {"torch", "ray", "transformers", "rich", "wandb", "tinker"}
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import structs
 
 from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
+from asyncrl.config.automatic import AUTOMATIC, given
 from asyncrl.config.lora import Lora
 from asyncrl.config.lr_schedules import Schedule
 from asyncrl.config.node import EdgeType, Node
@@ -21,7 +22,9 @@ class Learner(Node, frozen=True, eq=False):
     gives: ClassVar[EdgeType] = "weights"
 
     model: str
-    ranks: Annotated[int, Setting("running", "FSDP ranks", COUNT, "learners")] = 1
+    ranks: Annotated[
+        int, Setting("running", "FSDP ranks (default: as many as suit the GPUs)", COUNT, "learners")
+    ] = AUTOMATIC
     lora: Lora | None = None
     lr: Annotated[
         float | None,
@@ -59,6 +62,10 @@ class Learner(Node, frozen=True, eq=False):
     trainer: Callable[..., Any] | None = None
     router_replay: Annotated[bool, Setting("algorithm", "use the experts that the engine chose")] = True
     fast_path: Annotated[bool, Setting("running", "pack sequences, if the model passes the check")] = True
+    shards: Annotated[
+        int | None,
+        Setting("running", "ranks that share a copy of the model (default: a node's, if it fits)", COUNT),
+    ] = None
 
     def __post_init__(self) -> None:
         require(self.lora is None or isinstance(self.lora, Lora), f"lora must be a Lora, not {self.lora!r}")
@@ -68,6 +75,8 @@ class Learner(Node, frozen=True, eq=False):
         valid = all(0 <= beta < 1 for beta in self.betas)
         require(valid, f"betas must be from 0 to below 1, not {self.betas}")
         require(not {"dtype", "torch_dtype"} & set(self.options), "give dtype to Learner, not in its options")
+        if self.shards and given(self.ranks):
+            require(self.ranks % self.shards == 0, f"{self.shards} shards do not divide {self.ranks} ranks")
         objective(self)
 
 

@@ -27,6 +27,21 @@ class ModelShape(Struct, frozen=True):
     frozen: int = 0  # the parameters of vision and audio towers
     adapter_parameters: int = 0
     recurrent_state: int = 0  # the values that recurrent layers keep for a sequence
+    heads: int = 1  # of attention; 1 if they are unknown
+    kv_heads: int = 1
+    query_width: int = 0
+    normed_width: int = 0  # of the queries and keys that pass through a norm
+    active_experts: int = 0
+    adapted_width: int = 0  # the inputs of the linear layers that LoRA adapts
+    largest_layer: int = 0  # in parameters, as are the next two
+    largest_tensor: int = 0
+    outside_layers: int = 0  # the embeddings, the head and any towers
+    by_rows: tuple[tuple[int, int], ...] = ()  # a size of dimension 0, and the parameters of such tensors
+
+    def shard(self, shards: int) -> int:
+        """Returns the parameters on one rank. FSDP pads dimension 0 to a multiple of `shards`."""
+        by_rows = self.by_rows or ((self.parameters, self.parameters),)
+        return sum(count // rows * -(-rows // shards) for rows, count in by_rows)
 
     def activations(self, *, recompute: bool, lora: bool = False) -> int:
         """Returns how many values the learner keeps of each token, for the backward pass."""
@@ -35,7 +50,12 @@ class ModelShape(Struct, frozen=True):
 
 
 def read_shape(
-    model: str, options: Mapping[str, Any], lora: Lora | None = None, *, trains: bool = True
+    model: str,
+    options: Mapping[str, Any],
+    lora: Lora | None = None,
+    *,
+    trains: bool = True,
+    checks_weights: bool = True,
 ) -> ModelShape:
     """Raises ConfigError if the model cannot be trained or, without `trains`, cannot be sampled from."""
     path = _config_file(model, options)
@@ -47,7 +67,7 @@ def read_shape(
     def inspect() -> ModelShape:
         from asyncrl.models.inspection import inspect_model
 
-        return inspect_model(model, options, lora, trains)
+        return inspect_model(model, options, lora, trains, checks_weights)
 
     if "torch" in sys.modules:
         return inspect()

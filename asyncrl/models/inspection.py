@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, one_line, require
@@ -17,7 +18,9 @@ from asyncrl.models.stored_weights import StoredWeights, weight_files
 _SEES_LATER_TOKENS = ("cpmant", "prophetnet", "xlnet")  # though transformers lists them as causal
 
 
-def inspect_model(name: str, options: Mapping[str, Any], lora: Lora | None, trains: bool) -> ModelShape:
+def inspect_model(
+    name: str, options: Mapping[str, Any], lora: Lora | None, trains: bool, checks_weights: bool = True
+) -> ModelShape:
     config = loading.read_config(name, options)
     if trains and (quantized := getattr(config, "quantization_config", None)):
         advice = (
@@ -36,13 +39,16 @@ def inspect_model(name: str, options: Mapping[str, Any], lora: Lora | None, trai
         hasattr(head, "weight"),
         f"{name} ({type(model).__name__}) has no single LM head, so it cannot be used",
     )
-    if trains and Path(name).is_dir() and (files := weight_files(config, name, options)):
+    if trains and checks_weights and Path(name).is_dir() and (files := weight_files(config, name, options)):
         StoredWeights(model, files)
     if not lora:
         return shape_of(model, trains=trains)
     adapted = loading.skeleton(config, torch.float32, options)
     attach_lora(adapted, lora, torch.float32)
-    return shape_of(model, sum(each.numel() for each in lora_tensors(adapted).values()))
+    tensors = lora_tensors(adapted)
+    shape = shape_of(model, sum(each.numel() for each in tensors.values()))
+    inputs = sum(each.shape[-1] for name, each in tensors.items() if ".lora_A." in name)
+    return structs.replace(shape, adapted_width=-(-inputs // shape.layers))
 
 
 def _require_causal(name: str, config: Any) -> None:

@@ -1,5 +1,7 @@
 """Reads a model's sizes from its modules, which may be on the meta device."""
 
+import re
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -15,6 +17,18 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
     layers = loading.text_setting(config, "num_hidden_layers") or 1
     keys = sum(_key_width(config, module, hidden) for module in modules.values())
     parameters = sum(each.numel() for each in model.parameters())
+    in_layers, by_rows = _layer_sizes(model), Counter[int]()
+    for each in model.parameters():
+        by_rows[max(1, len(each)) if each.ndim else 1] += each.numel()
+    heads = _fewest(loading.text_setting(config, "num_attention_heads")) or 1
+    is_latent = loading.text_setting(config, "kv_lora_rank")  # then all heads share one cache
+    attention = [module for module in modules.values() if type(module).__name__.endswith("Attention")]
+    queries = [getattr(getattr(each, "o_proj", None), "in_features", hidden) for each in attention]
+    normed = (
+        width + _key_width(config, each, hidden)
+        for each, width in zip(attention, queries, strict=True)
+        if hasattr(each, "q_norm")
+    )
     return ModelShape(
         layers=layers,
         hidden=hidden,
@@ -27,7 +41,30 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
         frozen=parameters - sum(each.numel() for each in loading.text_parameters(model).values()),
         adapter_parameters=adapter_parameters,
         recurrent_state=sum(map(_state_size, modules.values())),
+        heads=heads,
+        kv_heads=1 if is_latent else _fewest(loading.text_setting(config, "num_key_value_heads")) or heads,
+        query_width=-(-sum(queries) // layers),
+        normed_width=-(-sum(normed) // layers),
+        active_experts=(experts_per_token(config) or 1) if expert_modules(model) else 0,
+        largest_layer=max(in_layers, default=0),
+        largest_tensor=max(each.numel() for each in model.parameters()),
+        outside_layers=parameters - sum(in_layers),
+        by_rows=tuple(sorted(by_rows.items())),
     )
+
+
+def _fewest(count: int | list[int] | None) -> int | None:
+    """Some configs have a count for each layer."""
+    return min(count) if isinstance(count, list | tuple) else count
+
+
+def _layer_sizes(model: Any) -> list[int]:
+    """Returns the parameters of each numbered layer of the language model."""
+    sizes = Counter[str]()
+    for name, each in loading.text_parameters(model).items():
+        if layer := re.match(r".*?\.\d+\.", name):
+            sizes[layer[0]] += each.numel()
+    return list(sizes.values())
 
 
 def _projected(model: Any) -> int:

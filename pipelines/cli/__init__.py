@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from asyncrl.errors import require
-from asyncrl.pipelines.cli import audit, evaluate, report, serve, train
+from asyncrl.pipelines.cli import audit, evaluate, plan, report, serve, train
 from asyncrl.pipelines.flag_parser import report_plainly
 
 USAGE = """usage: asyncrl COMMAND [flags]
@@ -13,6 +13,7 @@ Fully asynchronous reinforcement learning for language models.
 
 commands:
   train    train a model on prompts and a reward
+  plan     show how a run would divide some GPUs, and its memory
   eval     score a model or an adapter
   serve    serve a model to scripts written for the Tinker SDK
   report   draw one or more runs as a page
@@ -23,7 +24,14 @@ Each has its own --help."""
 
 def main(argv: Sequence[str] | None = None) -> None:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    commands = {"train": train, "eval": evaluate, "serve": serve, "report": report, "audit": audit}
+    commands = {
+        "train": train,
+        "plan": plan,
+        "eval": evaluate,
+        "serve": serve,
+        "report": report,
+        "audit": audit,
+    }
     report_plainly()
     if command in ("-h", "--help"):
         print(USAGE)

@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
     base, adapter = _resolve(flags.model)
     gpu = bool(shutil.which("nvidia-smi"))
     generator = Generator(base, flags.env(), **flags.settings(Generator))
-    generator = structs.replace(generator, engine=choose_engine(generator, gpu=gpu))
+    generator = choose_engine(generator, gpu=gpu)
     sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(base, generator.options, trains=False)
     progress, runs = Progress(None, quiet=False), []
     for each in flags.evaluations():

@@ -18,7 +18,8 @@ from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require, require_count
 from asyncrl.models.hub import ModelShape, fingerprint_model, read_shape
 from asyncrl.pipelines.cluster.host import Host
-from asyncrl.pipelines.cluster.placement import TURNS, Hardware, Placement, place
+from asyncrl.pipelines.cluster.placement import TURNS, Hardware, Placement, place, require_installed
+from asyncrl.pipelines.cluster.split import with_parallel
 from asyncrl.pipelines.flag_parser import Parser, flags_of
 from asyncrl.pipelines.flags import Flags
 from asyncrl.storage.run_folder import RunFolder
@@ -53,14 +54,16 @@ class ServeFlags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,cal
         self.nodes()
 
     def nodes(self) -> tuple[Generator, Learner]:
-        options = {"tensor_parallel_size": self.tensor_parallel} if self.tensor_parallel > 1 else {}
+        options = with_parallel({}, self.tensor_parallel)
         lora, turns = Lora(self.max_lora_rank), TURNS[self.take_turns]
         generator = Generator(self.model, replicas=self.generators, engine=self.engine, options=options)
         return generator, Learner(self.model, self.learners, lora, dtype=self.dtype, take_turns=turns)
 
     def place(self, shape: ModelShape, hardware: Hardware) -> Placement:
         longest = min(self.max_length, shape.context or self.max_length)
-        return place(*self.nodes(), 0, shape, hardware, longest, adapters=max(self.max_models, 4))
+        placement = place(*self.nodes(), 0, shape, hardware, longest, adapters=max(self.max_models, 4))
+        require_installed(placement.engine)
+        return placement
 
 
 def main(argv: Sequence[str]) -> None:
@@ -78,8 +81,9 @@ def main(argv: Sequence[str]) -> None:
         held.enter_context(ray_cluster.connect(flags.address))
         held.enter_context(actor_logs(RunFolder(flags.out)))
         placement = flags.place(shape, ray_cluster.survey())
-        print(f"starting {flags.model}: {placement.summary(flags.learners)}", flush=True)
-        host = held.enter_context(ray_cluster.host(flags.learners * int(placement.learner_gpus), 60))
+        ranks = placement.ranks(flags.nodes()[1])
+        print(f"starting {flags.model}: {placement.summary(ranks)}", flush=True)
+        host = held.enter_context(ray_cluster.host(ranks * int(placement.learner_gpus), 60))
         run_to_end(_until_signalled(flags, placement, host, listener, key))
 
 

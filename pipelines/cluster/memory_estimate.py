@@ -1,15 +1,21 @@
-"""Estimates the GPU memory that a learner and an engine need, in bytes."""
+"""Estimates the memory of a learner and engines that share one GPU, in bytes. It was tuned on real GPUs."""
 
 from asyncrl.actors import Learner
 from asyncrl.config.learner import needs_reference
 from asyncrl.errors import ConfigError
 from asyncrl.models.hub import ModelShape
+from asyncrl.pipelines.cluster.workload import BatchShape
 
 GIB = 1 << 30
 MIN_TOKEN_BUDGET, MAX_TOKEN_BUDGET = 1024, 16384
 MIN_CACHE_TOKENS = 32_768
+AMPLE_CACHE_TOKENS = 98_304
+CACHE_SHARE = 0.8  # of what an engine's weights leave; its activations need room too
 USUAL_SEQUENCE = 512  # the tokens that share one recurrent state
 IDLE = 3 * GIB // 2  # CUDA itself and its graphs, which an offloaded process keeps
+_TUNED_KEYS = 4  # for each token: the tuned figure for activations has room for these
+
+Items = dict[str, int]  # bytes, by what holds them
 
 
 class TooLarge(ConfigError):
@@ -19,34 +25,71 @@ class TooLarge(ConfigError):
         super().__init__(f"the model does not fit: {estimate}; {advice}")
 
 
+def compute_width(learner: Learner) -> int:
+    """Returns the bytes of a value in the dtype that the learner and the engines compute in."""
+    return 4 if learner.dtype == "float32" else 2
+
+
+def training_state(shape: ModelShape, learner: Learner, adapters: int, shards: int = 1) -> Items:
+    """What a rank holds throughout a step. An adapter is not sharded."""
+    held, trained = shape.shard(shards), trained_by_rank(shape, learner, adapters, shards)
+    if learner.lora:
+        items = {"frozen base": compute_width(learner) * held, "adapter": 4 * trained}
+    else:
+        items = {"master weights": 4 * held, "reference model": 4 * held * needs_reference(learner)}
+    return items | {"gradients": 4 * trained, "Adam's moments": 8 * trained * (not learner.offload_optimizer)}
+
+
+def trained_by_rank(shape: ModelShape, learner: Learner, adapters: int, shards: int) -> int:
+    return (
+        adapters * shape.adapter_parameters if learner.lora else shape.shard(shards) - shape.frozen // shards
+    )
+
+
+def engine_items(shape: ModelShape, learner: Learner, adapters: int, parallel: int = 1) -> Items:
+    """What each GPU of an engine holds, apart from its KV cache and activations."""
+    width = compute_width(learner)
+    return {
+        "weights": width * shape.parameters // parallel,
+        "adapters": width * adapters * shape.adapter_parameters,
+        "logits": 512 * shape.vocabulary * 16,
+        "CUDA and its graphs": IDLE,
+    }
+
+
+def cache_per_token(shape: ModelShape, learner: Learner, parallel: int = 1) -> int:
+    """On each GPU of an engine. With more GPUs than key heads, each head is held several times."""
+    keys = 2 * shape.layers * shape.kv_width * compute_width(learner) // min(parallel, shape.kv_heads)
+    return max(1, keys + 4 * shape.recurrent_state // USUAL_SEQUENCE // parallel)
+
+
 class Memory:
     """`longest` is a sequence that must fit, and `adapters` how many each side holds."""
 
     def __init__(
-        self, shape: ModelShape, learner: Learner, turns: bool, adapters: int, longest: int, recompute: bool
+        self,
+        shape: ModelShape,
+        learner: Learner,
+        batch: BatchShape,
+        turns: bool,
+        adapters: int,
+        longest: int,
+        recompute: bool,
     ) -> None:
         self.checkpointing = recompute
-        width = 4 if learner.dtype == "float32" else 2
+        width = compute_width(learner)
         weights = shape.parameters * width
-        adapted = adapters * shape.adapter_parameters
-        trained = 4 * (adapted if learner.lora else shape.parameters - shape.frozen)  # in fp32
-        # Masters, gradients, and Adam's two moments unless they are offloaded.
-        state = trained * (2 if learner.offload_optimizer else 4)
-        gathered = 0 if recompute or learner.ranks > 1 else weights  # in the compute dtype
-        if learner.lora:
-            held = state + weights // learner.ranks
-        else:
-            reference = trained * needs_reference(learner)
-            snapshots = 2 * weights * (learner.ranks == 1 and not turns)
-            held = (state + reference + 4 * shape.frozen) // learner.ranks + snapshots
-        self.learner = held + gathered + 3 * GIB  # CUDA itself, and a chunk of logits
-        self.activations = width * shape.activations(
-            recompute=recompute, lora=bool(learner.lora)
-        )  # per token
-        self.engine = weights + width * adapted + IDLE + 512 * shape.vocabulary * 16  # the last: logits
-        self.cache = (
-            2 * shape.layers * shape.kv_width * width + 4 * shape.recurrent_state // USUAL_SEQUENCE
-        )  # per token
+        self.learner_items = training_state(shape, learner, adapters) | {
+            "snapshots for the engines": 0 if learner.lora or turns else 2 * weights,
+            "unsharded weights": 0 if recompute else weights,
+            "CUDA and a chunk of logits": 3 * GIB,
+        }
+        self.learner = sum(self.learner_items.values())
+        keys = max(0, batch.keys_per_token - _TUNED_KEYS) * 2 * (shape.query_width or shape.hidden)
+        kept = shape.activations(recompute=recompute, lora=bool(learner.lora))
+        self.activations = width * (kept + int(keys) * (1 if recompute else shape.layers))  # per token
+        self.engine = sum(engine_items(shape, learner, adapters).values())
+        self.cache = cache_per_token(shape, learner)
         self.least_budget = max(learner.token_budget or MIN_TOKEN_BUDGET, longest)
         self._least_learner = self.learner + self.least_budget * self.activations
         self._least_engine = self.engine + MIN_CACHE_TOKENS * self.cache

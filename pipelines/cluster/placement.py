@@ -1,5 +1,6 @@
 """Dividing the hardware between the learner, the engines and the stages."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -8,34 +9,28 @@ from importlib.util import find_spec
 from msgspec import Struct, field, structs
 
 from asyncrl.actors import Generator, Learner
+from asyncrl.config.automatic import given
 from asyncrl.engines import MAX_ENGINES_PER_GPU, EngineSettings
-from asyncrl.errors import ConfigError, require
+from asyncrl.errors import require, require_count
 from asyncrl.models.hub import ModelShape
-from asyncrl.pipelines.cluster.memory_estimate import MIN_CACHE_TOKENS, Memory, TooLarge
+from asyncrl.pipelines.cluster.hardware import Hardware as Hardware
+from asyncrl.pipelines.cluster.hardware import TooFewGpus as TooFewGpus
+from asyncrl.pipelines.cluster.memory_estimate import (
+    AMPLE_CACHE_TOKENS,
+    CACHE_SHARE,
+    MIN_CACHE_TOKENS,
+    Memory,
+    TooLarge,
+)
+from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL, Split, Splitter, divides_heads, given_parallel
+from asyncrl.pipelines.cluster.workload import BatchShape
 from asyncrl.training import TrainerSettings
 
 CPU_TOKEN_BUDGET = 1024
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
-AMPLE_CACHE_TOKENS = 98_304  # one more engine is added only if each gets this many
-CACHE_SHARE = 0.8  # of what an engine's weights leave; its activations need room too
 TURNS = {"auto": None, "always": True, "never": False}  # from --take-turns
 _ASKED = "as asked"
-
-
-class TooFewGpus(ConfigError):
-    """On a cluster this may pass, when more nodes join."""
-
-    def __init__(self, needs: dict[str, int], available: int) -> None:
-        total = sum(needs.values())
-        rows = {name: n for name, n in needs.items() if n} | {"needed": total, "available": available}
-        table = "".join(f"\n  {name:<20}{count:>4}" for name, count in rows.items())
-        super().__init__(f"the pipeline needs {total} GPUs, and Ray has {available}{table}")
-
-
-class Hardware(Struct, frozen=True):
-    cores: int  # of one node
-    gpus: int = 0
-    gpu_bytes: int = 0  # free on each
+_USUAL_BATCH = BatchShape()
 
 
 class Placement(Struct, frozen=True, kw_only=True):
@@ -51,9 +46,13 @@ class Placement(Struct, frozen=True, kw_only=True):
     learners: int | None = None  # by default, the Learner's `ranks`
     shards: int | None = None  # the ranks that share one copy of the model; by default, all
     receives_on_gpu: bool = False  # an engine's GPUs have room for the next version, beside the live one
+    tensor_parallel: int = 1  # the GPUs, or on a CPU the workers, of each engine
 
     def ranks(self, learner: Learner) -> int:
-        return self.learners or learner.ranks
+        return self.learners or int(learner.ranks)
+
+    def gpus(self, learner: Learner) -> int:
+        return math.ceil(self.generators * self.generator_gpus + self.ranks(learner) * self.learner_gpus)
 
     @property
     def takes_turns(self) -> bool:
@@ -61,13 +60,15 @@ class Placement(Struct, frozen=True, kw_only=True):
 
     def summary(self, ranks: int) -> str:
         engines = f"{self.generators} {self.engine} engine{'s' * (self.generators > 1)}"
+        engines += f" of {self.tensor_parallel} workers" if self.tensor_parallel > 1 else ""
+        copies = f" ({ranks // self.shards} replicas of {self.shards})" if self.shards else ""
         where = "their own GPUs" if self.learner_gpus == 1 else "one GPU" if self.learner_gpus else "the CPU"
         turns = f", taking turns ({self.why_turns})" if self.takes_turns else ""
-        return f"{engines} and {ranks} learner rank{'s' * (ranks > 1)} on {where}{turns}"
+        return f"{engines} and {ranks} learner rank{'s' * (ranks > 1)}{copies} on {where}{turns}"
 
     def engine_settings(self, generator: Generator, learner: Learner) -> EngineSettings:
         return EngineSettings(
-            spec=generator if callable(generator.engine) else structs.replace(generator, engine=self.engine),
+            spec=with_engine(generator, self.engine, self.tensor_parallel),
             dtype=learner.dtype,
             gpu=self.generator_gpus > 0,
             threads=self.threads,
@@ -101,24 +102,27 @@ def place(
     hardware: Hardware,
     longest: int = 0,
     adapters: int = 1,
+    batch: BatchShape = _USUAL_BATCH,
 ) -> Placement:
-    """`shape` is None if the engine and the trainer are fakes. A sequence of `longest` tokens must fit.
+    """`shape` is None if the engine and the trainer are fakes. A sequence of `longest` tokens should fit.
 
-    By default, activation checkpointing is used only if that sequence would not fit otherwise, and the
+    On one GPU, activation checkpointing is used only if that sequence would not fit otherwise, and the
     engine and the learner take turns only if even that is not enough.
     """
     gpus = hardware.gpus - stage_gpus
     if gpus < 0:
         raise TooFewGpus({"stages": stage_gpus}, hardware.gpus)
-    single_gpu = learner.ranks == 1 and _tensor_parallel(generator) == 1
+    parallel = _checked_parallel(generator, shape)
+    single_gpu = _least_ranks(learner) == 1 and parallel == 1
     could_take_turns = single_gpu and generator.replicas in (None, 1)
     if learner.take_turns:
         require(could_take_turns, "taking turns is for one engine and one rank, on one GPU")
     if not hardware.gpus or shape is None:
         return _on_cpus(generator, learner, hardware)
+    longest = within_context(longest, generator, shape)
 
     def fit(way: Callable[[Memory], Placement], *, turns: bool = False) -> Placement:
-        memory = partial(Memory, shape, learner, turns, adapters)
+        memory = partial(Memory, shape, learner, batch, turns, adapters)
         if learner.activation_checkpointing is None:
             with suppress(TooLarge):
                 return way(memory(longest, recompute=False))
@@ -127,7 +131,9 @@ def place(
     why_turns = _ASKED
     if not learner.take_turns:
         if gpus != 1 or not single_gpu:
-            return fit(partial(_on_own_gpus, generator, learner, hardware, stage_gpus))
+            engine = engine_name(generator, gpu=True)
+            splitter = Splitter(generator, engine, learner, stage_gpus, shape, batch, longest, adapters)
+            return _on_own_gpus(engine, splitter.choose(hardware))
         try:
             return fit(partial(_colocated, generator, learner, hardware))
         except TooLarge as error:
@@ -139,37 +145,55 @@ def place(
     return fit(partial(_in_turns, generator, learner, hardware, why_turns), turns=True)
 
 
+def within_context(tokens: int, generator: Generator, shape: ModelShape) -> int:
+    chosen = generator.options.get("max_model_len")
+    return min(tokens, chosen if isinstance(chosen, int) and chosen > 0 else shape.context or tokens)
+
+
+def _least_ranks(learner: Learner) -> int:
+    return given(learner.ranks) or learner.shards or 1
+
+
+def _checked_parallel(generator: Generator, shape: ModelShape | None) -> int:
+    require_count(1, tensor_parallel_size=generator.options.get(TENSOR_PARALLEL))
+    parallel = given_parallel(generator) or 1
+    if shape and shape.heads > 1:
+        heads = f"the model's {shape.heads} attention heads and {shape.kv_heads} key heads"
+        require(
+            divides_heads(shape, parallel), f"{heads} cannot be divided over --tensor-parallel {parallel}"
+        )
+    return parallel
+
+
 def _on_cpus(generator: Generator, learner: Learner, hardware: Hardware) -> Placement:
-    generators = generator.replicas or 1
+    generators, ranks = generator.replicas or 1, _least_ranks(learner)
     return Placement(
-        engine=choose_engine(generator, gpu=False),
+        engine=engine_name(generator, gpu=False),
         generators=generators,
         token_budget=learner.token_budget or CPU_TOKEN_BUDGET,
         activation_checkpointing=bool(learner.activation_checkpointing),
-        threads=max(1, hardware.cores // (1 if learner.take_turns else generators + learner.ranks)),
+        threads=max(1, hardware.cores // (1 if learner.take_turns else generators + ranks)),
         why_turns=_ASKED if learner.take_turns else None,
+        learners=ranks,
+        shards=None if learner.shards == ranks else learner.shards,
+        tensor_parallel=given_parallel(generator) or 1,
     )
 
 
-def _on_own_gpus(
-    generator: Generator, learner: Learner, hardware: Hardware, stage_gpus: int, memory: Memory
-) -> Placement:
-    engine, parallel = choose_engine(generator, gpu=True), _tensor_parallel(generator)
-    generators = generator.replicas or max(1, (hardware.gpus - stage_gpus - learner.ranks) // parallel)
-    if stage_gpus + learner.ranks + generators * parallel > hardware.gpus:
-        needs = {"learner ranks": learner.ranks, f"{generators} engines x {parallel}": generators * parallel}
-        raise TooFewGpus(needs | {"stages": stage_gpus}, hardware.gpus)
-    spare = memory.spare(hardware.gpu_bytes, engines=0)
-    # Left to itself, vLLM's cache may leave no room for incoming weights or for NCCL.
-    for_cache = int(CACHE_SHARE * (hardware.gpu_bytes - memory.engine / parallel))
+def _on_own_gpus(engine: str, split: Split) -> Placement:
+    ranks = split.ranks
     return Placement(
         engine=engine,
-        generators=generators,
-        token_budget=learner.token_budget or memory.token_budget(spare),
-        generator_gpus=parallel,
+        generators=split.generators,
+        token_budget=ranks.token_budget,
+        generator_gpus=split.tensor_parallel,
         learner_gpus=1,
-        activation_checkpointing=memory.checkpointing,
-        cache_bytes=for_cache if for_cache > 0 else None,
+        activation_checkpointing=ranks.recompute,
+        cache_bytes=split.cache_bytes,
+        learners=ranks.count,
+        shards=None if ranks.shards == ranks.count else ranks.shards,
+        receives_on_gpu=split.receives_on_gpu,
+        tensor_parallel=split.tensor_parallel,
     )
 
 
@@ -178,7 +202,7 @@ def _in_turns(
 ) -> Placement:
     for_activations, for_cache = memory.spare_in_turns(hardware.gpu_bytes)
     return Placement(
-        engine=choose_engine(generator, gpu=True),
+        engine=engine_name(generator, gpu=True),
         generators=1,
         token_budget=learner.token_budget or memory.token_budget(for_activations),
         generator_gpus=0.5,
@@ -186,6 +210,7 @@ def _in_turns(
         activation_checkpointing=memory.checkpointing,
         cache_bytes=int(CACHE_SHARE * for_cache),
         why_turns=why,
+        learners=1,
     )
 
 
@@ -202,29 +227,46 @@ def _colocated(generator: Generator, learner: Learner, hardware: Hardware, memor
     budget = learner.token_budget or memory.token_budget(min(spare / 2, spare - least_cache))
     share = (10_000 // (engines + 1)) / 10_000  # Ray counts in ten-thousandths
     return Placement(
-        engine=choose_engine(generator, gpu=True),
+        engine=engine_name(generator, gpu=True),
         generators=engines,
         token_budget=budget,
         generator_gpus=share,
         learner_gpus=share,
         activation_checkpointing=memory.checkpointing,
         cache_bytes=int(0.9 * (spare - max(budget, memory.least_budget) * memory.activations) / engines),
+        learners=1,
     )
 
 
-def _tensor_parallel(generator: Generator) -> int:
-    return int(generator.options.get("tensor_parallel_size", 1))
-
-
-def choose_engine(generator: Generator, *, gpu: bool) -> str:
+def engine_name(generator: Generator, *, gpu: bool) -> str:
+    """The engine need not be installed: see `require_installed`."""
     if not isinstance(generator.engine, str):
         return "custom"
     engine = ("vllm" if gpu else "transformers") if generator.engine == "auto" else generator.engine
-    if engine == "vllm":
-        require_vllm()
-    parallel = "tensor_parallel_size" in generator.options
+    parallel = given_parallel(generator) not in (None, 1)
     require(engine == "vllm" or not parallel, "only vLLM runs tensor-parallel; pass --engine vllm")
     return engine
+
+
+def with_engine(generator: Generator, engine: str, parallel: int) -> Generator:
+    """Returns the settings that an engine is built from. Only vLLM knows the option for its GPUs."""
+    options = {
+        name: value for name, value in generator.options.items() if (name, value) != (TENSOR_PARALLEL, 1)
+    }
+    options |= {TENSOR_PARALLEL: parallel} if parallel > 1 else {}
+    kind = generator.engine if callable(generator.engine) else engine
+    return structs.replace(generator, engine=kind, options=options)
+
+
+def choose_engine(generator: Generator, *, gpu: bool) -> Generator:
+    """For an engine that runs without a placement."""
+    require_installed(engine := engine_name(generator, gpu=gpu))
+    return with_engine(generator, engine, given_parallel(generator) or 1)
+
+
+def require_installed(engine: object) -> None:
+    if engine == "vllm":
+        require_vllm()
 
 
 def require_vllm() -> None:

@@ -127,13 +127,14 @@ def host(learner_gpus: int, seconds: float) -> Iterator[RayHost]:
 
 def survey() -> Hardware:
     """Returns the cluster's hardware, assuming that its GPUs are all alike."""
-    gpus = int(ray.cluster_resources().get("GPU", 0))
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    node_gpus = tuple(int(node.get("GPU", 0)) for node in nodes)
+    gpus = sum(node_gpus)
     cores = min(int(node.get("CPU", 1)) or 1 for node in nodes if not gpus or node.get("GPU"))
     if not gpus:
         return Hardware(cores=cores)
     free = ray.get(ray.remote(_free_gpu_bytes).options(num_cpus=0, num_gpus=0.01).remote())
-    return Hardware(cores=cores, gpus=gpus, gpu_bytes=free)
+    return Hardware(cores=cores, gpus=gpus, gpu_bytes=free, gpus_per_node=max(node_gpus), node_gpus=node_gpus)
 
 
 def _free_gpu_bytes() -> int:

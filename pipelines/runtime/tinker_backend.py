@@ -57,7 +57,7 @@ class TinkerBackend:
             settings, lora=None, slots=SLOTS, slot_rank=learner.lora.rank, reports_experts=False
         )
         self._engine_spec = ActorSpec(generator, TinkerEngineActor, (settings,), placement.generator_gpus)
-        ranks = (placement.trainer_settings(learner, rank, 0) for rank in range(learner.ranks))
+        ranks = (placement.trainer_settings(learner, rank, 0) for rank in range(placement.ranks(learner)))
         gpus = placement.learner_gpus
         self._rank_specs = [ActorSpec(learner, TinkerTrainerActor, (each,), gpus) for each in ranks]
         self._engines: dict[int, TinkerEngineActor] = {}  # those that have started

@@ -1,0 +1,131 @@
+"""Estimates the memory of a learner rank that has a GPU of its own, in bytes.
+
+It follows what FSDP2 and an uncompiled Llama-like layer allocate. tests/pipelines/cluster/test_rank_memory.py
+compares it with the tracked peak.
+"""
+
+from msgspec import Struct
+
+from asyncrl.actors import Learner
+from asyncrl.config.learner import objective
+from asyncrl.models.hub import ModelShape
+from asyncrl.pipelines.cluster.memory_estimate import GIB, Items, compute_width, training_state
+from asyncrl.pipelines.cluster.workload import BatchShape
+
+CONTEXT = 2 * GIB  # CUDA itself, and NCCL's buffers
+FRAGMENTATION = 0.05  # of the tensors: what torch's allocator holds and cannot use
+CHUNK_LOGITS = 1 << 27  # as in training/logprobs.py, which imports torch
+_SMALL_TENSORS = 64 << 20
+
+
+class _Phase(Struct):
+    """A point in a step at which memory may peak."""
+
+    fixed: Items
+    per_token: Items = {}
+
+    def items(self, tokens: int) -> Items:
+        return self.fixed | {name: size * tokens for name, size in self.per_token.items()}
+
+
+class RankMemory:
+    def __init__(
+        self,
+        shape: ModelShape,
+        learner: Learner,
+        batch: BatchShape,
+        adapters: int,
+        ranks: int,
+        shards: int,
+        recompute: bool,
+    ) -> None:
+        self._shape, self._learner, self._width = shape, learner, compute_width(learner)
+        self._ranks, self._shards, self._recompute = ranks, shards, recompute
+        self._keys = int(2 * self._width * (shape.query_width or shape.hidden) * batch.keys_per_token)
+        self._state = training_state(shape, learner, adapters, shards)
+        self._head = shape.vocabulary * shape.hidden
+        self._root = shape.outside_layers or self._head  # FSDP keeps these gathered until the backward ends
+        self._layer = shape.largest_layer or shape.parameters // shape.layers
+        # Loading, exporting and an offloaded update each hold less than the last of these phases.
+        self._phases = [self._in_head(), *self._in_layers(), *self._at_end()]
+
+    def tensors(self, tokens: int) -> Items:
+        """At the peak of a step whose micro-batches have this many tokens."""
+        peak = max((phase.items(tokens) for phase in self._phases), key=lambda items: sum(items.values()))
+        return self._state | peak | {"small tensors": _SMALL_TENSORS}
+
+    def items(self, tokens: int) -> Items:
+        tensors = self.tensors(tokens)
+        return tensors | {
+            "fragmentation": int(FRAGMENTATION * sum(tensors.values())),
+            "CUDA and NCCL": CONTEXT,
+        }
+
+    def most_tokens(self, free: int) -> int:
+        """Returns the largest micro-batch that fits in `free` bytes, or 0."""
+        room = int((free - CONTEXT) / (1 + FRAGMENTATION)) - sum(self._state.values()) - _SMALL_TENSORS
+        left = [(room - sum(phase.fixed.values()), sum(phase.per_token.values())) for phase in self._phases]
+        if any(size < 0 for size, _ in left):
+            return 0
+        return min(size // per_token for size, per_token in left if per_token)
+
+    def _in_head(self) -> _Phase:
+        """The backward pass through the logits. Each chunk's gradient for the head is added to a sum."""
+        gradient = 0 if self._learner.lora else self._width * self._head
+        copies = 6 if "entropy" in objective(self._learner)[1].needs else 3  # in fp32
+        logits = max(4 * copies * CHUNK_LOGITS + gradient, 3 * gradient + self._width * CHUNK_LOGITS)
+        per_token = self._activations(0 if self._recompute else self._shape.layers)
+        per_token["activations"] += (4 + 4 * self._width) * self._shape.hidden  # of the final norm
+        return _Phase(self._gathered(1) | {"logits and the head's gradient": logits}, per_token)
+
+    def _in_layers(self) -> list[_Phase]:
+        """The backward pass through a layer, while the next is gathered and the last one is reduced."""
+        shape, fixed = self._shape, self._gathered(2)
+        if not self._learner.lora:
+            fixed["unsharded gradients"] = self._width * (self._head + self._layer)
+            fixed["reduce-scatter"] = 4 * self._layer + 4 * self._layer // self._shards
+        temporaries = {"temporaries": 2 * self._width * (shape.inner + shape.hidden)}
+        first = _Phase(fixed, self._activations(1 if self._recompute else shape.layers) | temporaries)
+        last = _Phase(fixed | self._all_reduce(), self._activations(1, inputs=False) | temporaries)
+        return [first, last]
+
+    def _at_end(self) -> list[_Phase]:
+        """The embeddings' and the head's gradients are copied into one fp32 buffer, and then reduced."""
+        if self._learner.lora:
+            return [_Phase({"all-reduce": 4 * self._shape.adapter_parameters})]
+        gradients, buffer = self._width * self._root, 4 * self._root
+        kept = self._gathered(0) if self._keeps_layers else {}
+        copying = {"unsharded gradients": gradients, "reduce-scatter": buffer} | kept
+        reducing = {"reduce-scatter": buffer + buffer // self._shards}
+        return [_Phase(each | self._all_reduce()) for each in (copying, reducing)]
+
+    @property
+    def _keeps_layers(self) -> bool:
+        """A lone rank casts its weights once for a whole step."""
+        return self._ranks == 1 and not self._recompute
+
+    def _gathered(self, layers: int) -> Items:
+        parameters = self._shape.parameters if self._keeps_layers else self._root + layers * self._layer
+        return {"unsharded weights and all-gather": self._width * parameters}
+
+    def _all_reduce(self) -> Items:
+        """With replicas, FSDP holds each layer's reduced gradient until the backward pass ends."""
+        replicated = self._shards < self._ranks and not self._learner.lora
+        return {"all-reduce": (self._state["gradients"] - 4 * self._root // self._shards) * replicated}
+
+    def _activations(self, layers: int, *, inputs: bool = True) -> Items:
+        """For a token: what `layers` layers keep and, with checkpointing, the input of every layer."""
+        shape, width = self._shape, self._width
+        normed = 2 * shape.hidden + shape.normed_width  # a norm keeps its input in fp32
+        around_attention = 2 * shape.hidden
+        around_experts = 2 * shape.hidden if shape.active_experts else 0
+        layer = 4 * normed + width * (4 * shape.inner + around_attention + around_experts)
+        if self._learner.lora:  # each adapter keeps its input in fp32; a frozen weight needs no input
+            layer += 4 * shape.adapted_width - (0 if shape.active_experts else width * shape.inner)
+        else:
+            layer += width * (normed + 2 * shape.hidden)
+        if shape.recurrent_state:  # such layers have not been tracked, so the tuned figure stands
+            kept = shape.activations(recompute=False, lora=bool(self._learner.lora))
+            layer = max(layer, width * kept // shape.layers)
+        checkpoints = width * shape.hidden * shape.layers if self._recompute and inputs else 0
+        return {"activations": layers * layer + checkpoints, "keys and values": layers * self._keys}

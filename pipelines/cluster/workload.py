@@ -1,0 +1,38 @@
+"""What the memory estimates assume of a run's batches."""
+
+from typing import Self
+
+from msgspec import Struct
+
+from asyncrl.actors import Buffer, Generator
+
+USUAL_PROMPT = 512  # tokens
+SHORT_COMPLETION = 128
+
+
+class BatchShape(Struct, frozen=True):
+    groups: int = 64
+    group_size: int = 8
+    prompt: int = USUAL_PROMPT
+    completion: int = 512  # at most
+
+    @classmethod
+    def of(cls, generator: Generator, buffer: Buffer) -> Self:
+        completion = generator.limits.tokens or buffer.sampling.max_new_tokens
+        prompt = buffer.max_prompt_tokens or USUAL_PROMPT
+        return cls(buffer.groups_per_step, buffer.group_size, prompt, completion)
+
+    @property
+    def longest(self) -> int:
+        return self.prompt + self.completion
+
+    @property
+    def short_completion(self) -> int:
+        """The shorter the completions, the more of them share a micro-batch."""
+        return max(1, min(self.completion // 4, SHORT_COMPLETION))
+
+    @property
+    def keys_per_token(self) -> float:
+        """A group's prompt counts once against the token budget, but its keys are copied for each member."""
+        copied = self.group_size * self.prompt
+        return 1 + copied / (self.prompt + self.group_size * self.short_completion)
