@@ -3,7 +3,7 @@
 import copy
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -31,7 +31,7 @@ from asyncrl.pipelines.flag_parser import Parser, flags_of, report_plainly
 from asyncrl.pipelines.pipeline import Pipeline, Result
 from asyncrl.rewards import Reward
 from asyncrl.types import Row, Sampling
-from asyncrl.utils.schema import COUNT, POSITIVE_OR_ZERO, Setting, Settings, declared
+from asyncrl.utils.schema import COUNT, POSITIVE_OR_ZERO, Field, Setting, Settings, declared
 
 GSM8K, WORD_PROBLEMS = "gsm8k", "word-problems"
 _DATA = f"a file, folder or hub name, {GSM8K} or {WORD_PROBLEMS}"
@@ -234,14 +234,14 @@ def parse_flags(argv: Sequence[str] | None = None, *, prog: str | None = None) -
 
 
 def read_flags(parser: Parser, argv: Sequence[str] | None, only: Sequence[str] | None = None) -> Flags:
-    return Flags(**read_values(parser, argv, Flags, only))
+    return Flags(**read_values(parser, argv, declared(Flags), only))
 
 
 def read_values(
-    parser: Parser, argv: Sequence[str] | None, kind: type[Flags], only: Sequence[str] | None = None
+    parser: Parser, argv: Sequence[str] | None, fields: Mapping[str, Field], only: Sequence[str] | None = None
 ) -> dict[str, Any]:
-    """Returns the fields of `kind` that the preset, the config file and the flags give."""
-    given = parser.parse(argv, declared(_Preset) | declared(kind), only)
+    """Returns the `fields` that the preset, the config file and the flags give."""
+    given = parser.parse(argv, {**declared(_Preset), **fields}, only)
     preset = dict(PRESETS.get(given.pop("preset", ""), {}))
     if "epochs" in given:  # giving only one limit lifts the other
         preset.pop("steps", None)

@@ -1,4 +1,4 @@
-"""`asyncrl plan`: the placement that a run would choose on some hardware. It reads only the model's config."""
+"""`asyncrl plan`: the placement that a run would choose on some hardware, from the model's config alone."""
 
 import json
 import math
@@ -66,7 +66,7 @@ class PlanFlags(Flags, frozen=True, kw_only=True):  # type: ignore[call-arg]
 def main(argv: Sequence[str]) -> None:
     about = "Show how a run with train's flags would divide some GPUs. The last line printed is JSON."
     parser = Parser("asyncrl plan", "--model MODEL --gpus N --gpu-memory GIB [flags]", about)
-    flags = PlanFlags(**read_values(parser, argv, PlanFlags))
+    flags = PlanFlags(**read_values(parser, argv, declared(PlanFlags)))
     hardware, (generator, learner, batch) = flags.hardware(), flags.nodes()
     transport, shape = Broadcaster(**flags.settings(Broadcaster)).transport, flags.shape()
     print(f"{flags.model}: {shape.parameters / 1e9:.3g}B parameters, on {_describe(hardware)}")
@@ -86,9 +86,8 @@ def main(argv: Sequence[str]) -> None:
     idle, risk = hardware.gpus - placement.gpus(learner), breakdown.risk()
     print(placement.summary(ranks) + (f"; {idle} of the GPUs would be idle" if idle else ""))
     checkpointing = "with" if placement.activation_checkpointing else "without"
-    print(
-        f"\nEach learner rank: {placement.token_budget} tokens a micro-batch, {checkpointing} activation checkpointing"
-    )
+    budget = f"{placement.token_budget} tokens a micro-batch"
+    print(f"\nEach learner rank: {budget}, {checkpointing} activation checkpointing")
     print(*_table(memory["learner"], "GPU"), sep="\n")
     print(
         "\nEach engine" + (f": {breakdown.cache_tokens} tokens of KV cache" if placement.cache_bytes else "")
@@ -144,7 +143,7 @@ def _remedies(flags: PlanFlags, shape: ModelShape) -> Iterator[str]:
         "gpu_memory": range(math.floor(flags.gpu_memory or 0) + 1, _LARGEST_GPU),
     }
     for name, values in sizes.items():
-        first = bisect_left(values, True, key=lambda value: fits(**{name: value}))  # noqa: B023
+        first = bisect_left(values, True, key=lambda value: fits(**{name: value}))
         if first < len(values):
             yield f"--{name.replace('_', '-')} {values[first]}"
     if not flags.offload_optimizer and fits(offload_optimizer=True):

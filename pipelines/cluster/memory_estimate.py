@@ -13,15 +13,15 @@ AMPLE_CACHE_TOKENS = 98_304
 CACHE_SHARE = 0.8  # of what an engine's weights leave; its activations need room too
 USUAL_SEQUENCE = 512  # the tokens that share one recurrent state
 IDLE = 3 * GIB // 2  # CUDA itself and its graphs, which an offloaded process keeps
-_TUNED_KEYS = 4  # for each token: the tuned figure for activations has room for these
+_TUNED_KEYS = 6.5  # for each token: the tuned figure for activations has room for these
+_ADVICE = "try --lora-rank, --offload-optimizer, a smaller model or more GPUs"
 
 Items = dict[str, int]  # bytes, by what holds them
 
 
 class TooLarge(ConfigError):
-    def __init__(self, estimate: str) -> None:
+    def __init__(self, estimate: str, advice: str = _ADVICE) -> None:
         self.estimate = estimate
-        advice = "try --lora-rank, --offload-optimizer, a smaller model or more GPUs"
         super().__init__(f"the model does not fit: {estimate}; {advice}")
 
 

@@ -60,7 +60,7 @@ class Placement(Struct, frozen=True, kw_only=True):
 
     def summary(self, ranks: int) -> str:
         engines = f"{self.generators} {self.engine} engine{'s' * (self.generators > 1)}"
-        engines += f" of {self.tensor_parallel} workers" if self.tensor_parallel > 1 else ""
+        engines += f" (tensor-parallel {self.tensor_parallel})" if self.tensor_parallel > 1 else ""
         copies = f" ({ranks // self.shards} replicas of {self.shards})" if self.shards else ""
         where = "their own GPUs" if self.learner_gpus == 1 else "one GPU" if self.learner_gpus else "the CPU"
         turns = f", taking turns ({self.why_turns})" if self.takes_turns else ""

@@ -4,6 +4,9 @@ It follows what FSDP2 and an uncompiled Llama-like layer allocate. tests/pipelin
 compares it with the tracked peak.
 """
 
+import itertools
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 from asyncrl.actors import Learner
@@ -46,6 +49,11 @@ class RankMemory:
         self._head = shape.vocabulary * shape.hidden
         self._root = shape.outside_layers or self._head  # FSDP keeps these gathered until the backward ends
         self._layer = shape.largest_layer or shape.parameters // shape.layers
+        padding = shape.shard(shards) * shards - shape.parameters  # it is gathered and reduced too
+        self._padded_layer = self._layer + padding * self._layer // max(
+            self._layer, shape.parameters - self._root
+        )
+        self._adapts_experts = bool(learner.lora and learner.lora.experts)
         # Loading, exporting and an offloaded update each hold less than the last of these phases.
         self._phases = [self._in_head(), *self._in_layers(), *self._at_end()]
 
@@ -78,16 +86,25 @@ class RankMemory:
         per_token["activations"] += (4 + 4 * self._width) * self._shape.hidden  # of the final norm
         return _Phase(self._gathered(1) | {"logits and the head's gradient": logits}, per_token)
 
-    def _in_layers(self) -> list[_Phase]:
-        """The backward pass through a layer, while the next is gathered and the last one is reduced."""
-        shape, fixed = self._shape, self._gathered(2)
-        if not self._learner.lora:
-            fixed["unsharded gradients"] = self._width * (self._head + self._layer)
-            fixed["reduce-scatter"] = 4 * self._layer + 4 * self._layer // self._shards
-        temporaries = {"temporaries": 2 * self._width * (shape.inner + shape.hidden)}
-        first = _Phase(fixed, self._activations(1 if self._recompute else shape.layers) | temporaries)
-        last = _Phase(fixed | self._all_reduce(), self._activations(1, inputs=False) | temporaries)
-        return [first, last]
+    def _in_layers(self) -> Iterator[_Phase]:
+        """The backward pass through a layer, while the next is gathered and the one before is reduced."""
+        shape, trains = self._shape, not self._learner.lora
+        buffer = 4 * self._padded_layer * trains
+        reducing = {"reduce-scatter": buffer + buffer // self._shards}
+        places = [  # the top layer, the one below it, and the bottom one
+            ({}, self._activations(1 if self._recompute else shape.layers)),
+            (reducing, self._activations(1 if self._recompute else shape.layers - 1)),
+            (reducing | self._all_reduce(), self._activations(1, inputs=False)),
+        ]
+        upcast = 0 if trains or shape.active_experts else 4 * shape.inner
+        temporaries = 2 * self._width * (shape.inner + shape.hidden) + upcast
+        # The experts' outputs are freed before their gradients are made.
+        moments = (
+            [(0, temporaries), (self._layer, 0)] if shape.active_experts else [(self._layer, temporaries)]
+        )
+        for (fixed, per_token), (parameters, temporary) in itertools.product(places, moments):
+            gradients = {"unsharded gradients": self._width * (self._head + parameters) * trains}
+            yield _Phase(self._gathered(2) | gradients | fixed, per_token | {"temporaries": temporary})
 
     def _at_end(self) -> list[_Phase]:
         """The embeddings' and the head's gradients are copied into one fp32 buffer, and then reduced."""
@@ -105,8 +122,15 @@ class RankMemory:
         return self._ranks == 1 and not self._recompute
 
     def _gathered(self, layers: int) -> Items:
-        parameters = self._shape.parameters if self._keeps_layers else self._root + layers * self._layer
-        return {"unsharded weights and all-gather": self._width * parameters}
+        parameters = (
+            self._shape.parameters if self._keeps_layers else self._root + layers * self._padded_layer
+        )
+        # peft adds an adapter to a copy of the experts, which the backward pass needs, with a gradient.
+        copies = (1 if self._recompute else self._shape.layers) * self._layer + self._shape.largest_tensor
+        return {
+            "unsharded weights and all-gather": self._width * parameters,
+            "experts with their adapters": self._width * copies * self._adapts_experts,
+        }
 
     def _all_reduce(self) -> Items:
         """With replicas, FSDP holds each layer's reduced gradient until the backward pass ends."""
@@ -119,6 +143,8 @@ class RankMemory:
         normed = 2 * shape.hidden + shape.normed_width  # a norm keeps its input in fp32
         around_attention = 2 * shape.hidden
         around_experts = 2 * shape.hidden if shape.active_experts else 0
+        if self._adapts_experts or not self._learner.lora:  # each expert's copy of its input
+            around_experts += shape.active_experts * shape.hidden
         layer = 4 * normed + width * (4 * shape.inner + around_attention + around_experts)
         if self._learner.lora:  # each adapter keeps its input in fp32; a frozen weight needs no input
             layer += 4 * shape.adapted_width - (0 if shape.active_experts else width * shape.inner)

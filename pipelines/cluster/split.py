@@ -1,5 +1,7 @@
 """Divides several GPUs between learner ranks and engines. docs/planning.md gives the rules."""
 
+import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -54,7 +56,7 @@ def given_parallel(generator: Generator) -> int | None:
 
 
 def with_parallel(options: Mapping[str, Any], flag: int) -> dict[str, Any]:
-    """Adds --tensor-parallel to an engine's options. Its 1 yields to them, as older config files hold both."""
+    """Adds --tensor-parallel to an engine's options. A 1 yields to them: older config files hold both."""
     added = {TENSOR_PARALLEL: flag} if given(flag) else {}
     return {**options, **added} if flag > 1 else {**added, **options}
 
@@ -110,9 +112,13 @@ class Splitter:
             raise TooFewGpus({"all": hardware.gpus + parallel}, hardware.gpus, fault)
         estimate = self._shortfall(hardware)
         if needed := self._gpus_needed(hardware):
-            message = f"{TooLarge(estimate)} ({needed} would do)"
+            message = f"the model does not fit on {hardware.gpus} GPUs, and would on {needed}: {estimate}"
+            message += "; or try --lora-rank or --offload-optimizer"
             raise TooFewGpus({"all": needed}, hardware.gpus, message)
-        raise TooLarge(estimate)
+        advice = "more --learners, " * bool(self._given_ranks) + "a larger --tensor-parallel, " * bool(
+            self._given_parallel
+        )
+        raise TooLarge(estimate, f"try {advice}--lora-rank, --offload-optimizer or larger GPUs")
 
     def _gpus_needed(self, hardware: Hardware) -> int | None:
         """Returns the fewest GPUs that fit, or None."""
@@ -176,19 +182,15 @@ class Splitter:
         start = min(regular, key=lambda count: (abs(count - target), -count), default=step)
         usual = list(fitting([count for count in regular if start <= count <= max(start, gpus // 2)]))
         others = [count for count in regular if count > start] + list(range(1, gpus))
-        preferences = (
-            (each for each in usual if each.ample and not each.recompute),
-            (each for each in usual if each.token_budget == (self._learner.token_budget or MAX_TOKEN_BUDGET)),
-            (each for each in reversed(usual) if each.ample),
-            (each for each in fitting(others) if each.ample),
-            reversed(usual),
-            fitting(others),
-        )
-        if not (chosen := next((each for preferred in preferences for each in preferred), None)):
+        # The fewest that need no checkpointing, or else the fewest with the largest budget.
+        usual.sort(key=lambda each: -each.token_budget if each.recompute else -math.inf)
+        tried = itertools.chain(usual, fitting(others))
+        ample = next((each for each in tried if each.ample), None)
+        if not (chosen := ample or next(itertools.chain(usual, fitting(others)), None)):
             return None
         # GPUs of the learner's node that are too few for another engine become ranks.
-        idle = (node - chosen.count - self._stage_gpus) % parallel if chosen.count < node else 0
-        return next(fitting([chosen.count + idle]), chosen)
+        idle = (node - chosen.count - self._stage_gpus) % parallel
+        return next(fitting([chosen.count + idle]), chosen) if chosen.count + idle <= node else chosen
 
     def _fit_ranks(self, count: int, node: int, even: bool, free: int, longest: int) -> Ranks | None:
         """Takes the fewest whole nodes for a copy of the model that do as well as any more would."""

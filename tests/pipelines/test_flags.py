@@ -1,5 +1,8 @@
 """From a setting's declaration to its flag, its key in a file, and the node."""
 
+import copy
+import json
+import pickle
 import sys
 import tomllib
 from pathlib import Path
@@ -13,6 +16,7 @@ from msgspec import structs
 
 from asyncrl import ConfigError, Limits, Sampling
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.config.automatic import given as given_count
 from asyncrl.config.job import Job
 from asyncrl.pipelines import Flags, parse_flags
 from asyncrl.pipelines.flag_parser import Parser, flags_of
@@ -30,7 +34,7 @@ EVERYTHING = """--steps 3 --epochs 2 --seed 4 --max-restarts 1 --stall-timeout 9
 --token-budget 64 --dtype float32 --no-compile --no-activation-checkpointing --offload-optimizer
 --take-turns never --export-every 2 --checkpoint-every 0 --keep-checkpoints 1 --transport object_store
 --model-options {"revision":"v1"} --no-router-replay --no-fast-path --restart-window 7 --freeze-timeout 8
---stop-timeout 6 --time-limit 99 --on-collapse stop""".split()
+--stop-timeout 6 --time-limit 99 --on-collapse stop --shards 1""".split()
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +105,27 @@ def test_flags_and_nodes_are_still_plain_structs():
     assert len({msgspec.convert({"lr": 1e-5}, Flags), Flags(lr=1e-5)}) == 1
     assert Flags(reduction=100).more_for(Learner)["loss"].reduction == 100
     assert from_file(MyFlags(mine="a", lr_schedule=abs, eval_every=0)._config()) == Flags()
+
+
+def test_a_count_that_was_not_given_reads_as_1_and_stays_automatic():
+    flags = parse_flags([])
+    learner = Learner("m", ranks=flags.learners)
+    assert (flags.learners, flags.tensor_parallel, learner.ranks * 2, f"{learner.ranks}") == (1, 1, 2, "1")
+    assert json.dumps(learner.ranks) == "1"
+    assert msgspec.json.decode(msgspec.json.encode(flags))["learners"] == 1
+    for ranks in (pickle.loads(pickle.dumps(flags)).learners, copy.deepcopy(learner).ranks):
+        assert given_count(ranks) is None
+    repeated = from_file(flags._config())
+    assert given_count(repeated.learners) is None
+    assert repeated.settings(Generator)["options"] == {}
+
+
+def test_an_explicit_1_stays_explicit_in_the_written_file():
+    flags = from_file(parse_flags(["--learners", "1", "--tensor-parallel", "1"])._config())
+    assert given_count(flags.settings(Learner)["ranks"]) == 1
+    assert flags.settings(Generator)["options"] == {"tensor_parallel_size": 1}
+    released = from_file("tensor_parallel = 1\nengine_options = { tensor_parallel_size = 2 }")
+    assert released.settings(Generator)["options"] == {"tensor_parallel_size": 2}
 
 
 def test_a_date_in_a_table_stays_text_and_empty_data_is_refused():
