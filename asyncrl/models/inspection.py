@@ -44,7 +44,8 @@ def inspect_model(
     if not lora:
         return shape_of(model, trains=trains)
     adapted = loading.skeleton(config, torch.float32, options)
-    attach_lora(adapted, lora, torch.float32)
+    with torch.device("meta"):  # or peft would fill each adapter in CPU memory first
+        attach_lora(adapted, lora, torch.float32)
     tensors = lora_tensors(adapted)
     shape = shape_of(model, sum(each.numel() for each in tensors.values()))
     inputs = sum(each.shape[-1] for name, each in tensors.items() if ".lora_A." in name)

@@ -89,9 +89,8 @@ def main(argv: Sequence[str]) -> None:
     budget = f"{placement.token_budget} tokens a micro-batch"
     print(f"\nEach learner rank: {budget}, {checkpointing} activation checkpointing")
     print(*_table(memory["learner"], "GPU"), sep="\n")
-    print(
-        "\nEach engine" + (f": {breakdown.cache_tokens} tokens of KV cache" if placement.cache_bytes else "")
-    )
+    cache = f": {breakdown.cache_tokens} tokens of KV cache" if "KV cache" in memory["engine"].gpu else ""
+    print(f"\nEach engine{cache}")
     print(*_table(memory["engine"], "each GPU" if placement.tensor_parallel > 1 else "GPU"), sep="\n")
     print(f"\nwarning: {risk}\n" if risk else "")
     result: dict[str, Any] = {

@@ -16,7 +16,7 @@ from asyncrl.pipelines.cluster.memory_estimate import (
 )
 from asyncrl.pipelines.cluster.placement import Placement, within_context
 from asyncrl.pipelines.cluster.rank_memory import RankMemory
-from asyncrl.pipelines.cluster.split import SET_CACHE, SHRINK_WEIGHTS
+from asyncrl.pipelines.cluster.split import SHRINK_WEIGHTS
 from asyncrl.pipelines.cluster.workload import BatchShape
 
 
@@ -37,7 +37,7 @@ class Breakdown:
     ) -> None:
         self._placement, self._learner, self._shape, self._batch = placement, learner, shape, batch
         self._free, self._longest = hardware.gpu_bytes, within_context(batch.longest, generator, shape)
-        self._own_cache = sorted((SET_CACHE | SHRINK_WEIGHTS) & set(generator.options))
+        self._options = generator.options
         ranks = placement.ranks(learner)
         self._shards = placement.shards or ranks
         self._rank = RankMemory(
@@ -47,7 +47,16 @@ class Breakdown:
 
     @property
     def cache_tokens(self) -> int:
-        return (self._placement.cache_bytes or 0) // self._engine.per_token
+        return self._cache_bytes // self._engine.per_token
+
+    @property
+    def _cache_bytes(self) -> int:
+        """The engine's own options override the placement."""
+        if isinstance(size := self._options.get("kv_cache_memory_bytes"), int):
+            return size
+        if isinstance(share := self._options.get("gpu_memory_utilization"), int | float):
+            return max(0, int(share * self._free) - sum(self._engine.fixed.values()))
+        return self._placement.cache_bytes or 0
 
     def rank(self) -> ProcessMemory:
         placement, learner = self._placement, self._learner
@@ -75,7 +84,7 @@ class Breakdown:
         if not placement.generator_gpus:
             weights = placement.tensor_parallel * fixed["weights"]
             return _without_zeros({}, {"weights": weights, "the next version": version})
-        gpu = fixed | {"KV cache": placement.cache_bytes or 0}
+        gpu = fixed | {"KV cache": self._cache_bytes}
         gpu["the next version"] = self._engine.next_version * placement.receives_on_gpu
         own_gpus = placement.generator_gpus >= 1
         if own_gpus:
@@ -92,7 +101,7 @@ class Breakdown:
         if not self._placement.learner_gpus:
             return None
         limits = {"the learner's memory": self._most_tokens()}
-        if not self._own_cache:
+        if SHRINK_WEIGHTS.isdisjoint(self._options):
             limits["an engine's KV cache"] = self.cache_tokens
         what = min(limits, key=limits.__getitem__)
         if limits[what] >= self._longest:
@@ -107,8 +116,8 @@ class Breakdown:
         shared = self._shared()
         if placement.takes_turns:
             return (self._free - IDLE - shared.learner) // shared.activations
-        engines = placement.generators * (shared.engine + (placement.cache_bytes or 0))
-        return (self._free - engines - shared.learner) // shared.activations
+        engines = placement.generators * (shared.engine + self._cache_bytes)
+        return max(0, self._free - engines - shared.learner) // shared.activations
 
     def _shared(self) -> Memory:
         turns, recompute = self._placement.takes_turns, self._placement.activation_checkpointing

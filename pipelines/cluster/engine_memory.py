@@ -20,8 +20,9 @@ class EngineMemory:
         self.fixed: Items = engine_items(shape, learner, adapters, parallel)
         self.per_token = cache_per_token(shape, learner, parallel)
         width = compute_width(learner)
-        bucket = max(BUCKET, width * shape.largest_tensor) if parallel > 1 else 0
-        self.next_version = width * (shape.parameters - shape.frozen) // parallel + RECEIVER_CONTEXT + bucket
+        # Workers broadcast their buckets to each other, and each is freed only once the next has come.
+        buckets = 2 * max(BUCKET, width * shape.largest_tensor) if parallel > 1 else 0
+        self.next_version = width * (shape.parameters - shape.frozen) // parallel + RECEIVER_CONTEXT + buckets
         self._left = free - sum(self.fixed.values())
 
     def cache_bytes(self, *, receiving: bool = False) -> int:

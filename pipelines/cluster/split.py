@@ -86,12 +86,8 @@ class Splitter:
         longest: int,
         adapters: int,
     ) -> None:
-        self._generator, self._engine, self._learner, self._stage_gpus = (
-            generator,
-            engine,
-            learner,
-            stage_gpus,
-        )
+        self._generator, self._engine, self._learner = generator, engine, learner
+        self._stage_gpus, self._shrinks = stage_gpus, not SHRINK_WEIGHTS.isdisjoint(generator.options)
         self._shape, self._batch, self._longest, self._adapters = shape, batch, longest, adapters
         self._given_ranks, self._given_parallel = given(learner.ranks), given_parallel(generator)
         self._fit = cache(self._fit_ranks)
@@ -110,18 +106,14 @@ class Splitter:
             nodes = f"the largest of {len(hardware.nodes)} nodes has {hardware.nodes[0]}"
             fault = f"there is no room for {engines} engines of {parallel} GPUs, each on one node: {nodes}"
             raise TooFewGpus({"all": hardware.gpus + parallel}, hardware.gpus, fault)
-        estimate = self._shortfall(hardware)
+        estimate, advice = self._shortfall(hardware)
         if needed := self._gpus_needed(hardware):
-            message = f"the model does not fit on {hardware.gpus} GPUs, and would on {needed}: {estimate}"
-            message += "; or try --lora-rank or --offload-optimizer"
-            raise TooFewGpus({"all": needed}, hardware.gpus, message)
-        advice = "more --learners, " * bool(self._given_ranks) + "a larger --tensor-parallel, " * bool(
-            self._given_parallel
-        )
-        raise TooLarge(estimate, f"try {advice}--lora-rank, --offload-optimizer or larger GPUs")
+            fault = f"the model does not fit on {hardware.gpus} GPUs, and would on {needed}"
+            raise TooFewGpus({"all": needed}, hardware.gpus, f"{fault}: {estimate}; or try {advice}")
+        raise TooLarge(estimate, f"try {advice}")
 
     def _gpus_needed(self, hardware: Hardware) -> int | None:
-        """Returns the fewest GPUs that fit, or None."""
+        """Returns the fewest GPUs that fit, in whole nodes beyond the first, or None."""
         sizes = gpu_counts_above(hardware)
         first = bisect_left(sizes, True, key=lambda gpus: self._find(hardware.grown_to(gpus)) is not None)
         return sizes[first] if first < len(sizes) else None
@@ -136,13 +128,13 @@ class Splitter:
 
     def _possible_sizes(self, hardware: Hardware) -> list[int]:
         """Powers of two, since vLLM must divide the padded vocabulary and the MLP too."""
-        if self._given_parallel or self._engine != "vllm" or SHRINK_WEIGHTS & set(self._generator.options):
+        if self._given_parallel or self._engine != "vllm" or self._shrinks:
             return [self._given_parallel or 1]
         return [size for size in _powers_of_two(hardware.nodes[0]) if divides_heads(self._shape, size)]
 
     def _parallel_sizes(self, hardware: Hardware, longest: int) -> list[int]:
         """Returns the sizes to try: the smallest with cache enough, and then the smaller ones that fit."""
-        if SHRINK_WEIGHTS & set(self._generator.options):
+        if self._shrinks:
             return self._possible_sizes(hardware)
         sizes: list[int] = []
         for size in self._possible_sizes(hardware):
@@ -225,25 +217,39 @@ class Splitter:
         engines = self._generator.replicas or hardware.engines_beside(
             ranks.count + self._stage_gpus, parallel
         )
-        return Split(ranks, engines, parallel, memory.cache_bytes(receiving=receives) or None, receives)
+        # Smaller weights leave more room than is estimated, so vLLM is left to find it.
+        is_unknown = self._shrinks and memory.cache_tokens() < self._ample_cache
+        cache_bytes = None if is_unknown else memory.cache_bytes(receiving=receives)
+        return Split(ranks, engines, parallel, cache_bytes, receives)
 
-    def _shortfall(self, hardware: Hardware) -> str:
-        """Describes the smallest engine that fits, and the learner on all the GPUs that it leaves."""
-        free = f"each GPU has {hardware.gpu_bytes / GIB:.1f} GiB free"
-        engines, gpus = self._generator.replicas or 1, hardware.gpus - self._stage_gpus
-        step = self._learner.shards or 1
+    def _shortfall(self, hardware: Hardware) -> tuple[str, str]:
+        """Returns the estimate and advice for an engine or, if one fits, for the learner on the GPUs left."""
+        free = f"on each, and each GPU has {hardware.gpu_bytes / GIB:.1f} GiB free"
+        learner, gpus = self._learner, hardware.gpus - self._stage_gpus
+        engines, step = self._generator.replicas or 1, learner.shards or 1
         room = (gpus - (self._given_ranks or step)) // engines
         sizes = [size for size in self._parallel_sizes(hardware, 0) if size <= room]
         if not sizes:
             size = max(size for size in self._possible_sizes(hardware) if size <= room)
             needs = self._engine_memory(hardware, size).needs(MIN_TOKEN_BUDGET)
-            return f"an engine of {_count(size, 'GPU')} needs about {needs / GIB:.1f} GiB on each, and {free}"
-        count = self._given_ranks or (gpus - engines * sizes[-1]) // step * step
-        memory = self._rank_memory(count, self._learner.shards or count, self._recompute_choices(0)[-1])
-        needs = sum(memory.items(self._learner.token_budget or MIN_TOKEN_BUDGET).values())
-        return (
-            f"with {_count(count, 'rank')}, the learner needs about {needs / GIB:.1f} GiB on each, and {free}"
-        )
+            advice = _either({"a larger --tensor-parallel": self._given_parallel})
+            return f"an engine of {_count(size, 'GPU')} needs about {needs / GIB:.1f} GiB {free}", advice
+
+        def on_each(count: int) -> int:
+            memory = self._rank_memory(count, learner.shards or count, self._recompute_choices(0)[-1])
+            return sum(memory.items(learner.token_budget or MIN_TOKEN_BUDGET).values())
+
+        # With padding, the most ranks do not always need the least.
+        count = self._given_ranks or min(range(step, gpus - engines * sizes[-1] + 1, step), key=on_each)
+        changes = {
+            "more --learners": self._given_ranks,
+            "more --shards": learner.shards,
+            "a lower --token-budget": learner.token_budget,
+            "--lora-rank": not learner.lora,
+            "--offload-optimizer": not learner.offload_optimizer,
+        }
+        estimate = f"with {_count(count, 'rank')}, the learner needs about {on_each(count) / GIB:.1f} GiB"
+        return f"{estimate} {free}", _either(changes)
 
     @property
     def _ample_cache(self) -> int:
@@ -258,6 +264,12 @@ class Splitter:
 
 def _powers_of_two(most: int) -> list[int]:
     return [1 << exponent for exponent in range(most.bit_length())]
+
+
+def _either(changes: Mapping[str, object]) -> str:
+    """Lists the changes that apply, and one that always does."""
+    applying = ", ".join(change for change, applies in changes.items() if applies)
+    return f"{applying} or larger GPUs" if applying else "larger GPUs"
 
 
 def _count(number: int, noun: str) -> str:

@@ -32,12 +32,19 @@ def plan(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_it_needs_no_weights_data_or_ray_and_exits_1_if_nothing_fits(tmp_path):
-    folder = Path(write_config(tmp_path, "7B"))
+def test_it_needs_no_weights_data_or_reward(plan):
+    folder = Path(write_config(Path(), "7B"))
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "absent.safetensors"}}')
+    flags = "--data absent.csv --reward absent.py:f --engine vllm --out run --gpus 8 --gpu-memory 80"
+    assert json.loads(plan("7B", flags)[-1])["fits"]
+    assert list(Path().iterdir()) == [folder]
+
+
+@pytest.mark.slow
+def test_it_needs_no_ray_and_exits_1_if_nothing_fits(tmp_path):
+    write_config(tmp_path, "7B")
     code = "import sys; sys.modules['ray'] = None; from asyncrl.pipelines.cli import main; main()"
-    flags = "--model 7B --data absent.csv --reward absent.py:f --engine vllm --gpus 2 --gpu-memory 80"
-    flags += " --lora-rank 8 --token-budget 999999"
+    flags = "--model 7B --gpus 2 --gpu-memory 80 --lora-rank 8 --token-budget 999999"
     done = call([sys.executable, "-c", code, "plan", *flags.split()], tmp_path)
     assert done.returncode == 1
     assert done.stderr.startswith("error: the model does not fit")
@@ -75,14 +82,22 @@ def test_it_gives_what_a_run_chooses(plan, monkeypatch, name, gpus, flags):
 
 
 def test_each_remedy_fits(plan, capsys):
-    with pytest.raises(ConfigError, match="does not fit on 8 GPUs"):
-        plan("32B", "--gpus 8 --gpu-memory 80")
+    with pytest.raises(ConfigError, match="does not fit on 2 GPUs"):
+        plan("7B", "--gpus 2 --gpu-memory 80")
     remedies = json.loads(capsys.readouterr().out.splitlines()[-1])["would_fit"]
-    assert [
-        each.split()[0] for each in remedies
-    ] == "--gpus --gpu-memory --offload-optimizer --lora-rank".split()
+    flags = [each.split()[0] for each in remedies]
+    assert flags == ["--gpus", "--gpu-memory", "--offload-optimizer", "--lora-rank"]
     for remedy in remedies:
-        assert json.loads(plan("32B", f"--gpus 8 --gpu-memory 80 {remedy}")[-1])["fits"]
+        assert json.loads(plan("7B", f"--gpus 2 --gpu-memory 80 {remedy}")[-1])["fits"]
+
+
+def test_an_engines_own_options_set_its_cache(plan):
+    def engine(options):
+        lines = plan("1.5B", f"--gpus 2 --gpu-memory 80 --engine-options {options}")
+        return json.loads(lines[-1])["bytes"]["engine"]["gpu"]
+
+    assert engine('{"kv_cache_memory_bytes":1000000000}')["KV cache"] == 10**9
+    assert engine('{"gpu_memory_utilization":0.75}')["left for activations and NCCL"] == 20 * GIB
 
 
 def test_the_docs_show_what_it_prints(plan):

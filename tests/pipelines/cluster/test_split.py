@@ -97,6 +97,12 @@ def test_weights_arrive_on_the_gpu_only_beside_an_ample_cache(placed, published)
     assert not any(each.receives_on_gpu for each in others)
 
 
+def test_an_engine_that_shrinks_its_weights_is_not_refused_or_starved(placed):
+    for gib in (40, 66):  # less than the weights in bf16, and barely more
+        placement = placed("32B", 32, gib, options={"quantization": "fp8"})
+        assert (placement.tensor_parallel, placement.cache_bytes) == (1, None)
+
+
 def test_copies_of_a_prompts_keys_lower_the_budget(placed):
     def budget(gpus, size):
         batch = BatchShape(group_size=size, prompt=2048)
@@ -122,6 +128,8 @@ def test_the_measured_placements_on_one_gpu_are_chosen(placed):
         ("235B", 8, {}, TooFewGpus, "would on 136: an engine of 4 GPUs needs"),
         ("7B", 8, {"ranks": 1}, TooLarge, "with 1 rank, .* try more --learners"),
         ("235B", 256, {"parallel": 1}, TooLarge, "an engine of 1 GPU needs .* larger --tensor-parallel"),
+        ("235B", 256, {"gib": 40}, TooLarge, "an engine of 8 GPUs needs .*; try larger GPUs$"),
+        ("235B", 256, {"shards": 8}, TooLarge, "try more --shards"),
         ("32B", 32, {"parallel": 16}, TooFewGpus, "each on one node"),
         ("7B", 16, {"parallel": 8}, ConfigError, "28 attention heads"),
         ("1.5B", 8, {"parallel": 3}, ConfigError, "2 key heads"),
