@@ -12,7 +12,7 @@ from asyncrl.errors import ConfigError, one_line, require
 from asyncrl.models import loading
 from asyncrl.models.hub import ModelShape
 from asyncrl.models.lora import attach_lora, lora_tensors
-from asyncrl.models.sizes import shape_of
+from asyncrl.models.sizes import hidden_norms, shape_of
 from asyncrl.models.stored_weights import StoredWeights, weight_files
 
 _SEES_LATER_TOKENS = ("cpmant", "prophetnet", "xlnet")  # though transformers lists them as causal
@@ -42,7 +42,7 @@ def inspect_model(
     if trains and checks_weights and Path(name).is_dir() and (files := weight_files(config, name, options)):
         StoredWeights(model, files)
     if not lora:
-        return shape_of(model, trains=trains)
+        return structs.replace(shape_of(model, trains=trains), scales_in_fp32=_scales_in_fp32(model))
     adapted = loading.skeleton(config, torch.float32, options)
     with torch.device("meta"):  # or peft would fill each adapter in CPU memory first
         attach_lora(adapted, lora, torch.float32)
@@ -50,6 +50,21 @@ def inspect_model(
     shape = shape_of(model, sum(each.numel() for each in tensors.values()))
     inputs = sum(each.shape[-1] for name, each in tensors.items() if ".lora_A." in name)
     return structs.replace(shape, adapted_width=-(-inputs // shape.layers))
+
+
+def _scales_in_fp32(model: Any) -> bool:
+    """Gemma's norms do and Llama's do not. No config says so, but what a norm saves for its gradient does."""
+    if not (norms := hidden_norms(model)):
+        return False
+    norm, saved = norms[-1], []
+    width = model.get_output_embeddings().weight.shape[1]
+    values = torch.empty(1, 2, width, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: values):
+            norm(values)
+    except (TypeError, RuntimeError):  # it takes other arguments, so assume the larger
+        return True
+    return len({id(each) for each in saved if each.shape == values.shape and each.dtype == torch.float32}) > 1
 
 
 def _require_causal(name: str, config: Any) -> None:

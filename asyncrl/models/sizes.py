@@ -29,6 +29,7 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
         for each, width in zip(attention, queries, strict=True)
         if hasattr(each, "q_norm")
     )
+    more_norms = max(0, len(hidden_norms(model)) - 2 * layers - 1)  # the last one is before the head
     return ModelShape(
         layers=layers,
         hidden=hidden,
@@ -44,13 +45,25 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
         heads=heads,
         kv_heads=1 if is_latent else _fewest(loading.text_setting(config, "num_key_value_heads")) or heads,
         query_width=-(-sum(queries) // layers),
-        normed_width=-(-sum(normed) // layers),
+        normed_width=-(-(sum(normed) + more_norms * hidden) // layers),
         active_experts=(experts_per_token(config) or 1) if expert_modules(model) else 0,
         largest_layer=max(in_layers, default=0),
         largest_tensor=max(each.numel() for each in model.parameters()),
         outside_layers=parameters - sum(in_layers),
         by_rows=tuple(sorted(by_rows.items())),
     )
+
+
+def hidden_norms(model: Any) -> list[nn.Module]:
+    """Returns the norms of the hidden state."""
+    width = model.get_output_embeddings().weight.shape[1:]
+    return [
+        module
+        for name, module in loading.text_modules(model).items()
+        if type(module).__name__.endswith("Norm")
+        and getattr(getattr(module, "weight", None), "shape", None) == width
+        and not name.endswith(("q_norm", "k_norm"))
+    ]
 
 
 def _fewest(count: int | list[int] | None) -> int | None:

@@ -141,7 +141,8 @@ class RankMemory:
         """For a token: what `layers` layers keep and, with checkpointing, the input of every layer."""
         shape, width = self._shape, self._width
         normed = 2 * shape.hidden + shape.normed_width  # a norm keeps its input in fp32
-        around_attention = 2 * shape.hidden
+        # Where rotary embeddings reorder the queries, as in Phi and GLM, attention's output is copied too.
+        around_attention = 2 * shape.hidden + (shape.query_width or shape.hidden)
         around_experts = 2 * shape.hidden if shape.active_experts else 0
         if self._adapts_experts or not self._learner.lora:  # each expert's copy of its input
             around_experts += shape.active_experts * shape.hidden
@@ -149,7 +150,7 @@ class RankMemory:
         if self._learner.lora:  # each adapter keeps its input in fp32; a frozen weight needs no input
             layer += 4 * shape.adapted_width - (0 if shape.active_experts else width * shape.inner)
         else:
-            layer += width * (normed + 2 * shape.hidden)
+            layer += (4 if shape.scales_in_fp32 else width) * normed + 2 * width * shape.hidden
         if shape.recurrent_state:  # such layers have not been tracked, so the tuned figure stands
             kept = shape.activations(recompute=False, lora=bool(self._learner.lora))
             layer = max(layer, width * kept // shape.layers)

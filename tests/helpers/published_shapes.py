@@ -4,6 +4,7 @@ import json
 
 _QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 40960}
 _QWEN2 = {"model_type": "qwen2", "vocab_size": 152064, "max_position_embeddings": 32768}
+_GEMMA = {"model_type": "gemma3_text", "vocab_size": 262208, "head_dim": 256}
 _MIXTURE = _QWEN3 | {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8}
 
 
@@ -25,6 +26,8 @@ CONFIGS = {
     "32B": _QWEN3 | _sizes(64, 5120, 25600, 64, 8),
     "30B": _MIXTURE | _sizes(48, 2048, 6144, 32, 4) | {"moe_intermediate_size": 768},
     "235B": _MIXTURE | _sizes(94, 4096, 12288, 64, 4) | {"moe_intermediate_size": 1536},
+    "Gemma": _GEMMA | _sizes(48, 3840, 15360, 16, 8, tied=True),
+    "Phi": {"model_type": "phi3", "vocab_size": 100352} | _sizes(40, 5120, 17920, 40, 10),
 }
 
 

@@ -31,8 +31,12 @@ def compare(shape, settings, batch):
     ("name", "budget", "learner", "resolved", "prompt"),
     [
         ("8B", 5120, {"ranks": 4}, {}, 4096),
-        ("235B", 3072, {"ranks": 192}, {"shards": 96, "activation_checkpointing": True}, 512),
-        ("1.5B", 7680, {"ranks": 1, "lora": Lora()}, {}, 512),
+        ("Gemma", 15360, {"ranks": 64}, {}, 512),
+        pytest.param("Phi", 15360, {"ranks": 64}, {}, 512, marks=slow),
+        pytest.param(
+            "235B", 3072, {"ranks": 192}, {"shards": 96, "activation_checkpointing": True}, 512, marks=slow
+        ),
+        pytest.param("1.5B", 7680, {"ranks": 1, "lora": Lora()}, {}, 512, marks=slow),
         pytest.param("8B", 1536, {"ranks": 1}, {}, 512, marks=slow),
         pytest.param("8B", 1536, {"ranks": 1}, {"activation_checkpointing": True}, 512, marks=slow),
         pytest.param("8B", 1536, {"ranks": 16}, {"shards": 8}, 512, marks=slow),
@@ -56,7 +60,8 @@ def test_the_estimate_is_just_above_the_peak(published, name, budget, learner, r
 
 
 @slow
-@pytest.mark.parametrize(("name", "gpus"), [("8B", 8), ("32B", 32), ("235B", 256), ("8B", 64)])
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(("name", "gpus"), [("8B", 8), ("32B", 32), ("235B", 256), ("8B", 64), ("Gemma", 16)])
 def test_the_planned_settings_fit(published, name, gpus):
     (folder, shape), batch = published(name), BatchShape()
     learner, hardware = Learner(folder), Hardware(16, gpus, 80 * GIB)
