@@ -1,5 +1,6 @@
 """Reads a model's sizes from its modules, which may be on the meta device."""
 
+import math
 import re
 from collections import Counter
 from typing import Any
@@ -20,8 +21,10 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
     in_layers, by_rows = _layer_sizes(model), Counter[int]()
     for each in model.parameters():
         by_rows[max(1, len(each)) if each.ndim else 1] += each.numel()
-    heads = _fewest(loading.text_setting(config, "num_attention_heads")) or 1
-    is_latent = loading.text_setting(config, "kv_lora_rank")  # then all heads share one cache
+    heads = _common_count(config, "num_attention_heads") or 1
+    is_latent = any(
+        hasattr(each, "kv_a_proj_with_mqa") for each in modules.values()
+    )  # one cache for all heads
     attention = [module for module in modules.values() if type(module).__name__.endswith("Attention")]
     queries = [getattr(getattr(each, "o_proj", None), "in_features", hidden) for each in attention]
     normed = (
@@ -43,7 +46,7 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
         adapter_parameters=adapter_parameters,
         recurrent_state=sum(map(_state_size, modules.values())),
         heads=heads,
-        kv_heads=1 if is_latent else _fewest(loading.text_setting(config, "num_key_value_heads")) or heads,
+        kv_heads=1 if is_latent else _common_count(config, "num_key_value_heads") or heads,
         query_width=-(-sum(queries) // layers),
         normed_width=-(-(sum(normed) + more_norms * hidden) // layers),
         active_experts=(experts_per_token(config) or 1) if expert_modules(model) else 0,
@@ -66,9 +69,13 @@ def hidden_norms(model: Any) -> list[nn.Module]:
     ]
 
 
-def _fewest(count: int | list[int] | None) -> int | None:
-    """Some configs have a count for each layer."""
-    return min(count) if isinstance(count, list | tuple) else count
+def _common_count(config: Any, name: str) -> int | None:
+    """If each layer has its own count, returns the largest that divides them all."""
+    try:
+        count = loading.text_setting(config, name)
+    except RuntimeError:  # transformers refuses to give one for all layers
+        count = [getattr(layer, name) for layer in config.get_text_config().per_layer_config]
+    return math.gcd(*count) if isinstance(count, list | tuple) else count
 
 
 def _layer_sizes(model: Any) -> list[int]:

@@ -31,7 +31,7 @@ def compare(shape, settings, batch):
     ("name", "budget", "learner", "resolved", "prompt"),
     [
         ("8B", 5120, {"ranks": 4}, {}, 4096),
-        ("Gemma", 15360, {"ranks": 64}, {}, 512),
+        pytest.param("Gemma", 15360, {"ranks": 64}, {}, 512, marks=slow),
         pytest.param("Phi", 15360, {"ranks": 64}, {}, 512, marks=slow),
         pytest.param(
             "235B", 3072, {"ranks": 192}, {"shards": 96, "activation_checkpointing": True}, 512, marks=slow

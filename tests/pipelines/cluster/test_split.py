@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 
 from asyncrl import ConfigError, Lora
 from asyncrl.actors import Generator, Learner
+from asyncrl.models.hub import read_shape
 from asyncrl.pipelines.cluster import ray_cluster
 from asyncrl.pipelines.cluster.breakdown import Breakdown
 from asyncrl.pipelines.cluster.memory_estimate import GIB, TooLarge
 from asyncrl.pipelines.cluster.placement import Hardware, TooFewGpus, place
 from asyncrl.pipelines.cluster.workload import BatchShape
+from tests.helpers.published_shapes import write_config
 
 USUAL = BatchShape()
 
@@ -72,6 +74,14 @@ def test_padded_experts_count_in_full(published):
     assert shape.shard(1) == shape.parameters
     assert shape.shard(96) > 0.95 * shape.shard(64)
     assert shape.shard(256) > 0.95 * shape.shard(128)
+
+
+def test_an_engine_divides_the_heads_of_every_layer(tmp_path):
+    per_layer = {"1": {"num_key_value_heads": 2}}
+    folder = write_config(
+        tmp_path, "8B", model_type="gemma4_text", num_hidden_layers=2, per_layer_config=per_layer
+    )
+    assert read_shape(folder, {}).kv_heads == 2
 
 
 def test_the_engine_is_told_its_gpus(placed):
@@ -168,8 +178,7 @@ def test_engines_are_counted_node_by_node(monkeypatch, published):
     assert counts(place(*nodes(parallel=2, ranks=4), 0, published("7B")[1], hardware)) == (4, 2, 2)
 
 
-@settings(max_examples=150)
-@given(
+any_run = given(
     name=st.sampled_from(["1.5B", "7B", "32B"]),
     hardware=st.builds(
         Hardware,
@@ -193,7 +202,14 @@ def test_engines_are_counted_node_by_node(monkeypatch, published):
         },
     ),
 )
-def test_any_split_fits_and_keeps_what_was_given(published, name, hardware, stage_gpus, completion, chosen):
+
+
+@pytest.mark.parametrize("examples", [25, pytest.param(150, marks=pytest.mark.slow)])
+def test_any_split_fits_and_keeps_what_was_given(published, examples):
+    settings(max_examples=examples)(any_run(check_split))(published)
+
+
+def check_split(published, name, hardware, stage_gpus, completion, chosen):
     shape, batch = published(name, chosen.get("lora"))[1], BatchShape(completion=completion)
     generator, learner = nodes(**chosen)
 
