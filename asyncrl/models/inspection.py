@@ -56,12 +56,12 @@ def _scales_in_fp32(model: Any) -> bool:
     """Gemma's norms do and Llama's do not. No config says so, but what a norm saves for its gradient does."""
     if not (norms := hidden_norms(model)):
         return False
-    norm, saved = norms[-1], []
+    saved: list[torch.Tensor] = []
     width = model.get_output_embeddings().weight.shape[1]
     values = torch.empty(1, 2, width, dtype=torch.bfloat16, device="meta", requires_grad=True)
     try:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: values):
-            norm(values)
+            norms[-1](values)
     except (TypeError, RuntimeError):  # it takes other arguments, so assume the larger
         return True
     return len({id(each) for each in saved if each.shape == values.shape and each.dtype == torch.float32}) > 1
