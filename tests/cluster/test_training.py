@@ -102,7 +102,7 @@ def test_engines_die_in_transfers_and_come_and_go_while_the_learner_goes_on(tiny
 @pytest.mark.slow
 @pytest.mark.vllm
 def test_an_engine_of_two_workers_takes_weights_from_two_ranks(tiny, cluster, tmp_path):
-    options = {"tensor_parallel_size": 2, "enforce_eager": True, "kv_cache_memory_bytes": 1 << 28}
+    options = {"tensor_parallel_size": 2, "enforce_eager": True}
     if CARDS == 1:
         options["worker_cls"] = "tests.helpers.shared_card_worker.SharedCardWorker"
         options |= {"distributed_executor_backend": "mp", "disable_custom_all_reduce": True}
