@@ -20,6 +20,11 @@ def not_spot() -> dict[str, str]:
     return {} if is_spot else {MARKET_TYPE: "!spot"}
 
 
+def is_avoided(node: dict[str, Any]) -> bool:
+    """By all but engines."""
+    return node["Labels"].get(MARKET_TYPE) == "spot" and bool(not_spot())
+
+
 def count_gpus(*, with_spot: bool = True) -> int:
     alive = (node for node in ray.nodes() if node["Alive"])
     counted = (node for node in alive if with_spot or node["Labels"].get(MARKET_TYPE) != "spot")

@@ -168,14 +168,16 @@ def _why_not_free(gpus: int, who: str) -> str:
 
 def survey() -> Hardware:
     """Returns the cluster's hardware, assuming that its GPUs are all alike."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    node_gpus = tuple(int(node.get("GPU", 0)) for node in nodes)
+    found = [node for node in ray.nodes() if node["Alive"]]
+    alive = [node["Resources"] for node in found]
+    node_gpus = tuple(int(node.get("GPU", 0)) for node in alive)
     gpus = sum(node_gpus)
-    cores = min(int(node.get("CPU", 1)) or 1 for node in nodes if not gpus or node.get("GPU"))
+    cores = min(int(node.get("CPU", 1)) or 1 for node in alive if not gpus or node.get("GPU"))
     if not gpus:
         return Hardware(cores=cores)
+    spot = tuple(count for node, count in zip(found, node_gpus, strict=True) if nodes.is_avoided(node))
     free = ray.get(ray.remote(_free_gpu_bytes).options(num_cpus=0, num_gpus=0.01).remote())
-    return Hardware(cores=cores, gpus=gpus, gpu_bytes=free, gpus_per_node=max(node_gpus), node_gpus=node_gpus)
+    return Hardware(cores, gpus, free, max(node_gpus), node_gpus, spot)
 
 
 def _free_gpu_bytes() -> int:

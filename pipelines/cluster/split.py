@@ -100,6 +100,9 @@ class Splitter:
         needs["stages"] = self._stage_gpus
         if sum(needs.values()) > hardware.gpus:
             raise TooFewGpus(needs, hardware.gpus)
+        if (missing := ranks + self._stage_gpus - hardware.lasting_gpus) > 0:
+            fault = f"{_count(missing, 'more GPU')} must be on nodes that are not labelled spot"
+            raise TooFewGpus({"all": hardware.gpus + missing}, hardware.gpus, f"for the learner, {fault}")
         if split := self._find(hardware):
             return split
         if hardware.engines_beside(ranks + self._stage_gpus, parallel) < engines:
@@ -242,7 +245,8 @@ class Splitter:
             return sum(memory.items(learner.token_budget or MIN_TOKEN_BUDGET).values())
 
         # With padding, the most ranks do not always need the least.
-        count = self._given_ranks or min(range(step, gpus - engines * sizes[-1] + 1, step), key=on_each)
+        most = min(gpus - engines * sizes[-1], hardware.lasting_gpus - self._stage_gpus)
+        count = self._given_ranks or min(range(step, most + 1, step), key=on_each)
         changes = {
             "more --learners": self._given_ranks,
             "more --shards": learner.shards,

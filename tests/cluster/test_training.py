@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from asyncrl import Lora, Sampling
+from asyncrl.pipelines.cluster import nodes
 from tests.helpers import transfer_faults
 from tests.helpers.cluster import CARDS
 from tests.helpers.elastic_run import Watched
@@ -106,8 +107,9 @@ def test_an_engine_of_two_workers_takes_weights_from_two_ranks(tiny, cluster, tm
     if CARDS == 1:
         options["worker_cls"] = "tests.helpers.shared_card_worker.SharedCardWorker"
         options |= {"distributed_executor_backend": "mp", "disable_custom_all_reduce": True}
-    for gpus in (2, 1, 1):
-        cluster.add_node(gpus)
+    cluster.add_node(2, labels={nodes.MARKET_TYPE: "spot"})  # or the learner would take it
+    for _ in range(2):
+        cluster.add_node()
     generator = {"engine": "vllm", "replicas": 1, "options": options}
     graph = real(tiny, max_staleness=0, generator=generator, learner={"ranks": 2})
     with transfer_faults.small_buckets():

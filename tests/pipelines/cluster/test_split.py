@@ -49,6 +49,8 @@ def counts(placement):
         ("1.5B", 512, {}, (64, 448, 1)),  # a batch has 64 groups
         ("1.5B", 8, {"ranks": 1}, (1, 7, 1)),
         ("1.5B", 8, {"replicas": 3}, (5, 3, 1)),
+        ("1.5B", 8, {"replicas": 2, "most": 6}, (2, 2, 1)),
+        ("1.5B", 8, {"most": 3}, (2, 3, 1)),
         ("1.5B", 8, {"parallel": 4}, (4, 1, 4)),
         ("1.5B", 8, {"shards": 3}, (3, 5, 1)),
         ("1.5B", 8, {"ranks": 1, "replicas": 1}, (1, 1, 1)),
@@ -170,7 +172,7 @@ def test_a_sequence_that_cannot_fit_is_warned_of(published):
 
 def test_engines_are_counted_node_by_node(monkeypatch, published):
     resources = [{"CPU": 4}, {"CPU": 16, "GPU": 3}, {"CPU": 16, "GPU": 4}, {"CPU": 16, "GPU": 3}]
-    alive = [{"Alive": True, "Resources": each} for each in resources]
+    alive = [{"Alive": True, "Resources": each, "Labels": {}} for each in resources]
     monkeypatch.setattr(ray_cluster.ray, "nodes", lambda: [*alive, {"Alive": False, "Resources": {"GPU": 8}}])
     monkeypatch.setattr(ray_cluster.ray, "remote", lambda function: mock.Mock())
     monkeypatch.setattr(ray_cluster.ray, "get", lambda task: 80 * GIB)
@@ -247,3 +249,17 @@ def check_split(published, name, hardware, stage_gpus, completion, chosen):
     breakdown = Breakdown(placement, generator, learner, shape, hardware, batch)
     for process in (breakdown.rank(), breakdown.engine()):
         assert sum(process.gpu.values()) <= hardware.gpu_bytes
+
+
+def test_the_learner_is_planned_only_on_nodes_that_are_not_spot(published):
+    def on(name, lasting, **chosen):
+        spot = (8, 8, 8)
+        hardware = Hardware(16, 24 + lasting, 80 * GIB, 8, (*spot, lasting), spot)
+        return counts(place(*nodes(**chosen), 0, published(name, None)[1], hardware))
+
+    assert on("1.5B", 2) == (2, 24, 1)
+    assert on("1.5B", 2, replicas=4) == (2, 4, 1)
+    with pytest.raises(TooFewGpus, match="2 more GPUs must be on nodes that are not labelled spot"):
+        on("1.5B", 2, ranks=4)
+    with pytest.raises(TooFewGpus, match="with 1 rank, the learner needs"):
+        on("7B", 1)
