@@ -177,7 +177,8 @@ class Splitter:
             {*_powers_of_two(node), *range(node, gpus, node)} if step == 1 else range(step, gpus, step)
         )
         target = min(LEARNER_SHARE * gpus, self._batch.groups)
-        start = min(regular, key=lambda count: (abs(count - target), -count), default=step)
+        possible = [count for count in regular if count <= most]
+        start = min(possible, key=lambda count: (abs(count - target), -count), default=step)
         usual = list(fitting([count for count in regular if start <= count <= max(start, gpus // 2)]))
         others = [count for count in regular if count > start] + list(range(1, gpus))
         # The fewest that need no checkpointing, or else the fewest with the largest budget.

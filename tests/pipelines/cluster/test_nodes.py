@@ -7,51 +7,24 @@ from unittest import mock
 
 import pytest
 import ray
-from ray._private import ray_constants
-from ray._private.node import Node
-from ray.cluster_utils import Cluster
 
 from asyncrl import ConfigError
 from asyncrl.pipelines.cluster import nodes, ray_cluster
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
+from tests.helpers.cluster import local_cluster
 from tests.helpers.elastic_run import Watched
 from tests.helpers.runs import audit
 
 SPOT = {"labels": {nodes.MARKET_TYPE: "spot"}}
-ENVIRONMENT = {
-    "RAY_AUTH_TOKEN": "only-for-this-test",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
-    "CUDA_VISIBLE_DEVICES": "4,5",
-}
 
 
 @pytest.fixture
 def add_node():
-    with (
-        mock.patch.dict(os.environ, ENVIRONMENT),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(Node, "start_api_server"),  # it would ask cloud metadata addresses
-        mock.patch.object(Node, "_register_shutdown_hooks"),  # which only the main thread may do
-    ):
-        cluster = Cluster()
-
-        def add(gpus, **options):
-            small = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 100 << 20}
-            node = cluster.add_node(num_gpus=gpus, **small, **options)
-            return lambda: cluster.remove_node(node, allow_graceful=False)
-
-        try:
-            add(0)
-            ray.init(cluster.address)
-            yield add
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
+    only_numbers = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "4,5"}
+    with mock.patch("tests.helpers.cluster.CARDS", 0), local_cluster(**only_numbers) as cluster:
+        yield cluster.add_node
 
 
-@pytest.mark.slow
 def test_engines_follow_spot_nodes_and_the_learner_avoids_them(add_node, tmp_path):
     def trainer(settings):
         assert ray.get_runtime_context().get_node_labels().get("ray.io/market-type") != "spot"
