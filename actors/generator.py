@@ -75,6 +75,10 @@ class GeneratorActor(EngineActor):
         """The leases whose episodes are still running here."""
         return list(self._rollouts)
 
+    async def check_work(self, interval: float, limit: float) -> str | None:
+        receiving = self._receiver.why_frozen(interval, limit) if hasattr(self, "_receiver") else None
+        return await super().check_work(interval, limit) or receiving
+
     async def address(self) -> Address:
         """Where other engines read the version that this one is receiving, or has received."""
         return self._receiver.serve(node_address())

@@ -17,6 +17,7 @@ class WeightReceiver:
         self._ranks = ranks
         self._staging = Staging(partial(_on_gpus, gpus) if gpus else CpuBuffer)
         self._server: Server | None = None
+        self._stuck = 0.0  # seconds
 
     def serve(self, host: str) -> Address:
         self._server = self._server or Server(host, self._staging.open)
@@ -36,6 +37,11 @@ class WeightReceiver:
         if sources:
             stream = partial(TcpStream, version, sources, lambda: self._staging.closed)
         return await asyncio.to_thread(self._staging.fill, version, layout, stream)
+
+    def why_frozen(self, interval: float, limit: float) -> str | None:
+        """Counts `interval` at most for each call, so that time in which the job is suspended is left out."""
+        self._stuck = min(self._staging.stuck_seconds(), self._stuck + interval)
+        return f"it has not stored the weights it received in {limit:g} s" if self._stuck > limit else None
 
     def drop(self, version: int) -> None:
         self._staging.drop(version)

@@ -28,7 +28,7 @@ class _Planner(dcp.DefaultSavePlanner):
     tensors: dict[Any, Tensor]
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
-        return self.tensors.pop(write_item.index)  # so that each copy is freed once it is written
+        return self.tensors.pop(write_item.index)  # so that the copies are freed with their file
 
 
 class ShardWriter:
@@ -75,10 +75,10 @@ class ShardWriter:
                 planner.tensors = dict(zip(planner.tensors, copies, strict=True))
                 del copies
                 released.set()
+            else:
+                writer.single_file_per_rank = False  # torch holds a file's tensors until it closes it
             folder.mkdir(parents=True, exist_ok=True)
-            named = writer.prepare_global_plan([plan] * (self._rank + 1))[
-                -1
-            ]  # its file is named by its place
+            *_, named = writer.prepare_global_plan([plan] * (self._rank + 1))  # its place names its files
             written = plan, writer.write_data(named, planner).wait() if plan.items else []
         except Exception as error:  # torch turns a full disk into a RuntimeError
             raise OSError(f"the checkpoint in {folder} failed: {error}") from error

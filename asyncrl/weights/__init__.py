@@ -28,6 +28,14 @@ class Layout(Struct, frozen=True):
     def size(self, bucket: int) -> int:
         return sum(map(math.prod, self.buckets[bucket].values()))
 
+    def owners(self, workers: int) -> list[int]:
+        """Returns the worker on whose GPU each bucket waits. None has more than a bucket over its share."""
+        held, owners = [0] * workers, []
+        for bucket in range(len(self.buckets)):
+            owners.append(owner := held.index(min(held)))
+            held[owner] += self.size(bucket)
+        return owners
+
     def check(self, expected: Mapping[str, Shape]) -> None:
         """Raise unless these are exactly the model's tensors."""
         given = {name: shape for bucket in self.buckets for name, shape in bucket.items()}
@@ -42,7 +50,7 @@ class Layout(Struct, frozen=True):
 
 
 class Ipc(Struct, frozen=True, tag=True):
-    """A pickled CUDA IPC handle for each bucket. They are on the GPUs of the engine's workers, in turn."""
+    """A pickled CUDA IPC handle for each bucket. Each is on the GPU of its owner: see `Layout.owners`."""
 
     handles: list[bytes]
 

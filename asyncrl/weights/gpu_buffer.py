@@ -7,7 +7,7 @@ from asyncrl.weights.snapshot import ipc_handles
 
 
 class GpuBuffer:
-    """The workers' GPUs take the buckets in turn, so none holds the whole model.
+    """The workers' GPUs share the buckets, so none holds the whole model.
 
     Filling it takes only the GPUs' copy engines, and no time of the processes that decode.
     """
@@ -15,10 +15,8 @@ class GpuBuffer:
     def __init__(self, layout: Layout, workers: int) -> None:
         self._dtype, gpus = getattr(torch, layout.dtype), torch.cuda.device_count()
         self._buckets = [
-            torch.empty(
-                layout.size(number) * layout.itemsize, dtype=torch.uint8, device=number % workers % gpus
-            )
-            for number in range(len(layout.buckets))
+            torch.empty(layout.size(number) * layout.itemsize, dtype=torch.uint8, device=owner % gpus)
+            for number, owner in enumerate(layout.owners(workers))
         ]
 
     def write(self, bucket: int, start: int, data: memoryview) -> None:

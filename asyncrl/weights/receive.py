@@ -37,12 +37,10 @@ def _buckets(weights: Weights, device: torch.device, workers: Workers | None) ->
     sizes = [layout.size(number) for number in range(len(layout.buckets))]
     if isinstance(source, Ipc):
         rank, count = (workers.rank_in_group, workers.world_size) if workers else (0, 1)
-        for number, (rebuild, arguments) in enumerate(map(pickle.loads, source.handles)):
-            is_here = number % count == rank
-            bucket = (
-                rebuild(*arguments) if is_here else torch.empty(sizes[number], dtype=dtype, device=device)
-            )
-            yield workers.broadcast(bucket, number % count) if workers else bucket
+        for handle, size, owner in zip(source.handles, sizes, layout.owners(count), strict=True):
+            rebuild, arguments = pickle.loads(handle)
+            bucket = rebuild(*arguments) if owner == rank else torch.empty(size, dtype=dtype, device=device)
+            yield workers.broadcast(bucket, owner) if workers else bucket
     else:
         if Path(source.path).stat().st_size != sum(sizes) * dtype.itemsize:
             raise ValueError(f"version {weights.version} arrived incomplete")

@@ -2,7 +2,8 @@
 
 import math
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from asyncrl.types import Array
 from asyncrl.weights import Ipc, Layout, Shape, rows_of
 
 BUCKET_BYTES = 256 << 20
+SLAB_ELEMENTS = 1 << 29
 
 
 def plan_layout(
@@ -42,22 +44,36 @@ def ipc_handles(buckets: Iterable[Tensor]) -> Ipc:
     return Ipc([pickle.dumps(reduce_tensor(bucket)) for bucket in buckets])
 
 
+def in_slabs(sizes: Sequence[int], allocate: Callable[[int], Tensor]) -> Iterator[Tensor]:
+    """Yields a tensor of each size. torch rounds pinned memory up to a power of two, so they share it."""
+    left, free = sum(sizes), allocate(0)
+    for size in sizes:
+        if size > len(free):
+            free = allocate(1 << (max(size, min(left, SLAB_ELEMENTS)) - 1).bit_length())
+        yield free[:size]
+        left, free = left - size, free[size:]
+
+
 class Snapshot:
     def __init__(
         self, layout: Layout, read: Callable[[str], Tensor], device: torch.device, shard: int = 0
     ) -> None:
         """Copies to `device` what `read` gives, which is this shard's rows of each tensor."""
         self.layout = layout
-        self._buckets = []
-        dtype, from_gpu = getattr(torch, layout.dtype), False
-        for whole in layout.buckets:
-            shapes = {name: (len(rows_of(s[0], shard, layout.shards)), *s[1:]) for name, s in whole.items()}
-            tensors = {name: read(name) for name in shapes}
-            from_gpu = any(tensor.is_cuda for tensor in tensors.values())
-            size, pinned = sum(map(math.prod, shapes.values())), from_gpu and device.type == "cpu"
-            self._buckets.append(bucket := torch.empty(size, dtype=dtype, device=device, pin_memory=pinned))
-            for name, view in unpack(shapes, bucket):
-                view.copy_(tensors[name], non_blocking=True)  # only then is it cast on the GPU
+        dtype = getattr(torch, layout.dtype)
+        shapes = [
+            {name: (len(rows_of(s[0], shard, layout.shards)), *s[1:]) for name, s in whole.items()}
+            for whole in layout.buckets
+        ]
+        sizes = [sum(map(math.prod, each.values())) for each in shapes]
+        from_gpu = read(next(iter(shapes[0]))).is_cuda
+        if from_gpu and device.type == "cpu":
+            self._buckets = list(in_slabs(sizes, partial(torch.empty, dtype=dtype, pin_memory=True)))
+        else:
+            self._buckets = [torch.empty(size, dtype=dtype, device=device) for size in sizes]
+        for each, bucket in zip(shapes, self._buckets, strict=True):
+            for name, view in unpack(each, bucket):
+                view.copy_(read(name), non_blocking=True)  # only then is it cast on the GPU
         if from_gpu:
             torch.cuda.current_stream().synchronize()
 

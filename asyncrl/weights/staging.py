@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
@@ -19,6 +20,7 @@ from asyncrl.weights.tcp import Read
 
 STREAMS = 4  # one TCP stream fills neither a fast network nor loopback
 GRACE_SECONDS = 3.0  # for a reader of the old version to end, and for a new one to begin here
+STUCK_SECONDS = 30.0  # in the buffer, as on a hung GPU, after which readers are sent to another source
 
 
 class Buffer(Protocol):
@@ -63,6 +65,7 @@ class Staging:
         self._changed = threading.Condition()
         self._copies: dict[int, _Copy] = {}
         self._newest = 0
+        self._in_buffer: dict[int, float] = {}  # since when, by thread
         self.closed = False
 
     def fill(self, version: int, layout: Layout, open_stream: Callable[[], Stream]) -> Weights:
@@ -72,9 +75,10 @@ class Staging:
             self._newest, self._copies[version] = version, (copy := _Copy())
             self._changed.notify_all()
         try:
-            for each in older:
-                self.drop(each, GRACE_SECONDS)
-            copy.buffer = buffer = self._allocate(layout)
+            with self._timed():
+                for each in older:
+                    self.drop(each, GRACE_SECONDS)
+                copy.buffer = buffer = self._allocate(layout)
             blocks = iter(cut_into_blocks(layout))
             with ThreadPoolExecutor(STREAMS, "weights") as threads:
                 fetch = partial(self._fetch, copy, buffer, blocks, open_stream)
@@ -98,6 +102,19 @@ class Staging:
     def close(self) -> None:
         self.closed = True
 
+    def stuck_seconds(self) -> float:
+        """How long its oldest call into the buffer has lasted. Waiting for a source does not count."""
+        now = time.monotonic()
+        return now - min(self._in_buffer.copy().values(), default=now)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        self._in_buffer[threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._in_buffer[threading.get_ident()]
+
     @contextmanager
     def open(self, version: int) -> Iterator[Read]:
         """For another engine, which may have been told of the version a moment before this one."""
@@ -115,6 +132,8 @@ class Staging:
     def _read(self, version: int, bucket: int, start: int, size: int) -> memoryview | None:
         with self._changed:
             if not self._changed.wait_for(lambda: (bucket, start) in self._copies[version].arrived, 1):
+                if self.stuck_seconds() > STUCK_SECONDS:
+                    raise LookupError(version)
                 return None
             copy = self._copies[version]
             copy.reading += 1
@@ -136,7 +155,8 @@ class Staging:
                     raise ConnectionAbortedError("the engine is closing")
                 room = room if len(room) >= block.size else np.empty(block.size, np.uint8)
                 stream.fetch(block, data := room.data[: block.size])
-                buffer.write(block.bucket, block.start, data)
+                with self._timed():
+                    buffer.write(block.bucket, block.start, data)
                 with self._changed:
                     copy.arrived.add((block.bucket, block.start))
                     self._changed.notify_all()

@@ -87,6 +87,7 @@ class RayHost:
     def __init__(self, learner_group: Any = None, stage_groups: Mapping[Node, Any] = {}) -> None:
         self._learner_group, self._stage_groups = learner_group, stage_groups
         self._not_spot = nodes.not_spot()
+        self._colocated_learner: Any = None
 
     def spawn(self, spec: ActorSpec) -> Any:
         where: Any = "DEFAULT"
@@ -99,7 +100,9 @@ class RayHost:
             where = PlacementGroupSchedulingStrategy(group)
         elif not isinstance(spec.node, Generator):
             labels = self._not_spot
-        return remote.spawn(
+        elif self._colocated_learner and (node := find_node(self._colocated_learner._handle)):
+            where = NodeAffinitySchedulingStrategy(node, soft=False)  # not on a GPU that has joined since
+        actor = remote.spawn(
             spec.kind,
             spec.arguments,
             gpus=spec.gpus,
@@ -107,6 +110,9 @@ class RayHost:
             has_children=spec.replaceable,
             labels=labels,
         )
+        if isinstance(spec.node, Learner) and 0 < spec.gpus < 1:
+            self._colocated_learner = actor
+        return actor
 
     def kill(self, actor: Any) -> None:
         remote.kill(actor)

@@ -23,7 +23,7 @@ from asyncrl.pipelines.cluster.placement import Placement
 from tests.helpers.tiny_models import GPU
 
 CARDS = len(subprocess.check_output(["nvidia-smi", "--list-gpus"]).splitlines()) if GPU else 0
-NODE_GPU_BYTES = 9 << 30  # so that six nodes fit on one card
+NODE_GPU_BYTES = 10 << 30  # so that five nodes fit on one card
 ENVIRONMENT = LOOPBACK_ONLY | {
     "RAY_AUTH_TOKEN": "only-for-this-test",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

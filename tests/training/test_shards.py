@@ -102,6 +102,6 @@ def test_training_goes_on_during_a_save_and_does_not_reach_it(tiny, tmp_path, mo
         expected = [step(trainer), step(trainer)]
         assert may_write.is_set() != has_room
         may_write.set()
-        saving.result()
+        assert (len(saving.result()) == 1) == has_room  # torch holds all of a file in memory
         trainer.load(str(tmp_path))
         assert [step(trainer), step(trainer)] == pytest.approx(expected)

@@ -12,6 +12,7 @@ import torch
 from msgspec import structs
 
 from asyncrl import RunError
+from asyncrl.actors.weight_receiver import WeightReceiver
 from asyncrl.weights import Address, Sources, blocks, download, staging, tcp
 from asyncrl.weights.download import TcpStream
 from asyncrl.weights.snapshot import Snapshot, plan_layout
@@ -103,6 +104,27 @@ def test_when_a_source_fails_only_the_missing_blocks_come_from_the_learner(
     finally:
         over.set()
     assert network.sent[1] == BYTES - sum(given)
+
+
+def test_a_source_that_cannot_store_what_it_receives_lets_its_readers_go(network, monkeypatch):
+    monkeypatch.setattr(staging, "STUCK_SECONDS", 0.1)
+    over = threading.Event()
+
+    class Hung(CpuBuffer):
+        def write(self, *given):
+            over.wait()
+            super().write(*given)
+
+    receiver = WeightReceiver([], 0)
+    receiver._staging = source = Staging(Hung)
+    hung = network.threads.submit(network.receive, source, 1)
+    try:
+        network.receive(network.engine()[0], 1, network.serve(source.open))
+        assert [bool(receiver.why_frozen(0.2, 0.3)) for _ in range(2)] == [False, True]
+    finally:
+        over.set()
+    hung.result()
+    assert receiver.why_frozen(0.2, 0.3) is None
 
 
 def test_a_source_that_has_moved_on_never_gives_its_newer_version(network):
