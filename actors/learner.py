@@ -90,6 +90,10 @@ class LearnerActor(TrainerActor[Trainer]):
         await self._checkpointer.finish()
         return version
 
+    async def is_computing(self) -> bool:
+        is_saving = hasattr(self, "_checkpointer") and self._checkpointer.is_writing
+        return is_saving or await super().is_computing()
+
     async def check_work(self, interval: float, limit: float) -> str | None:
         self._training.check(interval)
         hung = self._training.has_worked and self._training.exceeds(STEP_LIMITS * limit)

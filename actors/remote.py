@@ -50,6 +50,7 @@ def spawn(
     No CPU is reserved, so a small machine has room for every actor.
     """
     options: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus, "max_concurrency": MAX_CALLS}
+    options["enable_task_events"] = False  # Ray would record each of thousands of calls a second
     options |= {"label_selector": dict(labels)} if labels else {}
 
     def in_own_process(self: Actor, *arguments: Any) -> None:

@@ -142,7 +142,7 @@ WORKLOADS: dict[str, Callable[[], dict[str, float]]] = {
     "tenfold": partial(run, 10, None),
     "tail-wait": partial(run, 1, "wait"),
     "tail-drop": partial(run, 1, "drop"),
-    **{f"{n}-generators-{groups}": partial(run_with, n, groups) for groups in (64, 512) for n in (4, 64)},
+    **{f"{n}-generators-{size}": partial(run_with, n, size) for n, size in ((4, 32), (4, 512), (64, 512))},
 }
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ import secrets
 import signal
 import subprocess
 import sys
-import time
 import warnings
 from collections.abc import Container
 from contextlib import suppress
@@ -26,7 +25,7 @@ import psutil
 
 _VARIABLE = "ASYNCRL_STARTED_BY"
 _MARKS = 1 << 24  # for each process: the first is its own, and the others are for its workers
-_POLL_SECONDS = 0.1
+_ZOMBIE_SECONDS = 2  # between looks at whether the owner has ended and nobody has waited for it
 
 _started = itertools.count()
 
@@ -117,7 +116,8 @@ def _watch(pid: int, first_mark: int) -> None:
     # Not by the end of a pipe, which a forked child of the owner would keep open.
     with suppress(psutil.NoSuchProcess):
         while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(_POLL_SECONDS)
+            with suppress(psutil.TimeoutExpired):
+                owner.wait(_ZOMBIE_SECONDS)
     kill_marked(range(first_mark, first_mark + _MARKS))
 
 

@@ -36,6 +36,7 @@ _TOKEN_ADVICE = (
 _EMBEDDED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes 127.0.0.1 the node's address
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",  # nothing reads them, and each actor would spend time on them
     "SPT_NOENV": "1",  # or setting a process's title would wipe the reaper's mark
     **LOOPBACK_ONLY,
 }

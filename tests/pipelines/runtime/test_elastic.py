@@ -5,7 +5,6 @@ import random
 import time
 
 import pytest
-from msgspec import structs
 
 from asyncrl import ConfigError, Evaluation, RunError
 from asyncrl.actors import Generator, Map
@@ -363,17 +362,18 @@ async def test_the_live_view_counts_only_the_engines_that_work(tmp_path):
     await task
 
 
-async def test_the_maximum_bounds_the_start_too(tmp_path):
+def test_the_maximum_bounds_the_start_too(tmp_path, monkeypatch):
+    def started(gpus, most):
+        monkeypatch.setattr(launch.ray_cluster, "survey", lambda: Hardware(8, gpus, 80 << 30))
+        run = ClusterRun(graph(), tmp_path, "a")
+        own = pipeline(8, generator={"max_replicas": most}, learner={"ranks": 1})._graph
+        placement = launch._wait_for_placement(own, ModelShape(2, 64, 128, 32, 320, 10**5), 0, run)
+        return placement.generators, any("has no effect" in warning for warning in run.warnings)
+
     with pytest.raises(ConfigError, match="starts with 3 generators, and may have at most 2"):
         Generator("m", replicas=3, max_replicas=2)
-    run = ClusterRun(graph(), tmp_path, "a")
-    own = Placement(engine="vllm", generators=6, token_budget=64, generator_gpus=1, learner_gpus=1)
-    assert launch._within_maximum(own, Generator("m", max_replicas=4), run).generators == 4
-    assert launch._within_maximum(own, Generator("m", max_replicas=8), run).generators == 6
-    assert run.warnings == []
-    shared = structs.replace(own, generators=3, generator_gpus=0.25, learner_gpus=0.25)
-    assert launch._within_maximum(shared, Generator("m", max_replicas=8), run).generators == 3
-    assert "has no effect" in run.warnings[0]
+    assert [started(7, 4), started(7, 8)] == [(4, False), (6, False)]
+    assert [started(1, 2), started(1, 8)] == [(2, False), (3, True)]
 
 
 @pytest.mark.parametrize(("most", "idle"), [(None, ["5"]), (4, ["3"]), (12, [])])

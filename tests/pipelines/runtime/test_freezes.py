@@ -141,12 +141,13 @@ async def test_slow_work_is_left_alone(tmp_path, settings):
     assert run.outcomes == {"trained": 8}
 
 
-async def test_a_save_that_never_ends_restarts_the_run(tmp_path):
+@pytest.mark.parametrize("part", ["begin_save", "end_save"])
+async def test_a_save_that_never_ends_restarts_the_run(tmp_path, part):
     run = LongRun(graph(learner={"ranks": 1}), tmp_path, max_restarts=1, stall_timeout=60)
     task = await run.reach(3)
     leader = run.actor_set.leader.actor
-    leader._computing += 1
-    leader.save = lambda _: asyncio.Event().wait()
+    leader._computing += part == "begin_save"  # which runs on the trainer's thread
+    setattr(leader, part, lambda *_: asyncio.Event().wait())
     await task
     assert run.warnings[0].startswith("nothing has moved for 60 s")
     assert "resuming from step 2" in run.said
