@@ -14,6 +14,7 @@ from tests.helpers.elastic_run import Watched
 from tests.helpers.ray_runs import assert_parity, processes, real
 from tests.helpers.runs import audit, pipeline, read
 from tests.helpers.tiny_models import GPU, load, plain_logprobs
+from tests.helpers.transfer_faults import FREEZE, KILLS
 
 MODEL = os.environ.get("ASYNCRL_TEST_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
 GAP = 0.03 if GPU else 1e-4
@@ -28,7 +29,7 @@ def graph_of(tiny, rows, generator, learner, **buffer):
 
 
 def report(metrics):
-    """The figures of docs/performance.md. Tests assert no times."""
+    """Tests assert no times."""
     for name in ("pause_seconds", "save_wait_seconds", "save_seconds", "seconds"):
         if values := [line[name] for line in metrics if line[name]]:
             print(f"{name}: median {statistics.median(values):.3f}, most {max(values):.3f}, of {values[:12]}")
@@ -60,9 +61,12 @@ def test_two_engines_agree_with_two_ranks_and_then_with_one(tiny, cluster, tmp_p
 
 
 @pytest.mark.timeout(1200)
-def test_engines_die_in_transfers_and_come_and_go_while_the_learner_goes_on(tiny, cluster, tmp_path):
+@pytest.mark.parametrize(
+    "faults",
+    [pytest.param(KILLS[1:3], id="two"), pytest.param([*KILLS, FREEZE], id="all", marks=pytest.mark.slow)],
+)
+def test_engines_die_in_transfers_and_come_and_go_while_the_learner_goes_on(tiny, cluster, tmp_path, faults):
     orders, run = tmp_path / "orders", Watched(tmp_path / "run")
-    faults = [*transfer_faults.KILLS, transfer_faults.FREEZE]
 
     def replaced():
         return [warning for warning in run.warnings if "Replacing generator" in warning]
