@@ -65,7 +65,7 @@ def measured(kind: type, folder: Path) -> type:
             (folder / f"{kind.__name__}-{os.getpid()}.json").write_text(json.dumps(figures))
             await super().close()
 
-    return Measured
+    return type(kind.__name__, (Measured,), {})  # Ray tells classes apart by name
 
 
 async def rollout(row, policy) -> float:
