@@ -61,11 +61,9 @@ def test_two_engines_agree_with_two_ranks_and_then_with_one(tiny, cluster, tmp_p
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    "faults",
-    [pytest.param(KILLS[1:3], id="two"), pytest.param([*KILLS, FREEZE], id="all", marks=pytest.mark.slow)],
-)
-def test_engines_die_in_transfers_and_come_and_go_while_the_learner_goes_on(tiny, cluster, tmp_path, faults):
+@pytest.mark.slow
+def test_engines_die_in_transfers_and_come_and_go_while_the_learner_goes_on(tiny, cluster, tmp_path):
+    faults = [*KILLS, FREEZE]
     orders, run = tmp_path / "orders", Watched(tmp_path / "run")
 
     def replaced():

@@ -161,6 +161,7 @@ def test_train_writes_a_run_and_never_overwrites_one(tiny, tmp_path):
     assert out / "model/model.safetensors" in before
 
 
+@pytest.mark.slow
 def test_a_runs_config_repeats_it_from_another_directory(tiny, tmp_path):
     flags = [*make_project(tmp_path), "--model", tiny(), "--max-staleness=0", "--steps=2", "--seed=3"]
     flags += ["--lr=0.01", "--warmup-steps=0", "--weight-decay=0.1", "--checkpoint-every=0"]

@@ -25,6 +25,7 @@ def add_node():
         yield cluster.add_node
 
 
+@pytest.mark.slow
 def test_engines_follow_spot_nodes_and_the_learner_avoids_them(add_node, tmp_path):
     def trainer(settings):
         assert ray.get_runtime_context().get_node_labels().get("ray.io/market-type") != "spot"
