@@ -6,9 +6,11 @@ import zlib
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from asyncrl import RunError, Sampling, SingleTurn
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.actors.checkpointer import Checkpointer
 from asyncrl.config.job import Job
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline
@@ -169,7 +171,13 @@ class LongRun(Run):
 async def crash_at(run, version):
     import pytest  # not at the top: every Ray actor that is given `varied` imports this module
 
-    task = await run.reach(version)
+    async def begin_and_commit(*given, begin=Checkpointer.begin):
+        await begin(*given)
+        await given[0].finish()
+
+    # So that it is certain which checkpoint is the last.
+    with mock.patch.object(Checkpointer, "begin", begin_and_commit):
+        task = await run.reach(version)
     for actor in run.actor_set.actors.values():
         actor.die()
     with pytest.raises(RunError, match="died"):

@@ -117,6 +117,7 @@ def test_giving_one_limit_lifts_the_presets_other(monkeypatch):
     assert flags.max_new_tokens == 16
 
 
+@pytest.mark.slow
 def test_the_example_and_the_command_build_the_same_pipeline(tiny, tmp_path):
     flags = [*make_project(tmp_path), "--model", tiny(), "--dry-run"]
     flags += "--eval-data data.jsonl --steps 3 --epochs 2 --group-size 3 --temperature 0.5".split()
@@ -180,7 +181,7 @@ def test_a_runs_config_repeats_it_from_another_directory(tiny, tmp_path):
     ("name", "metric"),
     [
         ("own_csv", "reward/correct"),
-        ("calculator", "info/tool_calls"),
+        pytest.param("calculator", "info/tool_calls", marks=pytest.mark.slow),
         ("openai_agent", "reward_mean"),
         pytest.param("skyrl_env", "reward_mean", marks=pytest.mark.slow),
     ],
