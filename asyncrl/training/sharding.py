@@ -62,6 +62,10 @@ def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.d
 def wrap_forwards(logprob_model: LogprobModel, *, compiled: bool, recomputed: bool) -> None:
     if compiled:
         logprob_model.fuse_scoring()
+    if compiled and lora_tensors(logprob_model):
+        from asyncrl.training.lora_rounding import keep_lora_rounding  # peft is slow to import
+
+        keep_lora_rounding(logprob_model)
     for block in _blocks(logprob_model):
         if compiled:  # a small model's step is spent in Python, launching kernels
             block.forward = torch.compile(block.forward, dynamic=True)
