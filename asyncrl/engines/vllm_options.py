@@ -63,7 +63,10 @@ def _for_gpu(settings: EngineSettings, model: Any) -> dict[str, Any]:
     cache = settings.spec.options.get("kv_cache_memory_bytes", settings.cache_bytes)
     if state and cache:  # each sequence's fp32 state must have room
         sequences = max(1, min(sequences, cache // (4 * state)))
+    is_quantized = hasattr(model.config, "quantization_config") or "quantization" in settings.spec.options
     return {
+        # Logits rounded to bf16 would widen the logprob gap, and the sampler needs them in fp32 anyway.
+        "hf_overrides": {} if is_quantized else {"head_dtype": "float32"},
         # CUDA graphs give a decode step most of what compiling would, and start minutes sooner.
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         "max_model_len": -1,
