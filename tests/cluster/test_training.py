@@ -6,19 +6,28 @@ from functools import partial
 
 import pytest
 
-from asyncrl import Lora, Sampling
+from asyncrl import Lora, Sampling, load_rows
 from asyncrl.pipelines.cluster import nodes
 from tests.helpers import transfer_faults
 from tests.helpers.cluster import CARDS
 from tests.helpers.elastic_run import Watched
+from tests.helpers.gsm8k_files import gsm8k_folder
 from tests.helpers.ray_runs import assert_parity, processes, real
 from tests.helpers.runs import audit, pipeline, read
+from tests.helpers.runs import rows as numbered_rows
 from tests.helpers.tiny_models import GPU, load, plain_logprobs
 from tests.helpers.transfer_faults import FREEZE, KILLS
 
 MODEL = os.environ.get("ASYNCRL_TEST_MODEL", "HuggingFaceTB/SmolLM2-360M-Instruct")
 GAP = 0.03 if GPU else 1e-4
 ENGINE = {"engine": "vllm", "options": {"max_num_seqs": 64, "max_model_len": 512}} if GPU else {}
+
+
+def prompts():
+    """The limit on the gap in bf16 is for real questions. On nonsense, rounding alone gives 0.035."""
+    if not GPU:
+        return numbered_rows(200)
+    return [{"prompt": row["question"]} for row in load_rows(gsm8k_folder() / "train.jsonl")[:200]]
 
 
 def graph_of(tiny, rows, generator, learner, **buffer):
@@ -45,8 +54,8 @@ def gaps_at_lag_0(metrics):
 def test_two_engines_agree_with_two_ranks_and_then_with_one(tiny, cluster, tmp_path, lora):
     for _ in range(4):
         cluster.add_node()
-    learner = {"lora": lora, "lr": 3e-4 if lora else 1e-5, "checkpoint_every": 4}
-    graph = partial(graph_of, tiny, 200, {"replicas": 2}, max_staleness=0)
+    learner = {"lora": lora, "lr": 4e-4 if lora else 2e-5, "checkpoint_every": 4}
+    graph = partial(graph_of, tiny, prompts(), {"replicas": 2}, max_staleness=0)
     report(graph(learner).run(steps=6, out=tmp_path, max_restarts=0).metrics)
     result = graph(learner | {"ranks": 1}).run(steps=8, out=tmp_path, max_restarts=0)
     audit(tmp_path)
@@ -93,13 +102,15 @@ def test_engines_die_in_transfers_and_come_and_go_while_the_learner_goes_on(tiny
     learner = {"lr": 1e-6, "checkpoint_every": 20}
     graph = partial(graph_of, tiny, generator=generator, learner=learner, max_staleness=2, retries=0)
     with transfer_faults.victims(orders):
-        result = run.run_graph(script, graph, max_restarts=len(faults), freeze_timeout=20 if GPU else 8)
+        result = run.run_graph(
+            script, graph, prompts(), max_restarts=len(faults), freeze_timeout=20 if GPU else 8
+        )
     report(result.metrics)
     audit(run.out)
     assert not any(orders.iterdir())
     assert len(replaced()) == len(faults)
     assert {line["outcome"] for line in read(run.out, "groups")} == {"trained"}
-    assert max(gaps_at_lag_0(result.metrics)) < 0.03
+    assert max(line["logprob_gap_mean"] for line in result.metrics) < 0.03
 
 
 @pytest.mark.slow

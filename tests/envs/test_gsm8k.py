@@ -1,7 +1,5 @@
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pyarrow
 import pytest
@@ -13,6 +11,7 @@ from pyarrow import parquet
 from asyncrl import ConfigError, Trajectory, load_rows
 from asyncrl.envs import gsm8k
 from asyncrl.envs.arithmetic import word_problems
+from tests.helpers.gsm8k_files import gsm8k_folder
 
 
 @pytest.mark.parametrize(
@@ -194,9 +193,7 @@ def test_the_format_is_reported_apart_from_accuracy():
 
 
 def test_every_real_solution_scores_one():
-    folder = Path(os.environ.get("GSM8K_DIR", "data/gsm8k"))
-    if not folder.is_dir():
-        pytest.skip("set GSM8K_DIR to a folder with GSM8K's train.jsonl and test.jsonl")
+    folder = gsm8k_folder()
     rows = load_rows(folder / "train.jsonl") + load_rows(folder / "test.jsonl")
     assert sum(gsm8k.score(row["answer"], row["answer"]) for row in rows) == len(rows) == 7473 + 1319
 

@@ -38,7 +38,7 @@ class Watched:
         with fake_gpus():
             return self.run_graph(script, graph_of, max_restarts=0, **options)
 
-    def run_graph(self, script, graph_of_rows, **options):
+    def run_graph(self, script, graph_of_rows, prompts=None, **options):
         outcome = Future()
 
         def follow():
@@ -51,7 +51,7 @@ class Watched:
         def rows():
             number = 0
             while not outcome.done():
-                yield {"prompt": f"row {number}"}
+                yield prompts[number % len(prompts)] if prompts else {"prompt": f"row {number}"}
                 number += 1
 
         threading.Thread(target=follow, daemon=True).start()
