@@ -25,11 +25,16 @@ class Checkpointer:
         self._writing: asyncio.Task[None] | None = None
         self._unproven: int | None = None  # the last checkpoint's version, until it is known to be healthy
         self.seconds_held = 0.0  # in `begin`, in all
-        self.last_seconds: float | None = None  # from the last one's beginning to its commit
+        self._last_seconds: float | None = None
 
     @property
     def is_writing(self) -> bool:
         return bool(self._writing and not self._writing.done())
+
+    def take_last_seconds(self) -> float | None:
+        """Returns, once, the time from the last checkpoint's beginning to its commit."""
+        seconds, self._last_seconds = self._last_seconds, None
+        return seconds
 
     async def begin(self, version: int, scheduler_state: bytes, logs: dict[str, int]) -> None:
         """Returns once the ranks may train again. That includes waiting for the checkpoint before."""
@@ -66,7 +71,7 @@ class Checkpointer:
         digests = {path: digest for files in by_rank for path, digest in files.items()}
         commit = self._checkpoints.commit
         await asyncio.to_thread(commit, draft, scheduler_state, self._keep, healthy, digests)
-        self._unproven, self.last_seconds = draft.version, round(time.monotonic() - began, 4)
+        self._unproven, self._last_seconds = draft.version, round(time.monotonic() - began, 4)
 
 
 async def write_into(draft: Path, writes: Iterable[Coroutine[Any, Any, Any]]) -> list[Any]:

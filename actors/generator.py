@@ -38,7 +38,7 @@ class GeneratorActor(EngineActor):
         if self._settings.sleeps:
             await peers.learners[0].wait_until_offloaded()
         await self._build()
-        gpus = self._engine.device.workers if self._settings.receives_on_gpu else 0
+        gpus = self._engine.workers if self._settings.receives_on_gpu else 0
         self._receiver = WeightReceiver(peers.learners, gpus)
         why_plain = getattr(self._engine, "why_plain", None)
         return describe_path("engine", why_plain) if why_plain and not self._index else None

@@ -2,7 +2,8 @@
 
 import asyncio
 import sys
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -154,9 +155,7 @@ class LearnerActor(TrainerActor[Trainer]):
     # Snapshots are read off the trainer's thread, so a transfer neither waits for a step nor delays one.
 
     async def address(self) -> Address:
-        self._server = self._server or Server(
-            node_address(), lambda version: nullcontext(self._reader(version))
-        )
+        self._server = self._server or Server(node_address(), self._open)
         return self._server.address
 
     async def read(self, version: int, bucket: int, start: int, size: int) -> Array:
@@ -169,8 +168,9 @@ class LearnerActor(TrainerActor[Trainer]):
         for version in versions:
             self._snapshots.pop(version, None)
 
-    def _reader(self, version: int) -> Read:
-        return lambda bucket, start, size: self._snapshots[version].bucket(bucket).data[start : start + size]
+    @contextmanager
+    def _open(self, version: int) -> Iterator[Read]:
+        yield lambda bucket, start, size: self._snapshots[version].bucket(bucket).data[start : start + size]
 
     async def _lead(self) -> None:
         buffer, state = self._peers.buffer, self._state
@@ -242,5 +242,5 @@ class LearnerActor(TrainerActor[Trainer]):
     def _save_times(self) -> dict[str, float | None]:
         held = self._checkpointer.seconds_held + getattr(self._trainer, "seconds_waited_for_saves", 0)
         before, self._held_by_saves = self._held_by_saves, held
-        took, self._checkpointer.last_seconds = self._checkpointer.last_seconds, None
+        took = self._checkpointer.take_last_seconds()
         return {"save_wait_seconds": round(held - before, 4), "save_seconds": took}

@@ -10,7 +10,7 @@ from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError
 from asyncrl.models.chat import Chat
 from asyncrl.types import Array, Finish, Sampling, Spans
-from asyncrl.weights import Device, Weights
+from asyncrl.weights import Weights
 
 MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more engines add nothing
 
@@ -53,7 +53,7 @@ class Sample(Struct, frozen=True):
 
 class Engine(Protocol):
     chat: Chat
-    device: Device
+    workers: int  # the processes that hold its model
     context_length: int
     vocab_size: int
     version: int

@@ -50,7 +50,7 @@ class TransformersEngine:
         self._end_tokens = loading.end_tokens(self._model.generation_config.eos_token_id, tokenizer)
 
         self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens)
-        self.device = loading.locate(device)
+        self.workers = 1
         self.context_length = (
             loading.context_length(self._model.config, trains=settings.trains) or UNLIMITED_CONTEXT
         )

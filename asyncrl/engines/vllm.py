@@ -34,7 +34,7 @@ from asyncrl.models import loading, lora
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.types import Array, Sampling, merge_spans
 from asyncrl.utils.queues import Signal
-from asyncrl.weights import Device, Weights
+from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
 
 _HUB_NAMES = {"download_dir": "cache_dir", "hf_token": "token"}  # vLLM's options, as transformers calls them
@@ -67,8 +67,7 @@ class VllmEngine:
         self._llm = AsyncLLM.from_engine_args(arguments)
         listed = self._llm.model_config.try_get_generation_config().get("eos_token_id")
         self.chat = Chat(tokenizer, spec.template_options, loading.end_tokens(listed, tokenizer))
-        gpu = loading.locate(torch.device("cuda", 0)).gpu if settings.gpu else None
-        self.device = Device(gpu, workers=self._llm.vllm_config.parallel_config.world_size)
+        self.workers: int = self._llm.vllm_config.parallel_config.world_size
         self.context_length: int = self._llm.model_config.max_model_len
         self.vocab_size: int = self._llm.model_config.get_vocab_size()
         self.version = 0

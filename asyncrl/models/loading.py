@@ -13,7 +13,7 @@ from transformers.utils import logging
 
 from asyncrl.errors import ConfigError, one_line, require
 from asyncrl.models.chat import hub_options
-from asyncrl.weights import Device, Shape
+from asyncrl.weights import Shape
 
 _LOADING = threading.Lock()  # from_pretrained patches globals, so it is not thread-safe
 
@@ -107,10 +107,6 @@ def claim_device(gpu: bool, threads: int | None) -> torch.device:
     if gpu and not torch.cuda.is_available():
         raise RuntimeError(f"torch {torch.__version__} cannot use this GPU; install a CUDA build")
     return torch.device("cuda", 0) if gpu else torch.device("cpu")
-
-
-def locate(device: torch.device) -> Device:
-    return Device(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
 
 
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -16,7 +16,7 @@ from asyncrl.training import TrainerSettings
 from asyncrl.training.metrics import Totals
 from asyncrl.training.packing import Pack
 from asyncrl.types import Array, merge_spans
-from asyncrl.weights import Device, Layout, Weights
+from asyncrl.weights import Layout, Weights
 
 _LOGPROB = -1.0
 
@@ -46,7 +46,7 @@ class ScriptedEngine:
         load_seconds: float = 0,
     ) -> None:
         self.chat = Chat(Bytes())
-        self.device = Device()
+        self.workers = 1
         self.context_length = 1 << 20
         self.vocab_size = 256
         self.version = 0
@@ -97,7 +97,6 @@ class ScriptedTrainer:
     """Takes `seconds` for a step, and learns nothing."""
 
     def __init__(self, settings: TrainerSettings, seconds: float = 0) -> None:
-        self.device = Device()
         self._rank = settings.rank
         self._seconds = seconds
 

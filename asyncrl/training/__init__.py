@@ -12,7 +12,6 @@ from asyncrl.losses import Loss
 from asyncrl.training.metrics import Totals
 from asyncrl.training.packing import Pack
 from asyncrl.types import Array
-from asyncrl.weights import Device
 
 if TYPE_CHECKING:
     from asyncrl.weights.snapshot import Snapshot
@@ -51,8 +50,6 @@ class TrainerPath(Struct, frozen=True):
 
 
 class Trainer(Protocol):
-    device: Device
-
     def forward(self, packs: Sequence[Pack]) -> list[Array]:
         """The logprobs of each pack's targets."""
 

@@ -42,7 +42,6 @@ class FsdpTrainer:
         self._spec = spec = settings.spec
         self._device = device = loading.claim_device(settings.gpu, settings.threads)
         dtype = loading.compute_dtype(spec.dtype, device)
-        self.device = loading.locate(device)
         self._store = _join_ranks(settings, device)
 
         self._logprob_model, why_plain = load_checked(settings, device, dtype)

@@ -82,10 +82,3 @@ class Sources(Struct, frozen=True):
 
     shards: list[Address]
     engines: list[Address]
-
-
-class Device(Struct, frozen=True):
-    """Where an engine or a learner rank runs."""
-
-    gpu: str | None = None  # its UUID
-    workers: int = 1
