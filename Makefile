@@ -8,7 +8,7 @@ run: setup  ## train a small model on this machine; FLAGS="--seed 1" passes flag
 	$(BIN)/python examples/gsm8k_fully_async.py --preset laptop $(FLAGS)
 
 test: setup  ## needs no network once it is set up
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-vllm: setup-vllm  ## the tests that need vLLM, on a CPU build of it
 	$(VLLM_BIN)/pytest -m "vllm and not slow"

@@ -49,8 +49,9 @@ def gaps_at_lag_0(metrics):
     return [line["logprob_gap_by_lag"]["0"] for line in metrics if "0" in line["logprob_gap_by_lag"]]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("lora", [None, Lora(merge=True)], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "lora", [pytest.param(None, id="full"), pytest.param(Lora(merge=True), id="lora", marks=pytest.mark.slow)]
+)
 def test_two_engines_agree_with_two_ranks_and_then_with_one(tiny, cluster, tmp_path, lora):
     for _ in range(4):
         cluster.add_node()

@@ -105,6 +105,7 @@ def test_vllm_agrees_under_lora_and_with_two_workers(tiny, tmp_path, variant):
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="two ranks need two GPUs")
 def test_two_vllm_engines_take_weights_in_flight_from_two_ranks(tiny, tmp_path):
     async def rollout(row, policy):
