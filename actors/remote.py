@@ -66,8 +66,11 @@ def spawn(
 
 
 def _show_only_own_gpus() -> None:
-    """Ray does this too, unless its RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
+    """Ray does this too, unless its RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set.
+
+    Its order differs from process to process, so they are sorted.
+    """
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(sorted(map(str, ray.get_gpu_ids())))
 
 
 def kill(proxy: Any) -> None:

@@ -117,6 +117,7 @@ def test_engines_die_in_transfers_and_come_and_go_while_the_learner_goes_on(tiny
 @pytest.mark.slow
 @pytest.mark.vllm
 def test_an_engine_of_two_workers_takes_weights_from_two_ranks(tiny, cluster, tmp_path):
+    """With a tiny model on a GPU too: SmolLM2-360M's 15 heads cannot be divided between two workers."""
     options = {"tensor_parallel_size": 2, "enforce_eager": True}
     if CARDS == 1:
         options["worker_cls"] = "tests.helpers.shared_card_worker.SharedCardWorker"
