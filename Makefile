@@ -18,7 +18,7 @@ test-slow: setup setup-vllm  ## needs the laptop preset's model in the cache, as
 	$(BIN)/pytest -m "slow and not vllm"
 	$(VLLM_BIN)/pytest -m "slow and vllm"
 
-test-gpu: setup  ## needs a GPU, and SmolLM2-360M-Instruct in the cache or named by ASYNCRL_TEST_MODEL
+test-gpu: setup  ## needs a GPU, GSM8K in GSM8K_DIR, and SmolLM2-360M-Instruct in the cache or named by ASYNCRL_TEST_MODEL
 	nvidia-smi --list-gpus
 	$(BIN)/pytest -m "" -s tests/cluster
 	$(BIN)/pytest -m gpu
