@@ -125,7 +125,7 @@ ray_cluster.connect("{HEAD}:6379").__enter__()"""
 
 
 def test_a_submitted_job_is_stopped_and_resumes_and_keeps_nothing_in_rays_copy(cluster, tiny, tmp_path):
-    """It needs ray[default], which `make test-slow` installs."""
+    pytest.importorskip("aiohttp_cors", reason="it needs ray[default], which `make test-slow` installs")
     (project := tmp_path / "project").mkdir()
     out = tmp_path / "run"
     train = ["--", "asyncrl", "train", "--model", tiny(), "--checkpoint-every", "1", *make_project(project)]
