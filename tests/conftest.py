@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("tests.helpers")
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # on tiny models, more threads only wait for each other
-os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112 (or tests beside a run would starve it)
+os.environ.setdefault("RAY_worker_niceness", "0")  # or tests beside a run would starve it
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
