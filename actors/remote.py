@@ -75,3 +75,8 @@ def _show_only_own_gpus() -> None:
 
 def kill(proxy: Any) -> None:
     ray.kill(proxy._handle)
+
+
+def node_address() -> str:
+    """Where other actors reach this process."""
+    return str(ray.util.get_node_ip_address()) if ray.is_initialized() else "127.0.0.1"
