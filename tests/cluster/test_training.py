@@ -111,6 +111,7 @@ def test_engines_die_in_transfers_and_come_and_go_while_the_learner_goes_on(tiny
     assert not any(orders.iterdir())
     assert len(replaced()) == len(faults)
     assert {line["outcome"] for line in read(run.out, "groups")} == {"trained"}
+    assert max(gaps_at_lag_0(result.metrics)) < 0.03
     assert max(line["logprob_gap_mean"] for line in result.metrics) < 0.03
 
 
