@@ -15,6 +15,7 @@ from msgspec import Struct
 from asyncrl.config.buffer import Buffer
 from asyncrl.config.job import Job
 from asyncrl.scheduling.evaluation import EvalRun, Evaluator, missed
+from asyncrl.scheduling.generator_tracker import GeneratorTracker
 from asyncrl.scheduling.health import Health, SourceFailures
 from asyncrl.scheduling.ledger import Ledger, Rules, Settled
 from asyncrl.scheduling.metrics import Counts, StepMetrics, StepTimes, by_source
@@ -42,14 +43,6 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
         return self.rules.groups_per_step * (1 + self.rules.run_ahead)
 
 
-class _Generator(Struct):
-    joined_at: int  # the version that it must hold before it is given anything
-    version: int = -1  # until it announces one
-    episodes: int = 0  # leased to it, and not yet back
-    cancelled: list[int] = []
-    behind_since: float | None = None  # when a newer version became due
-
-
 class Scheduler:
     """Log lines collect in `lines`, from which the caller takes them."""
 
@@ -69,8 +62,7 @@ class Scheduler:
         self.evaluator = Evaluator(spec.evaluations, spec.retries, config.left_out, evaluated)
         self._config = config
         self._ledger = Ledger(self.row_sampler, config.rules, saved.ledger if saved else None, first_id)
-        self._generators: dict[int, _Generator] = {}
-        self._catching_up: set[int] = set()  # late joiners, which have no share until they have weights
+        self._generators = GeneratorTracker(self.evaluator)
         groups = saved.groups if saved else {}
         rows = self.row_sampler.rows
         self._leased = {t.id: groups[t.id].restore(rows, t.deadline) for t in self._ledger.finished}
@@ -102,16 +94,13 @@ class Scheduler:
         return self._ledger.done and not self.evaluator.runs
 
     def join(self, generator: int) -> None:
-        if any(each.version >= each.joined_at for each in self._generators.values()):
-            self._catching_up.add(generator)
-        self._generators[generator] = _Generator(self._ledger.version)
+        self._generators.join(generator, self._ledger.version)
         self.evaluator.join(generator)
 
     def retire(self, generator: int) -> None:
         """The generator has died. Its share goes to the others, and its rows are leased again."""
         self.reissue(lambda leased: leased.generator == generator)
-        self._generators.pop(generator, None)
-        self._catching_up.discard(generator)
+        self._generators.retire(generator)
         self.evaluator.retire(generator, self._generators, self._ledger.version)
 
     def expect_no_generator(self) -> None:
@@ -121,36 +110,33 @@ class Scheduler:
 
     def reissue(self, is_lost: Callable[[LeaseState], bool]) -> None:
         for leased in [each for each in self._leased.values() if each.result is None and is_lost(each)]:
-            self._cancel(self._leased.pop(leased.lease.id))
+            del self._leased[leased.lease.id]
+            self._generators.end_lease(leased.generator, leased.lease, cancel=True)
             if leased.eval_run:
                 leased.eval_run.put_back(leased.lease.index)
             else:
                 self._ledger.revoke(leased.lease.id)
 
     def announce(self, generator: int, version: int, paused: float, now: float) -> None:
-        if holder := self._generators.get(generator):
-            holder.version = max(holder.version, version)
-            if holder.version >= holder.joined_at:
-                self._catching_up.discard(generator)
-            if version:
-                self._metrics.loaded(generator, version, paused, now)
-            if holder.behind_since is not None:
-                self._times.worked({"weights": now - holder.behind_since}, len(self._generators))
-                holder.behind_since = now if self._is_behind(generator) else None
+        if generator not in self._generators:
+            return
+        if version:
+            self._metrics.loaded(generator, version, paused, now)
+        if (behind := self._generators.announce(generator, version, self._ledger.version, now)) is not None:
+            self._times.worked({"weights": behind}, len(self._generators))
 
     def grant(self, generator: int, now: float) -> Grant | None:
         """Returns the leases to start and to cancel. A generator gets at most an equal share of them."""
-        holder = self._generators.get(generator)
-        if holder is None:
+        if generator not in self._generators:
             return None
         leases = []
         evaluating = generator in self.evaluator.pins.generators
         lease = self._lease_evaluation if evaluating else self._lease_training
         while leased := lease(generator, now):
             self._leased[leased.lease.id] = leased
-            holder.episodes += leased.lease.group_size
+            self._generators.lease(generator, leased.lease)
             leases.append(leased.lease)
-        cancelled, holder.cancelled = holder.cancelled, []
+        cancelled = self._generators.take_cancelled(generator)
         return Grant(leases, cancelled) if leases or cancelled else None
 
     def receive(self, result: GroupResult, now: float) -> Collection[int]:
@@ -165,7 +151,7 @@ class Scheduler:
             self._metrics.dropped(result)
         if leased is None or leased.result is not None:
             return ()
-        self._generators[leased.generator].episodes -= leased.lease.group_size
+        self._generators.end_lease(leased.generator, leased.lease)
         try:
             leased.trajectories = result.summaries()
         except msgspec.DecodeError as error:
@@ -184,7 +170,9 @@ class Scheduler:
     def release(self, now: float) -> Batch | None:
         """Returns the next batch, if any. It waits for an evaluation that has every generator, or that would
         overlap with the next evaluation."""
-        if self.evaluator.runs and (not self._free or self.evaluator.is_due(self._ledger.version + 1)):
+        if self.evaluator.runs and (
+            not self._generators.not_evaluating or self.evaluator.is_due(self._ledger.version + 1)
+        ):
             self._times.wait("evaluation", now)
             return None
         tickets, stale = self._ledger.release()
@@ -195,7 +183,7 @@ class Scheduler:
         for ticket, _ in stale:
             leased = self._leased[ticket.id]
             if leased.result is None:
-                self._cancel(leased)
+                self._generators.end_lease(leased.generator, leased.lease, cancel=True)
                 self._dropped.add(ticket.id)
             else:
                 self._metrics.dropped(leased.result)
@@ -228,9 +216,7 @@ class Scheduler:
         self.health.check_gap(line, is_fp32=is_fp32)
         self.health.stepped(line, groups[0][0], compares_rewards=self._config.rewards_needed > 1)
         self._evaluate()
-        for number, holder in self._generators.items():
-            if holder.behind_since is None and self._is_behind(number):
-                holder.behind_since = now
+        self._generators.end_step(self._ledger.version, now)
         return line
 
     def stop(self) -> None:
@@ -254,7 +240,7 @@ class Scheduler:
     def describe(self) -> str:
         running = [leased for leased in self._leased.values() if leased.result is None]
         oldest = ", ".join(f"{each.lease.source} row {each.lease.index}" for each in running[:5])
-        versions = {number: holder.version for number, holder in self._generators.items()}
+        versions = {number: self._generators.version(number) for number in self._generators}
         return (
             f"is at version {self._ledger.version}, with {len(self._ledger.finished)} finished groups for a "
             f"batch of {self._config.rules.groups_per_step}, and waits for {len(running)} more ({oldest}); "
@@ -268,7 +254,7 @@ class Scheduler:
         return {
             "leased": (running, self._config.most_open),
             "finished": (finished, self._config.most_open),
-            "behind": (sum(map(self._is_behind, self._generators)), len(self._generators)),
+            "behind": (self._generators.count_behind(self._ledger.version), len(self._generators)),
             "evaluating": (len(self.evaluator.pins.generators), len(self._generators)),
         }
 
@@ -290,32 +276,14 @@ class Scheduler:
             return "straggler"
         if self.row_sampler.waits_for:
             return "data"
-        return "weights" if not running and any(map(self._is_behind, self._generators)) else "groups"
-
-    def _is_behind(self, generator: int) -> bool:
-        due = self.evaluator.pins.version_for(generator, self._ledger.version)
-        return self._generators[generator].version < due
-
-    @property
-    def _free(self) -> int:
-        """How many generators take leases for training."""
-        return len(self._generators) - len(self.evaluator.pins.generators)
-
-    def _cancel(self, leased: LeaseState) -> None:
-        holder = self._generators[leased.generator]
-        holder.episodes -= leased.lease.group_size
-        holder.cancelled.append(leased.lease.id)
-
-    def _has_room(self, holder: _Generator, groups: int, sharers: int) -> bool:
-        return holder.episodes < self._config.spec.group_size * math.ceil(groups / sharers)
+        return "weights" if not running and self._generators.count_behind(self._ledger.version) else "groups"
 
     def _lease_training(self, generator: int, now: float) -> LeaseState | None:
-        holder, config = self._generators[generator], self._config
-        if holder.version < holder.joined_at or self.row_sampler.waits_for:
-            return None
-        sharers = self._free - len(self._catching_up - self.evaluator.pins.generators)
-        room = self._has_room(holder, self._ledger.capacity(holder.version), sharers)
-        if not room or not (ticket := self._ledger.grant(holder.version)):
+        config, version = self._config, self._generators.version(generator)
+        room = self._generators.has_room_to_train(
+            generator, self._ledger.capacity(version), config.spec.group_size
+        )
+        if not room or self.row_sampler.waits_for or not (ticket := self._ledger.grant(version)):
             return None
         lease = Lease(
             id=ticket.id,
@@ -331,11 +299,11 @@ class Scheduler:
         return LeaseState(lease, generator, now, retried=ticket.attempt > 0)
 
     def _lease_evaluation(self, generator: int, now: float) -> LeaseState | None:
-        holder, config = self._generators[generator], self._config
-        if not self._has_room(holder, config.most_open, len(self._generators)):
+        config, version = self._config, self._generators.version(generator)
+        if not self._generators.has_room_to_evaluate(generator, config.most_open, config.spec.group_size):
             return None
         for eval_run in self.evaluator.runs:
-            if eval_run.version == holder.version and (number := eval_run.next_row()) is not None:
+            if eval_run.version == version and (number := eval_run.next_row()) is not None:
                 lease_id = next(self._evaluation_ids)
                 lease = eval_run.lease(lease_id, number, config.job.seed, config.spec.sampling)
                 return LeaseState(lease, generator, now, eval_run)
