@@ -29,7 +29,7 @@ from asyncrl.training import Rendezvous, TrainerSettings
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.packing import Datum, pack_for_ranks
 
-BUDGETS = (4096, 6144, 8192, 12288)  # at which the learner is timed, as far as they fit the GPU
+BUDGETS = (4096, 6144, 8192, 14336)  # at which the learner is timed, as far as they fit the GPU
 TIED = {"tie_word_embeddings": True}
 QWEN_3_5_2B = TIED | {
     "hidden_size": 2048,
