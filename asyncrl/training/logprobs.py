@@ -46,7 +46,10 @@ class LogprobModel(nn.Module):
 
     def fuse_scoring(self) -> None:
         """Fused, scoring keeps no fp32 copies of the logits, so larger chunks take the same memory."""
-        self._score, self._chunk_factor = torch.compile(_score_by_sums, dynamic=True), 3
+        if self.model.get_output_embeddings().weight.is_cuda:
+            from asyncrl.training.fused_logprobs import score  # only a GPU build of torch brings Triton
+
+            self._score, self._chunk_factor = score, 3
 
     def forward(
         self, pack: Pack, *, entropy: bool = False, replay: bool = True
@@ -104,17 +107,3 @@ def _score(
     logprobs = (logits / temperature[:, None]).log_softmax(-1)  # the division upcasts to fp32
     chosen = logprobs.gather(1, targets[:, None])[:, 0]
     return chosen, -(logprobs.exp() * logprobs).sum(-1) if entropy else None
-
-
-def _score_by_sums(
-    logits: Tensor, targets: Tensor, temperature: Tensor, entropy: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The same, for the compiler, which cannot fuse the backward pass of a gather."""
-    scaled = logits.float() / temperature[:, None]
-    total = scaled.logsumexp(-1)
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    chosen = scaled.where(is_target, 0).sum(-1) - total
-    if not entropy:
-        return chosen, None
-    logprobs = scaled - total[:, None]
-    return chosen, -(logprobs.exp() * logprobs).sum(-1)

@@ -1,6 +1,7 @@
 """Gated DeltaNet over a pack: prompts come first, and each sequence starts from its prompt's state."""
 
 import itertools
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,6 +12,9 @@ from torch.nn.functional import pad
 
 from asyncrl.training.attention import has_flash, to_device
 from asyncrl.training.packing import Pack
+
+# Launching the kernel is slow. So one call that repeats short prompts for each sequence is faster than two.
+_MOST_REPEATED = 1.25  # times the pack's tokens
 
 
 def missing_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -37,6 +41,12 @@ class PackedRecurrence:
             windows.append(np.lib.stride_tricks.sliding_window_view(keys, width)[-length:][: width - 1])
         self._windows = to_device(np.concatenate(windows), device)
 
+        self._whole = None
+        if len(pack.keys) < _MOST_REPEATED * len(order):
+            own = np.repeat(pack.key_ends[1:] - pack.query_ends[1:], lengths) + np.arange(len(order))
+            arrays = inverse[pack.keys], own[order], pack.key_ends.astype(np.int64)
+            self._whole = *(to_device(each, device) for each in arrays), torch.tensor(arrays[2])
+
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         """A causal depthwise convolution of (tokens, channels), in fp32."""
         taps, windows = weight.float().T, self._windows
@@ -48,14 +58,17 @@ class PackedRecurrence:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
+        zeros = partial(q.new_zeros, dtype=torch.float32)
+        state = v.shape[1], k.shape[2], v.shape[2]
+        if self._whole:
+            keys, own, *ends = self._whole
+            inputs = tuple(each.index_select(0, keys)[None] for each in (q, k, v, decay, beta))
+            return _kernel(inputs, zeros((len(ends[1]) - 1, *state)), *ends)[0][0].index_select(0, own)
         sizes = [int(on_host[-1]) for _, on_host in self._ends]
         prompts, rests = zip(
             *(each[None].split(sizes, dim=1) for each in (q, k, v, decay, beta)), strict=True
         )
-        shape = len(self._ends[0][1]) - 1, v.shape[1], k.shape[2], v.shape[2]
-        out, states = _kernel(prompts, q.new_zeros(shape, dtype=torch.float32), *self._ends[0])
-        if not sizes[1]:
-            return out[0]
+        out, states = _kernel(prompts, zeros((len(self._ends[0][1]) - 1, *state)), *self._ends[0])
         return torch.cat([out[0], _kernel(rests, states[self._prompts], *self._ends[1])[0][0]])
 
 

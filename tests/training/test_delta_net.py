@@ -39,8 +39,11 @@ def gradients(trainer):
         trainer._optimizer.zero_grad()
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_sequences_that_start_from_their_prompts_state_get_the_plain_gradient(source, compiled):
+@pytest.mark.parametrize(
+    ("repeated", "compiled"), [(1.001, False), (9, False), pytest.param(1.25, True, marks=pytest.mark.slow)]
+)
+def test_sequences_that_share_a_prompt_get_the_plain_gradient(source, monkeypatch, repeated, compiled):
+    monkeypatch.setattr(recurrence, "_MOST_REPEATED", repeated)
     with trainer_for(source, compile=compiled) as trainer:
         assert trainer.path.why_plain is None
         packed = list(gradients(trainer))

@@ -96,14 +96,6 @@ def test_compiling_changes_no_gradient(tiny, monkeypatch):
         assert_close(take_gradient(trainer), plain_backward(load(tiny()), "uneven"))
 
 
-def test_both_ways_of_scoring_agree():
-    logits, results = (10 * torch.randn(6, 50)).requires_grad_(), []
-    for score in (logprobs_module._score, logprobs_module._score_by_sums):
-        chosen, entropy = score(logits, torch.arange(6) * 9, torch.linspace(0.5, 2, 6), True)
-        results.append((chosen, entropy, torch.autograd.grad((chosen + entropy).sum(), logits)))
-    assert_close(*results, 1e-4)
-
-
 def test_a_packed_sequence_does_not_see_its_neighbour(tiny):
     def last_logprobs(seed):
         groups = [make_group([20, 9], [0, 1], seed=seed), make_group([6, 6], [0, 1], seed=9)]
