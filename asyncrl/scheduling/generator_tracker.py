@@ -20,6 +20,9 @@ class _Generator(Struct):
     def has_weights(self) -> bool:
         return self.version >= self.joined_at
 
+    def has_room(self, groups: int, group_size: int, sharers: int) -> bool:
+        return self.episodes < group_size * math.ceil(groups / sharers)
+
 
 class GeneratorTracker:
     """A collection of the live generators' numbers. `newest` is always the learner's version."""
@@ -77,10 +80,10 @@ class GeneratorTracker:
         """Whether it holds less than an equal share of `groups`, among those that sample for training."""
         state = self._generators[generator]
         sharers = self.not_evaluating - len(self._catching_up - self._evaluator.pins.generators)
-        return state.has_weights and state.episodes < group_size * math.ceil(groups / sharers)
+        return state.has_weights and state.has_room(groups, group_size, sharers)
 
     def has_room_to_evaluate(self, generator: int, groups: int, group_size: int) -> bool:
-        return self._generators[generator].episodes < group_size * math.ceil(groups / len(self))
+        return self._generators[generator].has_room(groups, group_size, len(self))
 
     def lease(self, generator: int, lease: Lease) -> None:
         self._generators[generator].episodes += lease.group_size
