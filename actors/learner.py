@@ -21,7 +21,7 @@ from asyncrl.storage.run_folder import RunFolder
 from asyncrl.training import Trainer, TrainerSettings, begin_save, build_trainer, path_of, weight_rms
 from asyncrl.training.metrics import Totals, summarise
 from asyncrl.training.state import Diverged, LearnerState
-from asyncrl.training.step import Share, split_batch, train_share
+from asyncrl.training.step import Share, count_forward_tokens, split_batch, train_share
 from asyncrl.types import Array
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.tasks import first_completed, gather_or_cancel
@@ -126,7 +126,7 @@ class LearnerActor(TrainerActor[Trainer]):
             grad_norm = sum(norm for _, norm in updates) / len(updates)
             metrics = summarise([totals for rank in results for totals, _ in rank], len(updates))
             metrics |= {"entropy": entropy, "learner_peak_bytes": self._trainer.peak_memory()}
-            metrics |= self._save_times()
+            metrics |= {"forward_tokens": count_forward_tokens(shares, self._path), **self._save_times()}
             self._state.check_weights(self._weight_rms, metrics["logprob_gap_mean"])
             return metrics | {"lr": lr, "grad_norm": grad_norm, "skipped": self._state.was_skipped(grad_norm)}
 

@@ -11,10 +11,7 @@ _CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 
 
 class Recurrence(Protocol):
-    """The parts that mix tokens, for one pack. Tensors have a row for each token, in the order `order`."""
-
-    order: Tensor
-    inverse: Tensor
+    """The parts that mix tokens, for one pack. Tensors have a row for each token."""
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor: ...
 
@@ -35,12 +32,12 @@ def _forward(
 ) -> Any:
     if recurrence is None:
         return own(hidden_states, **options)
-    x = hidden_states[0].index_select(0, recurrence.order)
+    x = hidden_states[0]
     mixed = silu(recurrence.convolve(layer.in_proj_qkv(x), layer.conv1d.weight[:, 0])).to(x.dtype)
     q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], dim=1)
-    q, k = (each.unflatten(1, (-1, layer.head_k_dim)).contiguous() for each in (q, k))
-    v = v.unflatten(1, (-1, layer.head_v_dim)).contiguous()
+    q, k = (each.unflatten(1, (-1, layer.head_k_dim)) for each in (q, k))
+    v = v.unflatten(1, (-1, layer.head_v_dim))
     decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(x).float() + layer.dt_bias)
     out = recurrence.delta_rule(q, k, v, decay, layer.in_proj_b(x).sigmoid())
     gated = layer.norm(out, layer.in_proj_z(x).view_as(out))
-    return layer.out_proj(gated.flatten(1)).index_select(0, recurrence.inverse)[None]
+    return layer.out_proj(gated.flatten(1))[None]

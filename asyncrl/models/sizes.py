@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from asyncrl.models import loading
+from asyncrl.models.delta_net import delta_net_layers
 from asyncrl.models.experts import count_experts, expert_modules, experts_per_token
 from asyncrl.models.hub import ModelShape
 
@@ -55,6 +56,13 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
         outside_layers=parameters - sum(in_layers),
         by_rows=tuple(sorted(by_rows.items())),
     )
+
+
+def key_cost(model: Any) -> float:
+    """Returns the memory of a sequence's copy of a shared token's keys, relative to a whole token's."""
+    shape = shape_of(model)
+    recurrent = sum(layer.conv_dim + layer.value_dim for layer in delta_net_layers(model)) / shape.layers
+    return float(min(1, (2 * shape.query_width + recurrent) / (11 * shape.hidden + 4 * shape.inner)))
 
 
 def hidden_norms(model: Any) -> list[nn.Module]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.training import Trainer, TrainerPath
-from asyncrl.training.packing import Datum, Pack, pack_for_ranks
+from asyncrl.training.packing import Datum, Pack
 from asyncrl.types import Array
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class ForwardBackward(Struct, frozen=True):
 
     def split(self, path: TrainerPath, ranks: int) -> list[list[Pack]]:
         data = list(map(_datum, self.examples, self._starts[:-1]))
-        return pack_for_ranks(data, path.token_budget, ranks, padded=bool(path.why_plain))
+        return path.pack(data, ranks)
 
     def gather(self, parts: Sequence[RankResult]) -> tuple[float, Array, Array]:
         """Returns the loss, all logprobs in example order, and the offset of each example's logprobs."""

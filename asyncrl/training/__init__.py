@@ -10,7 +10,7 @@ from msgspec import Struct
 from asyncrl.config.learner import Learner
 from asyncrl.losses import Loss
 from asyncrl.training.metrics import Totals
-from asyncrl.training.packing import Pack
+from asyncrl.training.packing import Datum, Pack, pack_for_ranks
 from asyncrl.types import Array
 
 if TYPE_CHECKING:
@@ -47,6 +47,10 @@ class TrainerPath(Struct, frozen=True):
     token_budget: int
     why_plain: str | None = None
     is_fp32: bool = False
+    key_cost: float = 0  # what a shared token counts against the budget, for each further sequence
+
+    def pack(self, data: Sequence[Datum], ranks: int) -> list[list[Pack]]:
+        return pack_for_ranks(data, self.token_budget, ranks, bool(self.why_plain), self.key_cost)
 
 
 class Trainer(Protocol):

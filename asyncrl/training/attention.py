@@ -1,4 +1,4 @@
-"""Attention over packed sequences, in which each attends only to its own prompt and tokens."""
+"""Attention over packed sequences, in which each attends only to its own tokens, shared or not."""
 
 import itertools
 from functools import partial
@@ -15,6 +15,7 @@ from asyncrl.training.packing import Pack
 from asyncrl.types import Array
 
 FLASH_HEAD_SIZE = 256  # the widest that the kernel takes
+_BLOCK_QUERIES = 128
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
@@ -43,30 +44,32 @@ class _Flash:
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
         repeats = q.shape[1] // k.shape[1]
         k, v = (x.index_select(0, self.keys).repeat_interleave(repeats, dim=1) for x in (k, v))
-        # The kernel aligns a segment's last query with its last key, so every query sees the whole prompt.
+        # The kernel aligns a segment's last query with its last key, so every query sees the whole prefix.
         span = (-1 if window is None else window - 1, 0)
         out: Any = varlen_attn(q, k, v, *self.ends, self.longest, self.longest, scale=scale, window_size=span)
         return torch.unsqueeze(out, 0)
 
 
 class _Masked:
-    """Uses a dense mask per prefix group, since one for the whole pack is quadratic in its length."""
+    """Uses a dense mask per block of segments, since one for the whole pack is quadratic in its length."""
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
-        visible = np.zeros((len(pack.tokens),) * 2, bool)
-        segments = zip(itertools.pairwise(pack.query_ends), itertools.pairwise(pack.key_ends), strict=True)
-        for (start, end), (first, last) in segments:
-            visible[start:end, pack.keys[first:last]] = True
-        age = np.where(visible, pack.positions[:, None] - pack.positions, -1)
-        groups = list(itertools.pairwise([*np.flatnonzero(pack.positions == 0), len(pack.tokens)]))
-        self.sizes = [int(end - start) for start, end in groups]
-        self.ages = [to_device(age[start:end, start:end], device) for start, end in groups]
+        paths, queries = np.split(pack.keys, pack.key_ends[1:-1]), np.diff(pack.query_ends)
+        blocks, self.ages = [], []
+        for _, block in itertools.groupby(range(len(paths)), lambda n: pack.query_ends[n] // _BLOCK_QUERIES):
+            segments = list(block)
+            blocks.append(keys := np.unique(np.concatenate([paths[n] for n in segments])))
+            visible = np.repeat([np.isin(keys, paths[n]) for n in segments], queries[segments], axis=0)
+            own = pack.positions[pack.query_ends[segments[0]] : pack.query_ends[segments[-1] + 1]]
+            self.ages.append(to_device(np.where(visible, own[:, None] - pack.positions[keys], -1), device))
+        self.keys = to_device(np.concatenate(blocks), device)
 
     def __call__(
         self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
         masks = (causal_window_mask(age, window) for age in self.ages)
-        groups = zip(*(x.split(self.sizes, dim=2) for x in (q, k, v)), masks, strict=True)
+        queries, keys = ([age.shape[side] for age in self.ages] for side in (0, 1))
+        copies = (x.index_select(2, self.keys).split(keys, dim=2) for x in (k, v))
         attend = partial(scaled_dot_product_attention, scale=scale, enable_gqa=True)
-        outs = [attend(*group) for group in groups]
+        outs = [attend(*block) for block in zip(q.split(queries, dim=2), *copies, masks, strict=True)]
         return torch.cat(outs, dim=2).transpose(1, 2).contiguous()

@@ -19,7 +19,7 @@ from asyncrl.losses import Loss, MicroBatch
 from asyncrl.models import loading
 from asyncrl.models.experts import expert_modules
 from asyncrl.models.lora import PREFIX, is_in_tower, lora_disabled, lora_tensors
-from asyncrl.models.sizes import shape_of
+from asyncrl.models.sizes import key_cost, shape_of
 from asyncrl.training import TrainerPath, TrainerSettings, checkpointing
 from asyncrl.training.accumulator import Accumulator
 from asyncrl.training.attention import has_flash, to_device
@@ -27,7 +27,7 @@ from asyncrl.training.export import Exporter, Readers
 from asyncrl.training.metrics import Totals
 from asyncrl.training.offload import CpuOffload, trim_cache
 from asyncrl.training.optimizer import Adam, Optimizer, local
-from asyncrl.training.packing import Datum, Pack, pack_for_ranks
+from asyncrl.training.packing import Datum, Pack
 from asyncrl.training.sharding import load_checked, load_sharded, wrap_forwards
 from asyncrl.types import Array
 from asyncrl.weights.snapshot import Snapshot, plan_layout
@@ -47,7 +47,8 @@ class FsdpTrainer:
         self._logprob_model, why_plain = load_checked(settings, device, dtype)
         model = self._logprob_model.model
         budget = _plain_budget(model, settings) if why_plain else settings.token_budget
-        self.path = TrainerPath(budget, why_plain, dtype == torch.float32)
+        shared_cost = key_cost(model) if settings.gpu and not why_plain else 0
+        self.path = TrainerPath(budget, why_plain, dtype == torch.float32, shared_cost)
         self._exporter = Exporter(model, spec, settings.rank)
         self._reference = None  # under LoRA the base model serves as the reference
         if needs_reference(spec) and not spec.lora:
@@ -188,9 +189,12 @@ class FsdpTrainer:
 
     def _warm_up(self) -> None:
         """Compile now, while the engines are starting too, and for packs of the size that will come."""
-        budget = self.path.token_budget
-        datum = Datum(np.ones(211, np.int32), np.arange(211) >= 50, {"temperature": np.ones(161, np.float32)})
-        pack = pack_for_ranks([datum] * max(2, budget // 170), budget, 1, bool(self.path.why_plain))[0][0]
+        sequences = np.random.default_rng(0).integers(
+            1, 50, (max(2, self.path.token_budget // 170), 211), np.int32
+        )
+        sequences[:, :50] = 1
+        columns = {"temperature": np.ones(161, np.float32)}
+        pack = self.path.pack([Datum(each, np.arange(211) >= 50, columns) for each in sequences], 1)[0][0]
         self._logprob_model(pack)[0].sum().backward()
         self._optimizer.zero_grad()
 

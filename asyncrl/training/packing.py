@@ -1,17 +1,17 @@
 """Packs sequences end to end into micro-batches (packs) under a token budget.
 
-Sequences that share a prompt form a prefix group, and their prompt is computed once: a pack holds the
-prompt and then the rest of each sequence, which attends to the prompt's keys followed by its own. On the
-plain path each sequence becomes a padded row, so there the budget counts rows.
+A prefix that sequences share is computed once. Each sequence adds a segment to the pack: its tokens past
+the prefix that it shares with the one before it. That segment attends to the keys of the whole sequence. On
+the plain path nothing is shared and each sequence becomes a padded row, so there the budget counts rows.
 """
 
-import heapq
 import math
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
 
+from asyncrl.training import prefix_tree
 from asyncrl.types import Array
 
 
@@ -45,17 +45,31 @@ class Pack(Struct, frozen=True, eq=False):
     experts: Array | None = None  # as in Datum, with -1 where they are unknown
 
 
-class _PrefixGroup(Struct):
-    first: Datum  # with this prompt, in the whole batch. All take its experts there, however they are packed
-    members: list[Datum]
-    size: int
+class _Branch(Struct, frozen=True):
+    """A sequence in the batch's prefix tree."""
+
+    number: int  # its place in the batch
+    datum: Datum
+    shared: int  # tokens, with the branch before it
+    experts: Array | None  # a shared token has the same ones in every sequence, however they are packed
+
+    @property
+    def length(self) -> int:
+        return len(self.datum.tokens) - 1  # the last token predicts nothing
 
 
-def pack_for_ranks(data: Sequence[Datum], budget: int, ranks: int, padded: bool = False) -> list[list[Pack]]:
+def pack_for_ranks(
+    data: Sequence[Datum], budget: int, ranks: int, padded: bool = False, key_cost: float = 0
+) -> list[list[Pack]]:
     """Gives each rank the same number of packs, of similar size. An oversized sequence gets its own."""
-    groups = sorted(_prefix_groups(data, -1 if padded else budget), key=lambda group: -group.size)
-    bins = _fill_rows(groups, budget, ranks) if padded else _balance(groups, budget, ranks)
-    packs = [_pack(chosen) if chosen else _filler() for chosen in bins]
+    branches = _branches(data)
+    if padded:
+        packs = [_pack(rows, shares=False) for rows in _fill_rows(branches, budget, ranks)]
+    else:
+        lengths, shared = [each.length for each in branches], [each.shared for each in branches]
+        runs = prefix_tree.cut(lengths, shared, budget, key_cost, ranks)
+        packs = sorted((_pack(branches[run.start : run.stop]) for run in runs), key=lambda p: -len(p.tokens))
+    packs += [_filler() for _ in range(-len(packs) % ranks if packs else ranks)]
     return [packs[rank::ranks] for rank in range(ranks)]
 
 
@@ -67,108 +81,69 @@ def as_rows(pack: Pack) -> tuple[Array, Array]:
     return rows, np.repeat(np.arange(len(rows)), np.diff(pack.boundaries))
 
 
-def _prefix_groups(data: Sequence[Datum], budget: int) -> list[_PrefixGroup]:
-    groups = []
-    newest: dict[bytes, _PrefixGroup] = {}
-    for datum in data:
-        shared = datum.prompt_length
-        own = len(datum.tokens) - 1 - shared  # the last token predicts nothing
-        group = newest.get(prompt := datum.tokens[:shared].tobytes())
-        if group is None or group.size + own > budget:
-            groups.append(group := _PrefixGroup(group.first if group else datum, [], shared))
-            newest[prompt] = group
-        group.members.append(datum)
-        group.size += own
-    return groups
+def _branches(data: Sequence[Datum]) -> list[_Branch]:
+    """With router replay only prompts are shared: a sampled token keeps the experts that sampled it."""
+    routed = next((datum.experts for datum in data if datum.experts is not None), None)
+    inputs = [datum.tokens[:-1] for datum in data]
+    limits = [len(datum.tokens) if routed is None else datum.prompt_length for datum in data]
+    branches: list[_Branch] = []
+    for number, shared in zip(*prefix_tree.sort_by_prefix(inputs, limits), strict=True):
+        experts = None
+        if routed is not None:
+            own = data[number].experts
+            experts = np.full((len(inputs[number]), *routed.shape[1:]), -1 if own is None else own, np.int16)
+            if branches and (before := branches[-1].experts) is not None:
+                experts[:shared] = before[:shared]
+        branches.append(_Branch(number, data[number], shared, experts))
+    return branches
 
 
-def _fill_rows(groups: list[_PrefixGroup], budget: int, ranks: int) -> list[list[_PrefixGroup]]:
-    """Takes the longest first, so that a bin's rows need little padding."""
-    budget = min(budget, math.ceil(sum(group.size for group in groups) / ranks)) if ranks > 1 else budget
-    bins: list[list[_PrefixGroup]] = []
-    for group in groups:
-        if not bins or (len(bins[-1]) + 1) * bins[-1][0].size > budget:
+def _fill_rows(branches: list[_Branch], budget: int, ranks: int) -> list[list[_Branch]]:
+    """Takes the longest first, so that a pack's rows need little padding."""
+    budget = min(budget, math.ceil(sum(each.length for each in branches) / ranks)) if ranks > 1 else budget
+    bins: list[list[_Branch]] = []
+    for branch in sorted(branches, key=lambda each: (-each.length, each.number)):
+        if not bins or (len(bins[-1]) + 1) * bins[-1][0].length > budget:
             bins.append([])
-        bins[-1].append(group)
-    return bins + [[]] * (-len(bins) % ranks)
-
-
-def _balance(groups: list[_PrefixGroup], budget: int, ranks: int) -> list[list[_PrefixGroup]]:
-    needed = math.ceil(sum(min(group.size, budget) for group in groups) / budget)
-    count = ranks * max(1, math.ceil(needed / ranks))
-    while (bins := _spread(groups, count, budget)) is None:
-        count += ranks
+        bins[-1].append(branch)
     return bins
 
 
-def _spread(groups: list[_PrefixGroup], count: int, budget: int) -> list[list[_PrefixGroup]] | None:
-    """Puts each prefix group in the emptiest of `count` bins. Returns None if one does not fit."""
-    bins: list[list[_PrefixGroup]] = [[] for _ in range(count)]
-    loads = [(0, number) for number in range(count)]
-    for group in groups:
-        load, number = loads[0]
-        if load and load + group.size > budget:
-            return None
-        bins[number].append(group)
-        heapq.heapreplace(loads, (load + group.size, number))
-    return bins
-
-
-def _pack(groups: list[_PrefixGroup], *, filler: bool = False) -> Pack:
-    tokens, positions, keys, sources = [], [], [], []
-    used = 0
-    for group in groups:
-        shared = group.members[0].prompt_length
-        prompt = np.arange(used, used := used + shared)
-        tokens.append(group.members[0].tokens[:shared])
-        positions.append(np.arange(shared))
-        keys.append(prompt)
-        for datum in group.members:
-            own = datum.tokens[shared:-1]
-            places = np.concatenate([prompt, np.arange(used, used := used + len(own))])
-            sources.append(places[datum.mask[1:]])
-            if len(own):
-                tokens.append(own)
-                positions.append(np.arange(shared, len(places)))
-                keys.append(places)
-    data = [datum for group in groups for datum in group.members]
+def _pack(branches: list[_Branch], *, shares: bool = True, filler: bool = False) -> Pack:
+    tokens, positions, keys, experts = [], [], [], []
+    sources: dict[int, Array] = {}
+    places, used = np.arange(0), 0  # where each token of the current sequence is in the pack
+    for branch in branches:
+        shared = branch.shared if shares and used else 0
+        own = branch.datum.tokens[shared:-1]
+        places = np.concatenate([places[:shared], np.arange(used, used := used + len(own))])
+        sources[branch.number] = places[branch.datum.mask[1:]]
+        if len(own):
+            tokens.append(own)
+            positions.append(np.arange(shared, len(places)))
+            keys.append(places)
+            experts += [] if branch.experts is None else [branch.experts[shared:]]
+    branches = sorted(branches, key=lambda each: each.number)  # a loss sees the batch's order
+    data, ordered = [each.datum for each in branches], [sources[each.number] for each in branches]
     return Pack(
         tokens=np.concatenate(tokens),
         positions=np.concatenate(positions, dtype=np.int32),
         query_ends=_ends(tokens),
         key_ends=_ends(keys),
         keys=np.concatenate(keys, dtype=np.int32),
-        sources=np.concatenate(sources, dtype=np.int32),
+        sources=np.concatenate(ordered, dtype=np.int32),
         targets=np.concatenate([d.tokens[d.mask] if d.targets is None else d.targets for d in data]),
-        boundaries=_ends(sources),
+        boundaries=_ends(ordered),
         columns=_join([datum.columns for datum in data]),
         extras=_join([datum.extras for datum in data]),
         filler=filler,
-        experts=_experts(groups),
+        experts=np.concatenate(experts) if experts else None,
     )
-
-
-def _experts(groups: list[_PrefixGroup]) -> Array | None:
-    pieces = []
-    for group in groups:
-        shared = group.first.prompt_length
-        pieces += [
-            (group.first, 0, shared),
-            *((datum, shared, len(datum.tokens) - 1) for datum in group.members),
-        ]
-    shape = next((datum.experts.shape[1:] for datum, _, _ in pieces if datum.experts is not None), None)
-    if shape is None:
-        return None
-    parts = [
-        np.full((end - start, *shape), -1) if d.experts is None else d.experts[start:end]
-        for d, start, end in pieces
-    ]
-    return np.concatenate(parts, dtype=np.int16)
 
 
 def _filler() -> Pack:
     datum = Datum(np.zeros(2, np.int32), np.array([False, True]), {"temperature": np.ones(1, np.float32)})
-    return _pack([_PrefixGroup(datum, [datum], 1)], filler=True)
+    return _pack(_branches([datum]), filler=True)
 
 
 def _ends(pieces: list[Array]) -> Array:

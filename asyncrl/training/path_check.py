@@ -38,16 +38,17 @@ def known_obstacle(model: Any, device: torch.device, dtype: torch.dtype) -> str 
 def find_disagreement(wrapper: LogprobModel, dtype: torch.dtype) -> str | None:
     """Leaves the model on the fast path. If it returns a reason, FSDP's state may be broken."""
     pack = _trial_pack(wrapper.model)
+    last = int(pack.sources[pack.boundaries[1:] - 1].argmax())  # the sequence that follows all others
     try:
         expected, outputs = _run_plain(wrapper, pack)
         if not _same_head(wrapper, pack):
             return "it changes its logits after the LM head"
         wrapper.take_path(fast=True)
         with _replacing(outputs, pack) as errors:
-            logprobs, reached = _run_backward(wrapper, pack, slice(pack.boundaries[-2], None))
+            logprobs, reached = _run_backward(wrapper, pack, slice(*pack.boundaries[last : last + 2]))
     except Exception as error:  # model code may raise anything
         return str(error) if isinstance(error, NotImplementedError) else f"packing raised {one_line(error)}"
-    if not set(np.flatnonzero(reached)) <= set(as_rows(pack)[0][-1]):
+    if not set(np.flatnonzero(reached)) <= set(as_rows(pack)[0][last]):
         return "packed sequences would see each other"
     gaps = [*errors, (logprobs - expected).abs().mean()]
     return (

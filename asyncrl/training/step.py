@@ -6,7 +6,7 @@ from asyncrl.config.learner import Learner, objective
 from asyncrl.training import Trainer, TrainerPath
 from asyncrl.training.batching import Truncation, check_lag, prepare, sampled_entropy
 from asyncrl.training.metrics import Totals
-from asyncrl.training.packing import Pack, pack_for_ranks
+from asyncrl.training.packing import Pack, as_rows
 from asyncrl.wire import Batch
 
 Share = Sequence[list[Pack]]  # one rank's packs, for each update
@@ -20,8 +20,14 @@ def split_batch(spec: Learner, batch: Batch, path: TrainerPath) -> tuple[list[Sh
     count, updates = min(spec.updates_per_batch, len(groups)), []
     for first in range(count):
         data = prepare(groups[first::count], *objective(spec), truncation, batch.step - 1)
-        updates.append(pack_for_ranks(data, path.token_budget, spec.ranks, padded=bool(path.why_plain)))
+        updates.append(path.pack(data, spec.ranks))
     return list(zip(*updates, strict=True)), sampled_entropy(groups)
+
+
+def count_forward_tokens(shares: Sequence[Share], path: TrainerPath) -> int:
+    """The tokens that pass through the model for the step's gradients, with the plain path's padding."""
+    packs = [pack for share in shares for packs in share for pack in packs if not pack.filler]
+    return sum(as_rows(pack)[0].size if path.why_plain else len(pack.tokens) for pack in packs)
 
 
 def train_share(spec: Learner, trainer: Trainer, share: Share, lr: float) -> list[tuple[Totals, float]]:

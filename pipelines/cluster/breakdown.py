@@ -35,14 +35,12 @@ class Breakdown:
         hardware: Hardware,
         batch: BatchShape,
     ) -> None:
-        self._placement, self._learner, self._shape, self._batch = placement, learner, shape, batch
+        self._placement, self._learner, self._shape = placement, learner, shape
         self._free, self._longest = hardware.gpu_bytes, within_context(batch.longest, generator, shape)
         self._options = generator.options
         ranks = placement.ranks(learner)
         self._shards = placement.shards or ranks
-        self._rank = RankMemory(
-            shape, learner, batch, 1, ranks, self._shards, placement.activation_checkpointing
-        )
+        self._rank = RankMemory(shape, learner, 1, ranks, self._shards, placement.activation_checkpointing)
         self._engine = EngineMemory(shape, learner, 1, placement.tensor_parallel, hardware.gpu_bytes)
 
     @property
@@ -121,7 +119,7 @@ class Breakdown:
 
     def _shared(self) -> Memory:
         turns, recompute = self._placement.takes_turns, self._placement.activation_checkpointing
-        return Memory(self._shape, self._learner, self._batch, turns, 1, 0, recompute)
+        return Memory(self._shape, self._learner, turns, 1, 0, recompute)
 
 
 def _without_zeros(gpu: Items, cpu: Items) -> ProcessMemory:

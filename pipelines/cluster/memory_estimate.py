@@ -4,7 +4,6 @@ from asyncrl.actors import Learner
 from asyncrl.config.learner import needs_reference
 from asyncrl.errors import ConfigError
 from asyncrl.models.hub import ModelShape
-from asyncrl.pipelines.cluster.workload import BatchShape
 
 GIB = 1 << 30
 MIN_TOKEN_BUDGET, MAX_TOKEN_BUDGET = 1024, 16384
@@ -13,7 +12,6 @@ AMPLE_CACHE_TOKENS = 98_304
 CACHE_SHARE = 0.8  # of what an engine's weights leave; its activations need room too
 USUAL_SEQUENCE = 512  # the tokens that share one recurrent state
 IDLE = 3 * GIB // 2  # CUDA itself and its graphs, which an offloaded process keeps
-_TUNED_KEYS = 6.5  # for each token: the tuned figure for activations has room for these
 _ADVICE = "try --lora-rank, --offload-optimizer, a smaller model or more GPUs"
 
 Items = dict[str, int]  # bytes, by what holds them
@@ -70,7 +68,6 @@ class Memory:
         self,
         shape: ModelShape,
         learner: Learner,
-        batch: BatchShape,
         turns: bool,
         adapters: int,
         longest: int,
@@ -85,9 +82,8 @@ class Memory:
             "CUDA and a chunk of logits": 3 * GIB,
         }
         self.learner = sum(self.learner_items.values())
-        keys = max(0, batch.keys_per_token - _TUNED_KEYS) * 2 * (shape.query_width or shape.hidden)
         kept = shape.activations(recompute=recompute, lora=bool(learner.lora))
-        self.activations = width * (kept + int(keys) * (1 if recompute else shape.layers))  # per token
+        self.activations = width * kept  # per token
         self.engine = sum(engine_items(shape, learner, adapters).values())
         self.cache = cache_per_token(shape, learner)
         self.least_budget = max(learner.token_budget or MIN_TOKEN_BUDGET, longest)

@@ -122,7 +122,7 @@ def place(
     longest = within_context(longest, generator, shape)
 
     def fit(way: Callable[[Memory], Placement], *, turns: bool = False) -> Placement:
-        memory = partial(Memory, shape, learner, batch, turns, adapters)
+        memory = partial(Memory, shape, learner, turns, adapters)
         if learner.activation_checkpointing is None:
             with suppress(TooLarge):
                 return way(memory(longest, recompute=False))

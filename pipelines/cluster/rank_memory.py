@@ -13,7 +13,6 @@ from asyncrl.actors import Learner
 from asyncrl.config.learner import objective
 from asyncrl.models.hub import ModelShape
 from asyncrl.pipelines.cluster.memory_estimate import GIB, Items, compute_width, training_state
-from asyncrl.pipelines.cluster.workload import BatchShape
 
 CONTEXT = 2 * GIB  # CUDA itself, and NCCL's buffers
 FRAGMENTATION = 0.05  # of the tensors: what torch's allocator holds and cannot use
@@ -36,7 +35,6 @@ class RankMemory:
         self,
         shape: ModelShape,
         learner: Learner,
-        batch: BatchShape,
         adapters: int,
         ranks: int,
         shards: int,
@@ -44,7 +42,7 @@ class RankMemory:
     ) -> None:
         self._shape, self._learner, self._width = shape, learner, compute_width(learner)
         self._ranks, self._shards, self._recompute = ranks, shards, recompute
-        self._keys = int(2 * self._width * (shape.query_width or shape.hidden) * batch.keys_per_token)
+        self._keys = 2 * self._width * (shape.query_width or shape.hidden)
         self._state = training_state(shape, learner, adapters, shards)
         self._head = shape.vocabulary * shape.hidden
         self._root = shape.outside_layers or self._head  # FSDP keeps these gathered until the backward ends

@@ -266,7 +266,7 @@ class Splitter:
         return EngineMemory(self._shape, self._learner, self._adapters, parallel, hardware.gpu_bytes)
 
     def _rank_memory(self, count: int, shards: int, recompute: bool) -> RankMemory:
-        return RankMemory(self._shape, self._learner, self._batch, self._adapters, count, shards, recompute)
+        return RankMemory(self._shape, self._learner, self._adapters, count, shards, recompute)
 
 
 def _powers_of_two(most: int) -> list[int]:

@@ -7,7 +7,6 @@ from msgspec import Struct
 from asyncrl.actors import Buffer, Generator
 
 USUAL_PROMPT = 512  # tokens
-SHORT_COMPLETION = 128
 
 
 class BatchShape(Struct, frozen=True):
@@ -25,14 +24,3 @@ class BatchShape(Struct, frozen=True):
     @property
     def longest(self) -> int:
         return self.prompt + self.completion
-
-    @property
-    def short_completion(self) -> int:
-        """The shorter the completions, the more of them share a micro-batch."""
-        return max(1, min(self.completion // 4, SHORT_COMPLETION))
-
-    @property
-    def keys_per_token(self) -> float:
-        """A group's prompt counts once against the token budget, but its keys are copied for each member."""
-        copied = self.group_size * self.prompt
-        return 1 + copied / (self.prompt + self.group_size * self.short_completion)

@@ -21,3 +21,19 @@ def make_group(lengths, rewards, *, prompt=5, seed=0, temperature=1.0):
         id=0, source="", epoch=0, index=0, row={}, group_size=len(lengths), sampling=sampling, seed=0
     )
     return Group(lease, tuple(trajectories))
+
+
+def make_agent_group(turns=4):
+    """Two episodes on a template that drops earlier reasoning, so that each turn is a sequence."""
+    group, rng = make_group([1, 1], [0, 1], prompt=9), np.random.default_rng(0)
+    trajectories = []
+    for each in group.trajectories:
+        history, sequences = each.sequences[0].tokens[:9], []
+        for _ in range(turns):
+            tokens = np.concatenate([history, rng.integers(4, 300, 7)], dtype=np.int32)
+            mask = np.arange(len(tokens)) >= len(history)
+            logprobs = np.where(mask, rng.normal(-6, 0.5, len(tokens)), 0).astype(np.float32)
+            sequences.append(TokenSequence(tokens, mask, logprobs, ((0, 7),), "stop"))
+            history = np.concatenate([history, tokens[-2:], rng.integers(4, 300, 20)])
+        trajectories.append(Trajectory(tuple(sequences), "").scored(each.reward))
+    return Group(group.lease, tuple(trajectories))

@@ -104,17 +104,15 @@ def _shard(wrapper, settings, mesh):
     return wrapper
 
 
-def full_pack(budget, prompt, completion, group_size):
-    """Returns a pack of `budget` tokens: as many groups as fit, with both lengths stretched to fill it."""
-    groups = max(1, budget // (prompt + group_size * completion))
-    completion = completion * budget // (groups * (prompt + group_size * completion))
-    prompt = budget // groups - group_size * completion
+def full_pack(budget, prompt=0, key_cost=0):
+    """Returns the fullest pack of sequences that share `prompt` tokens, and add 128 each."""
     columns = dict.fromkeys(
-        ("temperature", "weights", "advantages", "sampler_logprobs"), np.ones(completion + 1, np.float32)
-    ) | {"lags": np.zeros(completion + 1, np.int32)}
-    mask = np.arange(prompt + completion + 1) >= prompt
-    data = [Datum(np.full(len(mask), n, np.int32), mask, columns) for n in range(groups)] * group_size
-    [[pack]] = pack_for_ranks(data, budget, 1)
+        ("temperature", "weights", "advantages", "sampler_logprobs"), np.ones(128, np.float32)
+    ) | {"lags": np.zeros(128, np.int32)}
+    mask = np.arange(prompt + 129) > prompt
+    count = 1 + int((budget - prompt - 128) / (128 + key_cost * prompt))
+    data = [Datum(np.int32([0] * prompt + [n + 1] * 129), mask, columns) for n in range(count)]
+    [[pack]] = pack_for_ranks(data, budget, 1, key_cost=key_cost)
     return pack
 
 

@@ -13,7 +13,7 @@ from asyncrl.training import Rendezvous, TrainerSettings
 from asyncrl.training.batching import prepare
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.packing import pack_for_ranks
-from tests.helpers.batches import make_group
+from tests.helpers.batches import make_agent_group, make_group
 
 WITH_KL = with_kl(ppo(), 0.1)  # so that the trainer keeps a reference model
 BATCHES = {
@@ -22,6 +22,7 @@ BATCHES = {
         make_group([4, 4], [1, 1], seed=1),
     ],
     "odd count": [make_group([90, 90, 90], [0, 1, 0], seed=2), make_group([1, 2], [1, 0], seed=3)],
+    "agent": [make_agent_group()],
     "one pack": [make_group([3, 4], [0, 1])],
 }
 

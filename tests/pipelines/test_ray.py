@@ -48,6 +48,7 @@ def assert_turns_were_joined(out):
         assert line["info/sequences"] == 2
         assert line["episodes_lost"] == 0
         assert line["scored_tokens"] == line["completion_tokens"]
+        assert line["forward_tokens"] > 0
 
 
 @pytest.mark.skipif(GPU, reason="two ranks need two GPUs")

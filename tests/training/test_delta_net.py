@@ -13,37 +13,38 @@ from tests.helpers.families import save_family
 from tests.helpers.trainers import packs_for, trainer_for
 
 
-def torch_kernel(inputs, states, ends, _):
-    results = []
-    for number, (start, end) in enumerate(itertools.pairwise(ends.tolist())):
+def torch_kernel(inputs, ends, _):
+    outs = []
+    for start, end in itertools.pairwise(ends.tolist()):
         q, k, v, decay, beta = (each[:, start:end] for each in inputs)
         q, k = (each.repeat_interleave(v.shape[2] // each.shape[2], dim=2) for each in (q, k))
-        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
         rule = inspect.unwrap(torch_chunk_gated_delta_rule)
-        results.append(rule(q, k, v, decay, beta, initial_state=states[number, None], **options))
-    outs, finals = zip(*results, strict=True)
-    return torch.cat(outs, dim=1), torch.cat(finals)
+        outs.append(rule(q, k, v, decay, beta, use_qk_l2norm_in_kernel=True)[0])
+    return torch.cat(outs, dim=1)
+
+
+def forgetful_kernel(inputs, ends, _):
+    """Starts again from a state of zero in the middle of each sequence."""
+    return torch_kernel(inputs, torch.cat([ends, (ends[1:] + ends[:-1]) // 2]).unique(), _)
 
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     monkeypatch.setattr(recurrence, "missing_kernel", lambda *_: None)
-    monkeypatch.setattr(recurrence, "_kernel", torch_kernel)
+    monkeypatch.setattr(recurrence, "_kernel", torch.compiler.disable(torch_kernel))
     return save_family(tmp_path, "qwen3_5")
 
 
 def gradients(trainer):
     for budget in (1, 1000):
-        trainer.forward_backward(packs_for("uneven", budget) + packs_for("one pack", 1000, 1, 2), ppo())
+        packs = packs_for("uneven", budget) + packs_for("agent", budget)
+        trainer.forward_backward([*packs, *packs_for("one pack", 1000, 2, 3)], ppo())
         yield {name: master.grad.full_tensor() for name, master in trainer._masters.items()}
         trainer._optimizer.zero_grad()
 
 
-@pytest.mark.parametrize(
-    ("repeated", "compiled"), [(1.001, False), (9, False), pytest.param(1.25, True, marks=pytest.mark.slow)]
-)
-def test_sequences_that_share_a_prompt_get_the_plain_gradient(source, monkeypatch, repeated, compiled):
-    monkeypatch.setattr(recurrence, "_MOST_REPEATED", repeated)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_sequences_that_share_a_prefix_get_the_plain_gradient(source, compiled):
     with trainer_for(source, compile=compiled) as trainer:
         assert trainer.path.why_plain is None
         packed = list(gradients(trainer))
@@ -55,8 +56,6 @@ def test_sequences_that_share_a_prompt_get_the_plain_gradient(source, monkeypatc
 def test_the_check_finds_a_kernel_that_forgets_the_prompt(source, monkeypatch, dtype):
     with trainer_for(source, dtype=dtype) as trainer:
         assert trainer.path.why_plain is None
-    monkeypatch.setattr(
-        recurrence, "_kernel", lambda inputs, states, *ends: torch_kernel(inputs, 0 * states, *ends)
-    )
+    monkeypatch.setattr(recurrence, "_kernel", forgetful_kernel)
     with trainer_for(source, dtype=dtype) as trainer:
         assert trainer.path.why_plain == "its outputs change when sequences are packed"

@@ -37,12 +37,12 @@ def plain_backward(model, batch):
     for group in BATCHES[batch]:
         rewards = torch.tensor(group.rewards)
         for trajectory, advantage in zip(group.trajectories, rewards - rewards.mean(), strict=True):
-            [sequence] = trajectory.sequences
-            logprobs = plain_logprobs(model, sequence.tokens, group.lease.sampling.temperature)
-            ratio = (logprobs - torch.tensor(sequence.logprobs[1:]))[sequence.mask[1:]].exp()
             a = advantage / (rewards.std() + 1e-6)
-            objective = torch.minimum(ratio * a, ratio.clamp(0.8, 1.28) * a)
-            terms.append(-(objective if a >= 0 else objective.clamp(min=5 * a)))
+            for sequence in trajectory.sequences:
+                logprobs = plain_logprobs(model, sequence.tokens, group.lease.sampling.temperature)
+                ratio = (logprobs - torch.tensor(sequence.logprobs[1:]))[sequence.mask[1:]].exp()
+                objective = torch.minimum(ratio * a, ratio.clamp(0.8, 1.28) * a)
+                terms.append(-(objective if a >= 0 else objective.clamp(min=5 * a)))
     torch.cat(terms).mean().backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
@@ -59,22 +59,24 @@ WINDOWED = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers"
 )
 def test_the_gradient_does_not_depend_on_packing_or_chunks(tiny, monkeypatch, architecture, config):
     folder = tiny(architecture, **config)
-    expected = plain_backward(load(folder), "uneven")
     with trainer_for(folder) as trainer:
-        for budget, chunk in [(1, 1000), (40, 1000), (1000, 1000), (1000, 7)]:
-            monkeypatch.setattr(logprobs_module, "CHUNK_LOGITS", chunk * 320)
-            trainer.forward_backward(packs_for("uneven", budget), ppo())
-            assert_close(take_gradient(trainer), expected)
+        for batch in ("uneven", "agent"):
+            expected = plain_backward(load(folder), batch)
+            for budget, chunk in [(1, 1000), (40, 1000), (150, 1000), (1000, 1000), (1000, 7)]:
+                monkeypatch.setattr(logprobs_module, "CHUNK_LOGITS", chunk * 320)
+                trainer.forward_backward(packs_for(batch, budget), ppo())
+                assert_close(take_gradient(trainer), expected)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [{}, WINDOWED])
-def test_flash_attention_gives_the_plain_gradient(tiny, config):
+@pytest.mark.parametrize("batch", ["uneven", "agent"])
+def test_flash_attention_gives_the_plain_gradient(tiny, config, batch):
     folder = tiny("qwen3", **config)
-    expected = torch.cat([value.flatten() for value in plain_backward(load(folder), "uneven").values()])
+    expected = torch.cat([value.flatten() for value in plain_backward(load(folder), batch).values()])
     with trainer_for(folder, gpu=True, dtype="bfloat16") as trainer:
         for budget in (1, 1000):
-            trainer.forward_backward(packs_for("uneven", budget), ppo())
+            trainer.forward_backward(packs_for(batch, budget), ppo())
             gradient = torch.cat([value.flatten() for value in take_gradient(trainer).values()])
             assert (gradient - expected).norm() < 0.1 * expected.norm()
 

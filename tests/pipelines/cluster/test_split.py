@@ -116,15 +116,6 @@ def test_an_engine_that_shrinks_its_weights_is_not_refused_or_starved(placed):
         assert (placement.tensor_parallel, placement.cache_bytes) == (1, None)
 
 
-def test_copies_of_a_prompts_keys_lower_the_budget(placed):
-    def budget(gpus, size):
-        batch = BatchShape(group_size=size, prompt=2048)
-        return placed("1.5B", gpus, batch=batch, activation_checkpointing=False).token_budget
-
-    assert budget(2, 1) > budget(2, 8) > budget(2, 64)
-    assert budget(1, 8) > budget(1, 64)
-
-
 def test_the_measured_placements_on_one_gpu_are_chosen(placed):
     long = placed("1.5B", 1, 79, batch=BatchShape(4, 8, 2048, 2048))
     assert (long.generators, long.token_budget, long.activation_checkpointing) == (3, 4096, False)
