@@ -25,10 +25,10 @@ from vllm import AsyncEngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from asyncrl.engines import EngineSettings, Request, Sample, vllm_zeroing
+from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.engines.drain import Drain
 from asyncrl.engines.finite import require_finite
-from asyncrl.engines.vllm_options import engine_options
+from asyncrl.engines.vllm_options import engine_options, zeroes_blocks
 from asyncrl.errors import ConfigError, first_few, one_line, require
 from asyncrl.models import loading, lora
 from asyncrl.models.chat import Chat, load_tokenizer
@@ -78,7 +78,7 @@ class VllmEngine:
         self._drain = Drain()
         self._loads: Counter[int | None] = Counter()  # of each slot
         self._broken: BaseException | None = None
-        self._zeroes_on_gpu = settings.gpu and vllm_zeroing.is_wanted(settings)
+        self._zeroes_on_gpu = settings.gpu and zeroes_blocks(settings)
         self._starting = self._live_slot is not None or self._zeroes_on_gpu  # until `run` has prepared it
 
     async def run(self) -> None:
@@ -97,7 +97,7 @@ class VllmEngine:
             return await self._sample(request)
 
     async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
-        parameters = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        parameters = SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=0, detokenize=False)
         async with self._drain.passing():
             await self._admit()
             [*_, output] = [output async for output in self._generate(tokens, parameters, slot)]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from asyncrl.engines import EngineSettings, vllm_zeroing
+from asyncrl.engines import EngineSettings, vllm_scheduler
 from asyncrl.engines.vllm_worker import WorkerExtension
 from asyncrl.errors import require
 from asyncrl.models import loading, lora
@@ -24,8 +24,8 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
     require(dtype == torch.bfloat16 or not delta_net_layers(model), fault)
     chosen: dict[str, Any] = {"disable_log_stats": True, "stream_interval": 16, "use_tqdm_on_load": False}
     chosen |= _for_gpu(settings, model) if settings.gpu else _for_cpu(model)
-    if vllm_zeroing.is_wanted(settings):
-        chosen["scheduler_cls"] = f"{vllm_zeroing.__name__}.scheduler"
+    scheduler = vllm_scheduler.zeroing_scheduler if zeroes_blocks(settings) else vllm_scheduler.scheduler
+    chosen["scheduler_cls"] = f"{scheduler.__module__}.{scheduler.__name__}"
     if length := settings.trains and loading.short_rope_length(model.config):
         fault = f"with LongRoPE, the learner and vLLM agree only if max_model_len is from 1 to {length}"
         require(0 < options.get("max_model_len", length) <= length, fault)
@@ -49,6 +49,11 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
             "worker_extension_cls": f"{WorkerExtension.__module__}.{WorkerExtension.__name__}",
         }
     )
+
+
+def zeroes_blocks(settings: EngineSettings) -> bool:
+    """A pipeline's requests all diverge together, so on a GPU it is spared the cost."""
+    return bool(settings.slots) or not settings.gpu
 
 
 def _for_cpu(model: Any) -> dict[str, Any]:

@@ -29,10 +29,10 @@ VLLM, SLOW = pytest.mark.vllm, pytest.mark.slow
 class EngineHarness:
     """An engine, and the plain model whose weights it holds."""
 
-    def __init__(self, kind, folder, spools, variant=""):
+    def __init__(self, kind, folder, spools, variant="", **options):
         self.kind, gpu = kind, GPU and kind == "vllm"
         self.dtype, self.tolerance = (torch.bfloat16, 0.15) if gpu else (torch.float32, 1e-4)
-        options = {"enforce_eager": True} if gpu else {}
+        options |= {"enforce_eager": True} if gpu else {}
         options |= {"tensor_parallel_size": 2} if variant == "parallel" else {}
         self.lora = Lora(4, alpha=2) if variant == "lora" else None
         dtype = str(self.dtype).removeprefix("torch.")
@@ -93,8 +93,8 @@ class EngineHarness:
 
 
 @asynccontextmanager
-async def running(kind, folder, spools, variant=""):
-    harness = EngineHarness(kind, folder, spools, variant)
+async def running(kind, folder, spools, variant="", **options):
+    harness = EngineHarness(kind, folder, spools, variant, **options)
     harness.loop = asyncio.create_task(harness.engine.run())
     try:
         yield harness
@@ -295,6 +295,22 @@ async def test_an_update_in_flight_keeps_requests_and_never_overstates_a_version
         assert labels[0] == old
         if harness.kind == "transformers":
             assert is_old[labels == old].all()
+
+
+@VLLM
+@SLOW
+async def test_the_tuned_scheduler_samples_what_vllms_own_does_while_requests_are_preempted(tiny, tmp_path):
+    small = {"block_size": 32, "num_gpu_blocks_override": 24, "max_model_len": 256}
+    prompts, results = [tuple(range(10, 40 + n)) for n in range(24)], []
+    for options in (small, small | {"scheduler_cls": None}):
+        async with running("vllm", tiny(), tmp_path, **options) as harness:
+            calls = (harness.sample(prompt, n, max_new_tokens=100 + n) for n, prompt in enumerate(prompts))
+            results.append(samples := await asyncio.gather(*calls))
+            assert max(gaps.max() for gaps in map(harness.gaps, samples, prompts)) < harness.tolerance
+            assert sum(len(sample.tokens) for sample in samples) > 24 * 32  # more than the cache holds
+    length = 3 if GPU else None  # in bf16, a token depends on the batch that computed it
+    tuned, plain = ([sample.tokens[:length] for sample in samples] for samples in results)
+    assert np.mean([one == other for one, other in zip(tuned, plain, strict=True)]) >= (0.7 if GPU else 1)
 
 
 async def test_a_new_request_never_uses_a_prefix_of_older_weights(harness):
