@@ -48,9 +48,12 @@ class TrainerPath(Struct, frozen=True):
     why_plain: str | None = None
     is_fp32: bool = False
     key_cost: float = 0  # what a shared token counts against the budget, for each further sequence
+    budget_grows: bool = False  # to twice the longest sequence, or long ones could share nothing
 
     def pack(self, data: Sequence[Datum], ranks: int) -> list[list[Pack]]:
-        return pack_for_ranks(data, self.token_budget, ranks, bool(self.why_plain), self.key_cost)
+        longest = max((len(datum.tokens) for datum in data), default=0)
+        budget = max(self.token_budget, 2 * longest * self.budget_grows)
+        return pack_for_ranks(data, budget, ranks, bool(self.why_plain), self.key_cost)
 
 
 class Trainer(Protocol):

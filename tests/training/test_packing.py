@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from asyncrl.training import TrainerPath
 from asyncrl.training.packing import Datum, pack_for_ranks
 
 
@@ -95,3 +96,12 @@ def test_groups_share_a_system_prompt():
 
 def test_ranks_get_even_shares():
     assert [len(pack.tokens) for pack in real_packs(groups(8, 20, 10), 700, 4)] == [200] * 4
+
+
+def test_sequences_over_the_budget_share_their_prompt_only_if_the_budget_may_grow():
+    def sizes(grows):
+        return [
+            len(pack.tokens) for pack in TrainerPath(100, budget_grows=grows).pack(groups(1, 200, 5), 1)[0]
+        ]
+
+    assert (sizes(False), sizes(True)) == ([205] * 8, [240])
