@@ -1,35 +1,25 @@
-"""TRL's GRPOTrainer. It skips no group, so one measurement serves for both the real and varying reward."""
+"""TRL's synchronous GRPOTrainer, which also runs on a CPU."""
 
-import os
 import tempfile
 import time
 from typing import Any
 
+import torch
 from workload import Workload, curve, reward, speed
 
-# Each is tried, and the fastest is reported. The other settings favour TRL: no KL, no extra forward pass.
-ON_GPU: list[dict[str, Any]] = [
-    {"batch": 32, "dtype": "bfloat16", "gradient_checkpointing": False, "vllm_gpu_memory_utilization": 0.3},
-    {
-        "batch": 64,
+# The fastest that were found. The other settings favour TRL: no KL, no extra forward pass.
+ON_GPU = {"batch": 64, "vllm_gpu_memory_utilization": 0.6, "vllm_enable_sleep_mode": True}
+ON_CPU = {"batch": 16, "bf16": True}
+
+
+def run(work: Workload, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
+    began, gpu = time.monotonic(), torch.cuda.is_available()
+    settings = {
         "dtype": "bfloat16",
         "gradient_checkpointing": False,
-        "vllm_gpu_memory_utilization": 0.6,
-        "vllm_enable_sleep_mode": True,
-    },
-    {"batch": 128, "dtype": "float32", "gradient_checkpointing": True, "vllm_gpu_memory_utilization": 0.3},
-]
-ON_CPU: list[dict[str, Any]] = [
-    {"batch": 48, "dtype": "float32", "gradient_checkpointing": False, "bf16": True},
-    {"batch": 16, "dtype": "bfloat16", "gradient_checkpointing": False, "bf16": True},
-    {"batch": 48, "dtype": "float32", "gradient_checkpointing": False, "bf16": False},
-]
-
-
-def run(work: Workload, steps: int, settings: dict[str, Any], *, gpu: bool) -> dict[str, Any]:
-    began = time.monotonic()
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        **(ON_GPU if gpu else ON_CPU),
+        **settings,
+    }
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -40,7 +30,8 @@ def run(work: Workload, steps: int, settings: dict[str, Any], *, gpu: bool) -> d
     def score(completions: Any, completion_ids: Any, answer: Any, **_: Any) -> list[float]:
         pairs = zip(completions, answer, strict=True)
         rewards = [
-            reward(messages[0]["content"], {"answer": gold, "varies": False}) for messages, gold in pairs
+            reward(messages[0]["content"], {"answer": gold, "varies": work.varies})
+            for messages, gold in pairs
         ]
         tokens = sum(map(len, completion_ids))
         mean = sum(rewards) / len(rewards)
@@ -84,11 +75,4 @@ def run(work: Workload, steps: int, settings: dict[str, Any], *, gpu: bool) -> d
             **options,
         )
         GRPOTrainer(work.model, score, config, Dataset.from_list(rows), callbacks=[Clock()]).train()
-    figures = speed(lines[1:]) | {"lag_mean": 0}
-    return {
-        "real": figures,
-        "varying": figures,
-        "startup_seconds": marks[0] - began,
-        "settings": settings,
-        "curve": curve(lines),
-    }
+    return speed(lines[1:]) | {"startup_seconds": marks[0] - began, "used": settings, "curve": curve(lines)}

@@ -6,12 +6,10 @@ By default it is 1.5B, trained in full on 4,096 tokens. `--size 7b` takes LoRA s
 import argparse
 import json
 import random
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
+from random_qwen import VOCABULARY, ensure
 from workload import BLOCK, speed
 
 from asyncrl import Lora, Policy, Sampling
@@ -19,61 +17,23 @@ from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.pipelines import Pipeline
 from asyncrl.types import Row
 
-SHAPE = {
-    "vocab_size": 151936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 32768,
-    "tie_word_embeddings": True,
-}
-LARGE = {
-    "vocab_size": 152064,
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-    "tie_word_embeddings": False,
-}
 COMPLETION = 2048
-
-
-def make_model(folder: Path, tokenizer: str, shape: dict[str, Any]) -> None:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
-
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForCausalLM.from_config(Qwen2Config(**shape), dtype=torch.bfloat16).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
 
 
 async def rollout(row: Row, policy: Policy) -> float:
     """The reward always varies, so the learner computes every sequence."""
-    reply = await policy.sample(
-        random.Random(row["seed"]).choices(range(SHAPE["vocab_size"]), k=row["length"])
-    )
-    return reply.tokens[-1] / SHAPE["vocab_size"]
+    reply = await policy.sample(random.Random(row["seed"]).choices(range(VOCABULARY), k=row["length"]))
+    return reply.tokens[-1] / VOCABULARY
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=["1.5b", "7b"], default="1.5b")
     parser.add_argument("--model", type=Path, help="made if it is missing (default: runs/random-SIZE)")
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="any will do")
     parser.add_argument("--steps", type=int, default=2 * BLOCK)
-    parser.add_argument("--make-only", action="store_true")
     flags = parser.parse_args()
     large = flags.size == "7b"
-    flags.model = flags.model or Path(f"runs/random-{flags.size}")
-    if flags.make_only:
-        make_model(flags.model, flags.tokenizer, SHAPE | LARGE if large else SHAPE)
-        return
-    if not flags.model.exists():  # in a subprocess, so that its GPU memory is freed
-        subprocess.run([sys.executable, *sys.argv, "--make-only"], check=True)
-
-    graph, model = Pipeline(), str(flags.model)
+    graph, model = Pipeline(), ensure(flags.size, flags.model)
     generator = graph.add(Generator(model, rollout))
     prompt, groups, size = (16384 - COMPLETION, 2, 2) if large else (2048, 4, 8)
     rows = [{"seed": seed, "length": prompt} for seed in range(1000)]

@@ -49,12 +49,12 @@ def train(model: str, *, lora: bool) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="runs/random-1.5b", help="from long_context.py --make-only")
+    parser.add_argument("--model", default="runs/random-1.5b", help="from random_qwen.py")
     parser.add_argument("--free-gb", default="24")
     parser.add_argument("--lora", action="store_true")
     flags = parser.parse_args()
     if not Path(flags.model).is_dir():
-        parser.error(f"there is no {flags.model}; run benchmarks/long_context.py --make-only first")
+        parser.error(f"there is no {flags.model}; run benchmarks/random_qwen.py 1.5b {flags.model} first")
 
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", BALLAST, flags.free_gb], **pipes) as ballast:
