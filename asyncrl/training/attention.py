@@ -31,6 +31,11 @@ def to_device(array: Array, device: torch.device) -> Tensor:
     return torch.tensor(array).to(device, non_blocking=True)
 
 
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """Goes through fp32, since adding up the gradients of a row's copies in bf16 is slow and inexact."""
+    return x.float().index_select(0, rows).to(x.dtype)
+
+
 class _Flash:
     def __init__(self, pack: Pack, device: torch.device) -> None:
         self.keys = to_device(pack.keys, device)
@@ -43,7 +48,7 @@ class _Flash:
     ) -> Tensor:
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
         repeats = q.shape[1] // k.shape[1]
-        k, v = (x.index_select(0, self.keys).repeat_interleave(repeats, dim=1) for x in (k, v))
+        k, v = (take_rows(x, self.keys).repeat_interleave(repeats, dim=1) for x in (k, v))
         # The kernel aligns a segment's last query with its last key, so every query sees the whole prefix.
         span = (-1 if window is None else window - 1, 0)
         out: Any = varlen_attn(q, k, v, *self.ends, self.longest, self.longest, scale=scale, window_size=span)
