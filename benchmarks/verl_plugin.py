@@ -1,5 +1,6 @@
 """What verl's workers import: attention, the tail workload's agent loop, and the reward."""
 
+import sys
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import varlen
 from transformers import AttentionInterface, AttentionMaskInterface
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 from workload import reward, tail_request, tail_reward
+
+sys.modules["trl"] = None  # if verl finds TRL, it imports a class that TRL 1 does not have
 
 _last: dict[str, Any] = {}
 

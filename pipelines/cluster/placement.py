@@ -28,6 +28,8 @@ from asyncrl.training import TrainerSettings
 
 CPU_TOKEN_BUDGET = 1024
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
+# Above this, the GPU takes longer over a token, to sample it and train on it, than an engine's Python does.
+ONE_ENGINE_PARAMETERS = 1e9
 TURNS = {"auto": None, "always": True, "never": False}  # from --take-turns
 _ASKED = "as asked"
 _USUAL_BATCH = BatchShape()
@@ -135,7 +137,7 @@ def place(
             splitter = Splitter(generator, engine, learner, stage_gpus, shape, batch, longest, adapters)
             return _on_own_gpus(engine, splitter.choose(hardware))
         try:
-            return fit(partial(_colocated, generator, learner, hardware))
+            return fit(partial(_colocated, generator, learner, hardware, shape))
         except TooLarge as error:
             if learner.take_turns is False or not could_take_turns:
                 raise
@@ -214,15 +216,18 @@ def _in_turns(
     )
 
 
-def _colocated(generator: Generator, learner: Learner, hardware: Hardware, memory: Memory) -> Placement:
-    """Python limits an engine long before the GPU does, so several share the GPU if they fit."""
+def _colocated(
+    generator: Generator, learner: Learner, hardware: Hardware, shape: ModelShape, memory: Memory
+) -> Placement:
+    """Python limits a small model's engine, so several share the GPU. Each slows the others' tokens."""
     engines = generator.replicas
     if engines is None:
         budget = learner.token_budget or memory.token_budget((hardware.gpu_bytes - memory.learner) / 3)
         left = hardware.gpu_bytes - memory.learner - max(budget, memory.least_budget) * memory.activations
         fitting = left // (memory.engine + AMPLE_CACHE_TOKENS * memory.cache)
         most = min(generator.max_replicas or MAX_ENGINES_PER_GPU, MAX_ENGINES_PER_GPU)
-        engines = max(1, min(fitting, int(hardware.cores / CORES_PER_ENGINE), most))
+        needed = math.ceil(ONE_ENGINE_PARAMETERS / shape.parameters)
+        engines = max(1, min(fitting, int(hardware.cores / CORES_PER_ENGINE), most, needed))
     spare = memory.spare(hardware.gpu_bytes, engines)
     least_cache = engines * MIN_CACHE_TOKENS * memory.cache
     budget = learner.token_budget or memory.token_budget(min(spare / 2, spare - least_cache))
