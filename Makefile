@@ -17,7 +17,7 @@ test-slow: setup setup-vllm  ## needs the laptop preset's model in the cache, as
 	$(BIN)/python -m pip install --quiet "ray[default]" "tinker-cookbook[math-rl]"
 	$(BIN)/pytest -m "slow and not vllm"
 	$(VLLM_BIN)/pytest -m "slow and vllm"
-	TRITON_INTERPRET=1 $(VLLM_BIN)/pytest tests/training/test_fused_logprobs.py
+	TRITON_INTERPRET=1 $(VLLM_BIN)/pytest tests/training/test_fused_logprobs.py tests/training/test_tree_attention.py
 
 test-gpu: setup  ## needs a GPU, GSM8K in GSM8K_DIR, and SmolLM2-360M-Instruct in the cache or named by ASYNCRL_TEST_MODEL
 	nvidia-smi --list-gpus

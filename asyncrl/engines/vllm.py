@@ -23,6 +23,7 @@ import numpy as np
 import torch
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.lora.request import LoRARequest
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from asyncrl.engines import EngineSettings, Request, Sample
@@ -64,7 +65,8 @@ class VllmEngine:
         replaced = lora.lora_tensors(model) if arguments.enable_lora else loading.text_parameters(model)
         self._shapes = loading.shapes(replaced)
         tokenizer = load_tokenizer(spec.model, spec.options)
-        self._llm = AsyncLLM.from_engine_args(arguments)
+        # As a server, it takes larger prefills on a large GPU.
+        self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.OPENAI_API_SERVER)
         listed = self._llm.model_config.try_get_generation_config().get("eos_token_id")
         self.chat = Chat(tokenizer, spec.template_options, loading.end_tokens(listed, tokenizer))
         self.workers: int = self._llm.vllm_config.parallel_config.world_size

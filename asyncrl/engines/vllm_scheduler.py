@@ -10,11 +10,14 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import LogprobsLists
 
+_MAX_WAIT_STEPS = 16
+_ENOUGH_WAITING = 1 / 4  # of the running requests
+
 
 def scheduler(*, vllm_config: Any, kv_cache_config: Any, **others: Any) -> Any:
     usual = copy.copy(vllm_config.scheduler_config)
     usual.scheduler_cls = None
-    kind = type("Scheduler", (_SendsChunks, usual.get_scheduler_cls()), {})
+    kind = type("Scheduler", (_SendsChunks, _BatchesPrefills, usual.get_scheduler_cls()), {})
     built = kind(vllm_config=vllm_config, kv_cache_config=kv_cache_config, **others)
     specs = [group.kv_cache_spec for group in kv_cache_config.kv_cache_groups]
     if [type(spec) for spec in specs] == [FullAttentionSpec] and not vllm_config.kv_transfer_config:
@@ -103,6 +106,23 @@ class _SendsChunks:
         if salts := {request.cache_salt for request in new if request} - {self._salt}:
             self._salt = salts.pop()
             yield from (chunk.take() for chunk in self._chunks.values() if chunk.tokens)
+
+
+class _BatchesPrefills:
+    """Starts new requests together, since a step with a prefill has no CUDA graph and is much slower."""
+
+    _steps_waited = _MAX_WAIT_STEPS  # since the last prefill
+
+    def schedule(self: Any, throttle_prefills: bool = False) -> Any:
+        running = len(self.running)
+        could_start = min(len(self.waiting), self.max_num_running_reqs - running)
+        is_due = self._steps_waited >= _MAX_WAIT_STEPS or could_start >= _ENOUGH_WAITING * running
+        is_under_way = bool(running) and self.running[-1].is_prefill_chunk
+        self.prefill_capacity_bound = False  # or vLLM would not defer while requests are queued
+        scheduled = super().schedule(throttle_prefills or not (is_due or is_under_way))  # type: ignore[misc]
+        prefills = scheduled.total_num_scheduled_tokens > len(scheduled.num_scheduled_tokens)
+        self._steps_waited = 0 if prefills else self._steps_waited + 1
+        return scheduled
 
 
 def _skip_within_blocks(manager: Any, block_size: int) -> None:

@@ -58,11 +58,14 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
     )
 
 
-def key_cost(model: Any) -> float:
-    """Returns the memory of a sequence's copy of a shared token's keys, relative to a whole token's."""
+def copy_cost(model: Any) -> float:
+    """Returns the memory of a sequence's copy of a shared token, relative to a whole token's.
+
+    Only Gated DeltaNet makes such copies.
+    """
     shape = shape_of(model)
     recurrent = sum(layer.conv_dim + layer.value_dim for layer in delta_net_layers(model)) / shape.layers
-    return float(min(1, (2 * shape.query_width + recurrent) / (11 * shape.hidden + 4 * shape.inner)))
+    return float(min(1, recurrent / (11 * shape.hidden + 4 * shape.inner)))
 
 
 def hidden_norms(model: Any) -> list[nn.Module]:

@@ -47,13 +47,13 @@ class TrainerPath(Struct, frozen=True):
     token_budget: int
     why_plain: str | None = None
     is_fp32: bool = False
-    key_cost: float = 0  # what a shared token counts against the budget, for each further sequence
+    copy_cost: float = 0  # what a shared token counts against the budget, for each further sequence
     budget_grows: bool = False  # to twice the longest sequence, or long ones could share nothing
 
     def pack(self, data: Sequence[Datum], ranks: int) -> list[list[Pack]]:
         longest = max((len(datum.tokens) for datum in data), default=0)
         budget = max(self.token_budget, 2 * longest * self.budget_grows)
-        return pack_for_ranks(data, budget, ranks, bool(self.why_plain), self.key_cost)
+        return pack_for_ranks(data, budget, ranks, bool(self.why_plain), self.copy_cost)
 
 
 class Trainer(Protocol):

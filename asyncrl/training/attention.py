@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from asyncrl.models.fast_path import Attend, causal_window_mask
+from asyncrl.models.fast_path import causal_window_mask
 from asyncrl.training.packing import Pack
 from asyncrl.types import Array
 
@@ -20,10 +19,6 @@ _BLOCK_QUERIES = 128
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16
-
-
-def packed_attention(pack: Pack, device: torch.device, dtype: torch.dtype) -> Attend:
-    return (_Flash if has_flash(device, dtype) else _Masked)(pack, device)
 
 
 def to_device(array: Array, device: torch.device) -> Tensor:
@@ -36,26 +31,7 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x.float().index_select(0, rows).to(x.dtype)
 
 
-class _Flash:
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        self.keys = to_device(pack.keys, device)
-        self.ends = to_device(pack.query_ends, device), to_device(pack.key_ends, device)
-        # An upper bound is enough, and rounding it up avoids recompiling.
-        self.longest = max(1024, 1 << int(np.diff(pack.key_ends).max() - 1).bit_length())
-
-    def __call__(
-        self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
-    ) -> Tensor:
-        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-        repeats = q.shape[1] // k.shape[1]
-        k, v = (take_rows(x, self.keys).repeat_interleave(repeats, dim=1) for x in (k, v))
-        # The kernel aligns a segment's last query with its last key, so every query sees the whole prefix.
-        span = (-1 if window is None else window - 1, 0)
-        out: Any = varlen_attn(q, k, v, *self.ends, self.longest, self.longest, scale=scale, window_size=span)
-        return torch.unsqueeze(out, 0)
-
-
-class _Masked:
+class MaskedAttention:
     """Uses a dense mask per block of segments, since one for the whole pack is quadratic in its length."""
 
     def __init__(self, pack: Pack, device: torch.device) -> None:

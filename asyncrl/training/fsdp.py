@@ -19,7 +19,7 @@ from asyncrl.losses import Loss, MicroBatch
 from asyncrl.models import loading
 from asyncrl.models.experts import expert_modules
 from asyncrl.models.lora import PREFIX, is_in_tower, lora_disabled, lora_tensors
-from asyncrl.models.sizes import key_cost, shape_of
+from asyncrl.models.sizes import copy_cost, shape_of
 from asyncrl.training import TrainerPath, TrainerSettings, checkpointing
 from asyncrl.training.accumulator import Accumulator
 from asyncrl.training.attention import has_flash, to_device
@@ -47,7 +47,7 @@ class FsdpTrainer:
         self._logprob_model, why_plain = load_checked(settings, device, dtype)
         model = self._logprob_model.model
         budget = _plain_budget(model, settings) if why_plain else settings.token_budget
-        shared_cost = key_cost(model) if settings.gpu and not why_plain else 0
+        shared_cost = copy_cost(model) if settings.gpu and not why_plain else 0
         grows = not (
             settings.gpu or why_plain or spec.token_budget
         )  # on a CPU, memory has not set the budget

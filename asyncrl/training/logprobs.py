@@ -12,9 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from asyncrl.models import delta_net
 from asyncrl.models.experts import RouterReplay
 from asyncrl.models.fast_path import ATTENTION, finish_logits
-from asyncrl.training.attention import packed_attention, to_device
+from asyncrl.models.loading import text_setting
+from asyncrl.training.attention import MaskedAttention, has_flash, to_device
 from asyncrl.training.packing import Pack, as_rows
 from asyncrl.training.recurrence import PackedRecurrence
+from asyncrl.training.tree_attention import TreeAttention
 
 CHUNK_LOGITS = 1 << 27  # half a GiB in fp32
 
@@ -34,6 +36,7 @@ class LogprobModel(nn.Module):
         self._can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._score: _Score = _score
         self._chunk_factor = 1
+        self._keeps_logits = False
         self._conv_width = 0
         for layer in delta_net.delta_net_layers(model):
             delta_net.accept_packs(layer)
@@ -44,12 +47,12 @@ class LogprobModel(nn.Module):
             self.model.set_attn_implementation(ATTENTION if fast else self._own_attention)
         self.fast = fast
 
-    def fuse_scoring(self) -> None:
+    def fuse_scoring(self, *, keep_logits: bool) -> None:
         """Fused, scoring keeps no fp32 copies of the logits, so larger chunks take the same memory."""
         if self.model.get_output_embeddings().weight.is_cuda:
             from asyncrl.training.fused_logprobs import score  # only a GPU build of torch brings Triton
 
-            self._score, self._chunk_factor = score, 3
+            self._score, self._chunk_factor, self._keeps_logits = score, 3, keep_logits
 
     def forward(
         self, pack: Pack, *, entropy: bool = False, replay: bool = True
@@ -68,14 +71,18 @@ class LogprobModel(nn.Module):
         *earlier, last = zip(*(column.split(size) for column in columns), strict=True)
         # Recompute earlier chunks in the backward pass. It needs the last chunk first, so keep that one.
         recomputed = partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
-        chunks = [recomputed(*chunk) for chunk in earlier]
+        chunks = [(score if self._keeps_logits else recomputed)(*chunk) for chunk in earlier]
         logprobs, entropies = zip(*chunks, score(*last), strict=True)
         return torch.cat(logprobs), torch.cat(entropies) if entropy else None
 
     def _packed(self, pack: Pack, like: Tensor) -> tuple[Tensor, _Head]:
         """Returns each target's hidden state and the head, so that the full logits are never in memory."""
         device, model = like.device, self.model
-        mixers: dict[str, Any] = {"attend": packed_attention(pack, device, like.dtype)}
+        mixers: dict[str, Any] = {
+            "attend": TreeAttention(pack, device, text_setting(model.config, "sliding_window"))
+            if has_flash(device, like.dtype)
+            else MaskedAttention(pack, device)
+        }
         if self._conv_width:
             mixers["recurrence"] = PackedRecurrence(pack, self._conv_width, device)
         tokens, positions, sources = (

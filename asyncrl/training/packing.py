@@ -59,7 +59,7 @@ class _Branch(Struct, frozen=True):
 
 
 def pack_for_ranks(
-    data: Sequence[Datum], budget: int, ranks: int, padded: bool = False, key_cost: float = 0
+    data: Sequence[Datum], budget: int, ranks: int, padded: bool = False, copy_cost: float = 0
 ) -> list[list[Pack]]:
     """Gives each rank the same number of packs, of similar size. An oversized sequence gets its own."""
     branches = _branches(data)
@@ -67,7 +67,7 @@ def pack_for_ranks(
         packs = [_pack(rows, shares=False) for rows in _fill_rows(branches, budget, ranks)]
     else:
         lengths, shared = [each.length for each in branches], [each.shared for each in branches]
-        runs = prefix_tree.cut(lengths, shared, budget, key_cost, ranks)
+        runs = prefix_tree.cut(lengths, shared, budget, copy_cost, ranks)
         packs = sorted((_pack(branches[run.start : run.stop]) for run in runs), key=lambda p: -len(p.tokens))
     packs += [_filler() for _ in range(-len(packs) % ranks if packs else ranks)]
     return [packs[rank::ranks] for rank in range(ranks)]

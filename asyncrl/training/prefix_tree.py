@@ -26,13 +26,13 @@ def sort_by_prefix(sequences: Sequence[Array], limits: Sequence[int]) -> tuple[l
 
 
 def cut(
-    lengths: Sequence[int], shared: Sequence[int], budget: int, key_cost: float, ranks: int
+    lengths: Sequence[int], shared: Sequence[int], budget: int, copy_cost: float, ranks: int
 ) -> list[range]:
     """Returns runs of the sorted sequences. One that is over the budget by itself gets its own.
 
-    A shared token counts `key_cost` for each further sequence, since attention copies its keys.
+    A shared token counts `copy_cost` for each further sequence, since a recurrent layer copies it.
     """
-    sizes = np.subtract(lengths, (1 - key_cost) * np.array(shared))
+    sizes = np.subtract(lengths, (1 - copy_cost) * np.array(shared))
     runs = _cheapest_runs(sizes, np.array(lengths), budget)
     if ranks == 1:
         return runs

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from asyncrl.models import loading
 from asyncrl.models.lora import attach_lora, lora_tensors
 from asyncrl.models.sharded_loading import ShardedLoader
+from asyncrl.models.sizes import shape_of
 from asyncrl.training import TrainerSettings, path_check
 from asyncrl.training.logprobs import LogprobModel
 
@@ -61,14 +62,19 @@ def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.d
 
 def wrap_forwards(logprob_model: LogprobModel, *, compiled: bool, recomputed: bool) -> None:
     if compiled:
-        logprob_model.fuse_scoring()
+        # Compiled layers keep a quarter less than the memory estimate allows, which leaves this much room.
+        shape = shape_of(logprob_model.model)
+        has_room = not recomputed and shape.vocabulary <= shape.activations(recompute=False) / 8
+        logprob_model.fuse_scoring(keep_logits=has_room)
     if compiled and lora_tensors(logprob_model):
         from asyncrl.training.lora_rounding import keep_lora_rounding  # peft is slow to import
 
         keep_lora_rounding(logprob_model)
     for block in _blocks(logprob_model):
         if compiled:  # a small model's step is spent in Python, launching kernels
-            block.forward = torch.compile(block.forward, dynamic=True)
+            # Under FSDP even the head size would be symbolic, which slows some kernels several times.
+            fixed_sizes = torch._dynamo.config.patch(specialize_int=True)
+            block.forward = fixed_sizes(torch.compile(block.forward, dynamic=True))
         if recomputed:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 

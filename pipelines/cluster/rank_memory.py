@@ -42,7 +42,7 @@ class RankMemory:
     ) -> None:
         self._shape, self._learner, self._width = shape, learner, compute_width(learner)
         self._ranks, self._shards, self._recompute = ranks, shards, recompute
-        self._keys = 2 * self._width * (shape.query_width or shape.hidden)
+        self._keys = 2 * self._width * shape.kv_width
         self._state = training_state(shape, learner, adapters, shards)
         self._head = shape.vocabulary * shape.hidden
         self._root = shape.outside_layers or self._head  # FSDP keeps these gathered until the backward ends

@@ -82,3 +82,34 @@ def test_older_tokens_are_sent_before_the_first_of_a_new_version(step):
     step("a")
     assert step("b") == [("b", [1])]
     assert step("c", salt="v1", limit=1) == [("a", [2]), ("c", [1])]
+
+
+class Admits:
+    """Starts every waiting request that has room, with a prefill of one step, unless it is throttled."""
+
+    max_num_running_reqs = 40
+
+    def __init__(self, running):
+        self.running, self.waiting = [SimpleNamespace(is_prefill_chunk=False)] * running, []
+
+    def schedule(self, throttle_prefills):
+        count = 0 if throttle_prefills else min(len(self.waiting), 40 - len(self.running))
+        self.running += [SimpleNamespace(is_prefill_chunk=False)] * count
+        del self.waiting[:count]
+        return SimpleNamespace(
+            total_num_scheduled_tokens=len(self.running) + count, num_scheduled_tokens=self.running
+        )
+
+
+@pytest.mark.parametrize(("running", "arriving", "steps"), [(0, 1, 1), (20, 6, 1), (20, 5, 17), (36, 99, 17)])
+def test_requests_wait_for_others_unless_they_are_a_quarter_of_those_running(running, arriving, steps):
+    from asyncrl.engines.vllm_scheduler import _BatchesPrefills
+
+    scheduler = type("Scheduler", (_BatchesPrefills, Admits), {})(running)
+
+    def steps_to_start(count):
+        scheduler.waiting += [None] * count
+        before = len(scheduler.running)
+        return next(n for n in range(1, 99) if len(scheduler.schedule().num_scheduled_tokens) > before)
+
+    assert [steps_to_start(1), steps_to_start(arriving)] == [1, steps]

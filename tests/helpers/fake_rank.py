@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from asyncrl.config.learner import needs_reference, objective
 from asyncrl.models import loading
 from asyncrl.models.lora import attach_lora, lora_tensors
-from asyncrl.training import attention, sharding
+from asyncrl.training import logprobs, sharding
 from asyncrl.training.fsdp import FsdpTrainer
 from asyncrl.training.logprobs import LogprobModel
 from asyncrl.training.optimizer import Adam, Optimizer, local
@@ -104,15 +104,15 @@ def _shard(wrapper, settings, mesh):
     return wrapper
 
 
-def full_pack(budget, prompt=0, key_cost=0):
+def full_pack(budget, prompt=0):
     """Returns the fullest pack of sequences that share `prompt` tokens, and add 128 each."""
     columns = dict.fromkeys(
         ("temperature", "weights", "advantages", "sampler_logprobs"), np.ones(128, np.float32)
     ) | {"lags": np.zeros(128, np.int32)}
     mask = np.arange(prompt + 129) > prompt
-    count = 1 + int((budget - prompt - 128) / (128 + key_cost * prompt))
+    count = (budget - prompt) // 128
     data = [Datum(np.int32([0] * prompt + [n + 1] * 129), mask, columns) for n in range(count)]
-    [[pack]] = pack_for_ranks(data, budget, 1, key_cost=key_cost)
+    [[pack]] = pack_for_ranks(data, budget, 1)
     return pack
 
 
@@ -126,7 +126,7 @@ def tracked_peak(settings, pack):
         stack.callback(dist.destroy_process_group)
         sides = {"replicate": spec.ranks // shards} if shards < spec.ranks else {}
         mesh = init_device_mesh("cpu", (*sides.values(), shards), mesh_dim_names=(*sides, "shard"))
-        stack.enter_context(mock.patch.object(attention, "has_flash", return_value=True))
+        stack.enter_context(mock.patch.object(logprobs, "has_flash", return_value=True))
         # DTensor finds a result's shape on unsharded fake tensors, which a real run never allocates.
         name = "_propagate_tensor_meta_non_cached"
         stack.enter_context(

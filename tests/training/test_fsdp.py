@@ -1,6 +1,7 @@
 """The FSDP trainer against the plain model: unsharded, unpacked, a sequence at a time."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from asyncrl import Advantage, Lora, Loss, losses
 from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
 from asyncrl.training import logprobs as logprobs_module
+from asyncrl.training import tree_attention
 from asyncrl.training.batching import prepare
 from asyncrl.training.packing import pack_for_ranks
+from asyncrl.training.sharding import wrap_forwards
 from tests.helpers.batches import make_group
 from tests.helpers.snapshots import as_bytes, assemble
 from tests.helpers.tiny_models import load, plain_logprobs
@@ -30,7 +33,7 @@ def take_gradient(trainer):
     return gradient
 
 
-def plain_backward(model, batch):
+def plain_backward(model, batch, low=0.8, high=1.28, cap=5):
     """The default loss, written out again."""
     model.zero_grad()
     terms = []
@@ -41,8 +44,8 @@ def plain_backward(model, batch):
             for sequence in trajectory.sequences:
                 logprobs = plain_logprobs(model, sequence.tokens, group.lease.sampling.temperature)
                 ratio = (logprobs - torch.tensor(sequence.logprobs[1:]))[sequence.mask[1:]].exp()
-                objective = torch.minimum(ratio * a, ratio.clamp(0.8, 1.28) * a)
-                terms.append(-(objective if a >= 0 else objective.clamp(min=5 * a)))
+                objective = torch.minimum(ratio * a, ratio.clamp(low, high) * a)
+                terms.append(-(objective if a >= 0 else objective.clamp(min=cap * a)))
     torch.cat(terms).mean().backward()
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
@@ -73,12 +76,13 @@ def test_the_gradient_does_not_depend_on_packing_or_chunks(tiny, monkeypatch, ar
 @pytest.mark.parametrize("batch", ["uneven", "agent"])
 def test_flash_attention_gives_the_plain_gradient(tiny, config, batch):
     folder = tiny("qwen3", **config)
-    expected = torch.cat([value.flatten() for value in plain_backward(load(folder), batch).values()])
+    bounds = 0, 1e6, 1e6  # rounding could move a token across a narrower one
+    expected = torch.cat([value.flatten() for value in plain_backward(load(folder), batch, *bounds).values()])
     with trainer_for(folder, gpu=True, dtype="bfloat16") as trainer:
         for budget in (1, 1000):
-            trainer.forward_backward(packs_for(batch, budget), ppo())
+            trainer.forward_backward(packs_for(batch, budget), ppo(*bounds))
             gradient = torch.cat([value.flatten() for value in take_gradient(trainer).values()])
-            assert (gradient - expected).norm() < 0.1 * expected.norm()
+            assert (gradient - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.slow
@@ -96,6 +100,26 @@ def test_compiling_changes_no_gradient(tiny, monkeypatch):
     with trainer_for(tiny(), compile=True) as trainer:
         trainer.forward_backward(packs_for("uneven", 70), ppo())
         assert_close(take_gradient(trainer), plain_backward(load(tiny()), "uneven"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text"])
+def test_layers_share_their_graphs_and_only_the_token_count_is_symbolic(tiny, monkeypatch, architecture):
+    graphs = []
+    backend = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 3} if "gemma" in architecture else {}
+    with trainer_for(tiny(architecture, num_hidden_layers=6, **kinds)) as trainer:
+        torch.compiler.reset()
+        monkeypatch.setattr(torch, "compile", backend)
+        monkeypatch.setattr(logprobs_module, "has_flash", lambda *_: True)
+        monkeypatch.setattr(tree_attention, "_launch", lambda *_: None)
+        wrap_forwards(trainer._logprob_model, compiled=True, recomputed=False)
+        for budget in (150, 40, 1000):
+            trainer.forward_backward(packs_for("agent", budget), ppo())
+    assert len(graphs) == 1 + bool(kinds)
+    for graph in graphs:
+        [call] = (node for node in graph.graph.nodes if "tree_attention" in str(node.target))
+        assert [type(size) for size in call.args[0].meta["example_value"].shape] == [torch.SymInt, int, int]
 
 
 def test_a_packed_sequence_does_not_see_its_neighbour(tiny):

@@ -36,11 +36,11 @@ def real_packs(data, *arguments, **options):
 
 
 @given(batches(), st.integers(1, 60), st.integers(1, 4), st.booleans(), st.sampled_from([0, 0.25, 1]))
-def test_every_target_sees_its_own_sequence_within_the_budget(data, budget, ranks, padded, key_cost):
+def test_every_target_sees_its_own_sequence_within_the_budget(data, budget, ranks, padded, copy_cost):
     seen = []
-    for pack in real_packs(data, budget, ranks, padded, key_cost):
+    for pack in real_packs(data, budget, ranks, padded, copy_cost):
         copies = len(pack.keys) - len(pack.tokens)
-        assert len(pack.tokens) + key_cost * copies <= budget or len(pack.boundaries) == 2
+        assert len(pack.tokens) + copy_cost * copies <= budget or len(pack.boundaries) == 2
         seen += zip(contexts(pack, pack.tokens), pack.targets, pack.columns["length"], strict=True)
     wanted = [(tuple(d.tokens[:n]), d.tokens[n], len(d.tokens)) for d in data for n in np.flatnonzero(d.mask)]
     assert sorted(seen) == sorted(wanted)

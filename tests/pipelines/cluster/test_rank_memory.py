@@ -1,12 +1,9 @@
 """The estimate for a rank, against the peak that is tracked on fake tensors. `-s` prints the figures."""
 
 import pytest
-import torch
 
 from asyncrl import Lora, losses
 from asyncrl.actors import Generator, Learner
-from asyncrl.models import loading
-from asyncrl.models.sizes import key_cost
 from asyncrl.pipelines.cluster import rank_memory
 from asyncrl.pipelines.cluster.memory_estimate import GIB
 from asyncrl.pipelines.cluster.placement import Hardware, place
@@ -59,8 +56,7 @@ def test_the_estimate_is_just_above_the_peak(published, name, budget, learner, r
     """With few layers the training state is small, so it cannot hide an error in the other items."""
     folder, shape = published(name, learner.get("lora"), num_hidden_layers=4)
     settings = TrainerSettings(spec=Learner(folder, **learner), token_budget=budget, **resolved)
-    cost = key_cost(loading.skeleton(folder, torch.float32, {}))
-    compare(shape, settings, full_pack(budget, prompt, cost))
+    compare(shape, settings, full_pack(budget, prompt))
 
 
 @slow
