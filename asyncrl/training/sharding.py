@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.fx.experimental._config
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -72,9 +73,7 @@ def wrap_forwards(logprob_model: LogprobModel, *, compiled: bool, recomputed: bo
         keep_lora_rounding(logprob_model)
     for block in _blocks(logprob_model):
         if compiled:  # a small model's step is spent in Python, launching kernels
-            # Under FSDP even the head size would be symbolic, which slows some kernels several times.
-            fixed_sizes = torch._dynamo.config.patch(specialize_int=True)
-            block.forward = fixed_sizes(torch.compile(block.forward, dynamic=True))
+            block.forward = _compile(block.forward)
         if recomputed:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
@@ -84,6 +83,16 @@ def from_rank_0(value: Any) -> Any:
     if dist.get_world_size() > 1:
         dist.broadcast_object_list(values)
     return values[0]
+
+
+def _compile(forward: Any) -> Any:
+    """Compiles once, for packs of every size."""
+    # That fusion depends on the number of tokens, and gains nothing here.
+    compiled = torch.compile(forward, dynamic=True, options={"triton.mix_order_reduction": False})
+    # Under FSDP even the head size would be symbolic, which slows some kernels several times.
+    compiled = torch._dynamo.config.patch(specialize_int=True)(compiled)
+    shapes: Any = torch.fx.experimental._config
+    return shapes.patch(use_duck_shape=False)(compiled)  # sizes may be equal by chance
 
 
 def _blocks(logprob_model: LogprobModel) -> list[Any]:

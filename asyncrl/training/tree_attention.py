@@ -14,8 +14,8 @@ from asyncrl.training.attention import to_device
 from asyncrl.training.packing import Pack
 from asyncrl.types import Array
 
-OWN, STEP = 64, 64  # the tokens of a program's own block, and of each block that it visits
-TUNING = {"num_warps": 4, "num_stages": 2}
+OWN, STEP = 64, 32  # the tokens of a program's own block, and of each block that it visits
+_NARROW = 128  # the head size up to which registers and shared memory are ample
 
 
 class TreeAttention:
@@ -68,13 +68,14 @@ def _visits(visible: Array) -> Array:
     return np.concatenate([table.ravel(), STEP * visible.nonzero()[1]], dtype=np.int32)
 
 
-def _launch(name: str, tensors: tuple[Tensor, ...], scale: float, window: int) -> None:
+def _launch(name: str, tensors: tuple[Any, ...], scale: float, window: int) -> None:
     from asyncrl.training import tree_kernels  # only a GPU build of torch brings Triton
 
     (tokens, heads, size), kv_heads = tensors[0].shape, tensors[1].shape[1]
     width = max(16, 1 << (size - 1).bit_length())
+    stages = 3 if width <= _NARROW else 1  # two would not fit every GPU
     kernel = getattr(tree_kernels, name)[heads * -(-tokens // OWN),]
-    kernel(*tensors, tokens, scale, heads, kv_heads, size, window, OWN, STEP, width, **TUNING)
+    kernel(*tensors, tokens, scale, heads, kv_heads, size, window, OWN, STEP, width, num_stages=stages)
 
 
 @torch.library.custom_op("asyncrl::tree_attention", mutates_args=())
@@ -93,10 +94,11 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     q, k, v, positions, reach, by_query, by_key = inputs
     (of_q, of_k, of_v), means = _backward_results(of_out), torch.empty_like(log_sums)
-    tensors = q, k, v, out, log_sums, of_out, of_q, means, positions, reach, by_query
+    tensors: Any = q, k, v, out, log_sums, of_out, of_q, means, positions, reach, by_query
     _launch("backward_queries", tensors, scale, window)
-    tensors = q, k, v, log_sums, of_out, means, of_k, of_v, positions, reach, by_key
-    _launch("backward_keys", tensors, scale, window)
+    for results in [(of_k, of_v)] if q.shape[2] <= _NARROW else [(of_k, None), (None, of_v)]:
+        tensors = q, k, v, log_sums, of_out, means, *results, positions, reach, by_key
+        _launch("backward_keys", tensors, scale, window)
     return of_q, of_k, of_v
 
 

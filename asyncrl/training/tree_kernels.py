@@ -92,8 +92,10 @@ def backward_keys(
         of_values = tl.dot(weights.to(of_outs.dtype), of_outs, of_values)
         of_scores = weights * (tl.dot(values, of_outs.T) - mean[None, :])
         of_keys = tl.dot(of_scores.to(queries.dtype), queries, of_keys)
-    _store(of_k, of_keys * scale, start, head, tokens, heads, size, own, width)
-    _store(of_v, of_values, start, head, tokens, heads, size, own, width)
+    if of_k is not None:  # the compiler drops whatever is not stored
+        _store(of_k, of_keys * scale, start, head, tokens, heads, size, own, width)
+    if of_v is not None:
+        _store(of_v, of_values, start, head, tokens, heads, size, own, width)
 
 
 @triton.jit

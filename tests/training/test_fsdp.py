@@ -106,7 +106,7 @@ def test_compiling_changes_no_gradient(tiny, monkeypatch):
 @pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3_text"])
 def test_layers_share_their_graphs_and_only_the_token_count_is_symbolic(tiny, monkeypatch, architecture):
     graphs = []
-    backend = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    backend = partial(torch.compile, backend=lambda graph, _, options: graphs.append(graph) or graph)
     kinds = {"layer_types": ["sliding_attention", "full_attention"] * 3} if "gemma" in architecture else {}
     with trainer_for(tiny(architecture, num_hidden_layers=6, **kinds)) as trainer:
         torch.compiler.reset()
@@ -114,7 +114,7 @@ def test_layers_share_their_graphs_and_only_the_token_count_is_symbolic(tiny, mo
         monkeypatch.setattr(logprobs_module, "has_flash", lambda *_: True)
         monkeypatch.setattr(tree_attention, "_launch", lambda *_: None)
         wrap_forwards(trainer._logprob_model, compiled=True, recomputed=False)
-        for budget in (150, 40, 1000):
+        for budget in (40, 150, 1000):
             trainer.forward_backward(packs_for("agent", budget), ppo())
     assert len(graphs) == 1 + bool(kinds)
     for graph in graphs:
