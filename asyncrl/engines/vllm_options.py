@@ -13,7 +13,7 @@ from asyncrl.models.experts import expert_modules
 from asyncrl.models.sizes import shape_of
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_MAX_SEQUENCES = 512
+_USUAL_GRAPH = 512  # the largest batch for which vLLM captures a CUDA graph by itself
 
 
 def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
@@ -64,16 +64,19 @@ def _for_cpu(model: Any) -> dict[str, Any]:
 
 
 def _for_gpu(settings: EngineSettings, model: Any) -> dict[str, Any]:
-    sequences, state = _MAX_SEQUENCES, shape_of(model).recurrent_state
+    shape = shape_of(model)
+    sequences, state = shape.decode_batch, shape.recurrent_state
     cache = settings.spec.options.get("kv_cache_memory_bytes", settings.cache_bytes)
     if state and cache:  # each sequence's fp32 state must have room
         sequences = max(1, min(sequences, cache // (4 * state)))
+    sequences = settings.spec.options.get("max_num_seqs") or sequences
+    graphs = {"max_cudagraph_capture_size": sequences} if sequences > _USUAL_GRAPH else {}
     is_quantized = hasattr(model.config, "quantization_config") or "quantization" in settings.spec.options
     return {
         # Logits rounded to bf16 would widen the logprob gap, and the sampler needs them in fp32 anyway.
         "hf_overrides": {} if is_quantized else {"head_dtype": "float32"},
         # CUDA graphs give a decode step most of what compiling would, and start minutes sooner.
-        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", **graphs},
         "max_model_len": -1,
         "max_num_seqs": sequences,
         "enable_sleep_mode": settings.sleeps,

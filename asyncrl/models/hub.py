@@ -13,6 +13,8 @@ from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, one_line
 from asyncrl.models.torch_process import call_in_subprocess
 
+SMALL_MODEL = 7e8  # parameters; below this, one engine's Python cannot keep a GPU busy
+
 
 class ModelShape(Struct, frozen=True):
     """Widths are means over the layers."""
@@ -38,6 +40,11 @@ class ModelShape(Struct, frozen=True):
     largest_tensor: int = 0
     outside_layers: int = 0  # the embeddings, the head and any towers
     by_rows: tuple[tuple[int, int], ...] = ()  # a size of dimension 0, and the parameters of such tensors
+
+    @property
+    def decode_batch(self) -> int:
+        """The most sequences that vLLM decodes at once. A small model's step is mostly a fixed cost."""
+        return 1024 if self.parameters < SMALL_MODEL else 512
 
     def shard(self, shards: int) -> int:
         """Returns the parameters on one rank. FSDP pads dimension 0 to a multiple of `shards`."""

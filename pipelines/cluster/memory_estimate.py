@@ -50,7 +50,7 @@ def engine_items(shape: ModelShape, learner: Learner, adapters: int, parallel: i
     return {
         "weights": width * shape.parameters // parallel,
         "adapters": width * adapters * shape.adapter_parameters,
-        "logits": 512 * shape.vocabulary * 16,
+        "logits": shape.decode_batch * shape.vocabulary * 16,
         "CUDA and its graphs": IDLE,
     }
 

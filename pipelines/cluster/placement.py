@@ -12,7 +12,7 @@ from asyncrl.actors import Generator, Learner
 from asyncrl.config.automatic import given
 from asyncrl.engines import MAX_ENGINES_PER_GPU, EngineSettings
 from asyncrl.errors import require, require_count
-from asyncrl.models.hub import ModelShape
+from asyncrl.models.hub import SMALL_MODEL, ModelShape
 from asyncrl.pipelines.cluster.hardware import Hardware as Hardware
 from asyncrl.pipelines.cluster.hardware import TooFewGpus as TooFewGpus
 from asyncrl.pipelines.cluster.memory_estimate import (
@@ -28,8 +28,6 @@ from asyncrl.training import TrainerSettings
 
 CPU_TOKEN_BUDGET = 1024
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
-# Above this, the GPU takes longer over a token, to sample it and train on it, than an engine's Python does.
-ONE_ENGINE_PARAMETERS = 1e9
 TURNS = {"auto": None, "always": True, "never": False}  # from --take-turns
 _ASKED = "as asked"
 _USUAL_BATCH = BatchShape()
@@ -226,7 +224,7 @@ def _colocated(
         left = hardware.gpu_bytes - memory.learner - max(budget, memory.least_budget) * memory.activations
         fitting = left // (memory.engine + AMPLE_CACHE_TOKENS * memory.cache)
         most = min(generator.max_replicas or MAX_ENGINES_PER_GPU, MAX_ENGINES_PER_GPU)
-        needed = math.ceil(ONE_ENGINE_PARAMETERS / shape.parameters)
+        needed = math.ceil(SMALL_MODEL / shape.parameters)
         engines = max(1, min(fitting, int(hardware.cores / CORES_PER_ENGINE), most, needed))
     spare = memory.spare(hardware.gpu_bytes, engines)
     least_cache = engines * MIN_CACHE_TOKENS * memory.cache
