@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,6 +30,7 @@ from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.timers import Timers
 
 _PROMPT_END = 16  # tokens, enough to hold the marker that opens reasoning
+_TOKENIZERS = ThreadPoolExecutor(4, "tokenizer")  # the loop's own threads may all be waiting for a turn
 
 
 class LimitReached(ValueError):
@@ -58,6 +60,7 @@ class Policy:
         self._requests: list[Request] = []
         self._reserved = 0  # tokens sampled, plus the most that turns in flight may sample
         self._in_flight: set[asyncio.Future[None]] = set()
+        self._tokenizing = asyncio.Lock()  # so that turns get their seeds in the order of the calls
         self._built: Trajectory | None = None  # cached: both a reward and the runtime ask for it
 
     async def chat(
@@ -78,8 +81,12 @@ class Policy:
         if not plain:
             raise ValueError("the conversation has no messages")
         asked = ask(plain, list(tools), self._turns, chat)
-        prompt = extend_prefix(self._turns, asked, chat) or chat.start(asked.rendered)
-        return await self._take_turn(prompt, asked, max_new_tokens, stop)
+        prompt = extend_prefix(self._turns, asked, chat)
+        if not prompt and self._turns:  # tokenizing a whole history at each turn would hold up other episodes
+            async with self._tokenizing:
+                loop = asyncio.get_running_loop()
+                prompt = await loop.run_in_executor(_TOKENIZERS, chat.start, asked.rendered)
+        return await self._take_turn(prompt or chat.start(asked.rendered), asked, max_new_tokens, stop)
 
     async def sample(
         self, tokens: Sequence[int], *, max_new_tokens: int | None = None, stop: Sequence[str] | None = None

@@ -1,3 +1,6 @@
+import asyncio
+import threading
+
 import pytest
 
 from asyncrl.engines import Sample
@@ -73,6 +76,17 @@ async def test_a_template_that_rewrites_history_starts_a_new_sequence():
     sequences = engine.policy.trajectory().sequences
     assert [sequence.mask.sum() for sequence in sequences] == [4, 1]
     assert all(engine.chat.decode(request.prompt).endswith("[assistant]!") for request in engine.requests)
+
+
+async def test_tokenizing_a_rewritten_history_blocks_no_other_task_and_keeps_the_order_of_calls():
+    engine, others_ran = CannedEngine([EOS], [EOS], [EOS]), threading.Event()
+    await engine.policy.chat("hi")
+    start = engine.chat.start
+    engine.chat.start = lambda text: start(text) if "fast" in text or others_ran.wait(5) else ()
+    asyncio.get_running_loop().call_later(0.05, others_ran.set)
+    await asyncio.gather(engine.policy.chat("slow"), engine.policy.chat("fast"))
+    prompts = [engine.chat.decode(request.prompt) for request in engine.requests[1:]]
+    assert prompts == ["<s>[user]slow[assistant]", "<s>[user]fast[assistant]"]
 
 
 async def test_a_stop_string_may_end_inside_a_token():
