@@ -66,12 +66,12 @@ class _Clock(TrainerCallback):
             self.marks.append(time.monotonic())
             line = {"completion_tokens": tokens, "length_mean": tokens / logs["batch/samples_per_step"]}
             line |= {"train_seconds": logs["perf/fwd_bwd_s"], "seconds": self.marks[-1] - self.marks[-2]}
-            self.lines.append(line)
+            self.lines.append(line | {"dropped": logs.get("sample/dropped_stale_count", 0)})
 
 
 def run(work: Workload, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
     """`settings` has the "trainer"'s config and the "server"'s flags."""
-    began, is_tail, clock = time.monotonic(), work.kind == "tail", _Clock()
+    is_tail, clock = work.kind == "tail", _Clock()
     used = {"trainer": TRAINER | settings.get("trainer", {}), "server": SERVER | settings.get("server", {})}
     async_grpo_trainer._flash_attn = lambda: varlen
     os.environ["NCCL_HOSTID"] = "trainer"  # or NCCL refuses two ranks on one GPU
@@ -98,8 +98,9 @@ def run(work: Workload, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
         kind(
             work.model, None if is_tail else score, config, Dataset.from_list(rows), callbacks=[clock]
         ).train()
-    return speed(clock.lines[work.warm_up :], BLOCK) | {
-        "startup_seconds": clock.marks[0] - began,
+    measured = clock.lines[work.warm_up :]
+    return speed(measured, BLOCK) | {
+        "dropped_as_stale": sum(line["dropped"] for line in measured),
         "used": used,
     }
 
