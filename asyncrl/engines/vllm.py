@@ -65,7 +65,7 @@ class VllmEngine:
         replaced = lora.lora_tensors(model) if arguments.enable_lora else loading.text_parameters(model)
         self._shapes = loading.shapes(replaced)
         tokenizer = load_tokenizer(spec.model, spec.options)
-        # As a server, it takes larger prefills on a large GPU.
+        # On a large GPU, this usage context raises the default of max_num_batched_tokens.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.OPENAI_API_SERVER)
         listed = self._llm.model_config.try_get_generation_config().get("eos_token_id")
         self.chat = Chat(tokenizer, spec.template_options, loading.end_tokens(listed, tokenizer))

@@ -64,14 +64,15 @@ def _for_cpu(model: Any) -> dict[str, Any]:
 
 
 def _for_gpu(settings: EngineSettings, model: Any) -> dict[str, Any]:
-    shape = shape_of(model)
-    sequences, state = shape.decode_batch, shape.recurrent_state
-    cache = settings.spec.options.get("kv_cache_memory_bytes", settings.cache_bytes)
+    options, shape = settings.spec.options, shape_of(model)
+    sequences = min(shape.decode_batch, options.get("max_num_batched_tokens") or shape.decode_batch)
+    state, cache = shape.recurrent_state, options.get("kv_cache_memory_bytes", settings.cache_bytes)
     if state and cache:  # each sequence's fp32 state must have room
         sequences = max(1, min(sequences, cache // (4 * state)))
-    sequences = settings.spec.options.get("max_num_seqs") or sequences
-    graphs = {"max_cudagraph_capture_size": sequences} if sequences > _USUAL_GRAPH else {}
-    is_quantized = hasattr(model.config, "quantization_config") or "quantization" in settings.spec.options
+    sequences = options.get("max_num_seqs") or sequences
+    more_graphs = sequences > _USUAL_GRAPH and not any("cudagraph_capture" in name for name in options)
+    graphs = {"max_cudagraph_capture_size": sequences} if more_graphs else {}
+    is_quantized = hasattr(model.config, "quantization_config") or "quantization" in options
     return {
         # Logits rounded to bf16 would widen the logprob gap, and the sampler needs them in fp32 anyway.
         "hf_overrides": {} if is_quantized else {"head_dtype": "float32"},

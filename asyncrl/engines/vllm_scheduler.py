@@ -117,10 +117,11 @@ class _BatchesPrefills:
         running = len(self.running)
         could_start = min(len(self.waiting), self.max_num_running_reqs - running)
         is_due = self._steps_waited >= _MAX_WAIT_STEPS or could_start >= _ENOUGH_WAITING * running
-        is_under_way = bool(running) and self.running[-1].is_prefill_chunk
+        is_under_way = self._steps_waited == 0 and any(each.is_prefill_chunk for each in self.running)
         self.prefill_capacity_bound = False  # or vLLM would not defer while requests are queued
         scheduled = super().schedule(throttle_prefills or not (is_due or is_under_way))  # type: ignore[misc]
-        prefills = scheduled.total_num_scheduled_tokens > len(scheduled.num_scheduled_tokens)
+        drafts = sum(map(len, scheduled.scheduled_spec_decode_tokens.values()))
+        prefills = scheduled.total_num_scheduled_tokens - drafts > len(scheduled.num_scheduled_tokens)
         self._steps_waited = 0 if prefills else self._steps_waited + 1
         return scheduled
 

@@ -60,7 +60,7 @@ class Policy:
         self._requests: list[Request] = []
         self._reserved = 0  # tokens sampled, plus the most that turns in flight may sample
         self._in_flight: set[asyncio.Future[None]] = set()
-        self._tokenizing = asyncio.Lock()  # so that turns get their seeds in the order of the calls
+        self._in_order = asyncio.Lock()  # so that turns get their seeds in the order of the calls
         self._built: Trajectory | None = None  # cached: both a reward and the runtime ask for it
 
     async def chat(
@@ -82,8 +82,8 @@ class Policy:
             raise ValueError("the conversation has no messages")
         asked = ask(plain, list(tools), self._turns, chat)
         prompt = extend_prefix(self._turns, asked, chat)
-        if not prompt and self._turns:  # tokenizing a whole history at each turn would hold up other episodes
-            async with self._tokenizing:
+        async with self._in_order:
+            if not prompt and self._turns:  # a whole history at each turn would hold up other episodes
                 loop = asyncio.get_running_loop()
                 prompt = await loop.run_in_executor(_TOKENIZERS, chat.start, asked.rendered)
         return await self._take_turn(prompt or chat.start(asked.rendered), asked, max_new_tokens, stop)
@@ -92,7 +92,9 @@ class Policy:
         self, tokens: Sequence[int], *, max_new_tokens: int | None = None, stop: Sequence[str] | None = None
     ) -> Reply:
         """Continue these tokens."""
-        return await self._take_turn(tuple(map(int, tokens)), None, max_new_tokens, stop)
+        async with self._in_order:
+            prompt = tuple(map(int, tokens))
+        return await self._take_turn(prompt, None, max_new_tokens, stop)
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes `text` without adding special tokens."""

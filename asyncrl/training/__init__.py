@@ -48,7 +48,7 @@ class TrainerPath(Struct, frozen=True):
     why_plain: str | None = None
     is_fp32: bool = False
     copy_cost: float = 0  # what a shared token counts against the budget, for each further sequence
-    budget_grows: bool = False  # to twice the longest sequence, or long ones could share nothing
+    budget_grows: bool = False  # to twice the longest sequence; otherwise long ones could share nothing
 
     def pack(self, data: Sequence[Datum], ranks: int) -> list[list[Pack]]:
         longest = max((len(datum.tokens) for datum in data), default=0)

@@ -33,7 +33,7 @@ class Datum(Struct, frozen=True, eq=False):
 class Pack(Struct, frozen=True, eq=False):
     tokens: Array
     positions: Array
-    query_ends: Array  # cu_seqlens_q: segment i's queries are tokens[query_ends[i]:query_ends[i + 1]]
+    query_ends: Array  # segment i's queries are tokens[query_ends[i]:query_ends[i + 1]]
     key_ends: Array
     keys: Array  # token indices: segment i's keys are keys[key_ends[i]:key_ends[i + 1]]
     sources: Array  # for each target, the token whose output predicts it
@@ -61,7 +61,10 @@ class _Branch(Struct, frozen=True):
 def pack_for_ranks(
     data: Sequence[Datum], budget: int, ranks: int, padded: bool = False, copy_cost: float = 0
 ) -> list[list[Pack]]:
-    """Gives each rank the same number of packs, of similar size. An oversized sequence gets its own."""
+    """Gives each rank the same number of packs, of similar size. An oversized sequence gets its own.
+
+    `copy_cost` is what a shared token counts against the budget, for each further sequence.
+    """
     branches = _branches(data)
     if padded:
         packs = [_pack(rows, shares=False) for rows in _fill_rows(branches, budget, ranks)]

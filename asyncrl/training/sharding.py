@@ -63,7 +63,7 @@ def load_sharded(settings: TrainerSettings, device: torch.device, dtype: torch.d
 
 def wrap_forwards(logprob_model: LogprobModel, *, compiled: bool, recomputed: bool) -> None:
     if compiled:
-        # Compiled layers keep a quarter less than the memory estimate allows, which leaves this much room.
+        # Compiled layers keep a quarter less than the memory estimate allows. Logits may take half of that.
         shape = shape_of(logprob_model.model)
         has_room = not recomputed and shape.vocabulary <= shape.activations(recompute=False) / 8
         logprob_model.fuse_scoring(keep_logits=has_room)
@@ -87,10 +87,11 @@ def from_rank_0(value: Any) -> Any:
 
 def _compile(forward: Any) -> Any:
     """Compiles once, for packs of every size."""
-    # That fusion depends on the number of tokens, and gains nothing here.
+    # Inductor would recompile to decide, by the number of tokens, whether to fuse two reductions.
     compiled = torch.compile(forward, dynamic=True, options={"triton.mix_order_reduction": False})
     # Under FSDP even the head size would be symbolic, which slows some kernels several times.
-    compiled = torch._dynamo.config.patch(specialize_int=True)(compiled)
+    # Kinds of layer, a reference pass and filler packs each multiply the graphs, past the usual limit.
+    compiled = torch._dynamo.config.patch(specialize_int=True, recompile_limit=32)(compiled)
     shapes: Any = torch.fx.experimental._config
     return shapes.patch(use_duck_shape=False)(compiled)  # sizes may be equal by chance
 

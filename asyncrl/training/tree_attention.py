@@ -35,6 +35,8 @@ class TreeAttention:
     def __call__(
         self, layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None
     ) -> Tensor:
+        if v.shape[-1] != k.shape[-1]:
+            raise NotImplementedError("its keys and values have different head sizes")
         q, k, v = (x[0].transpose(0, 1).contiguous() for x in (q, k, v))
         visits = self.sliding if window else self.full
         return torch.unsqueeze(_forward(q, k, v, *self.tree, *visits, scale, window or 0)[0], 0)
@@ -73,7 +75,7 @@ def _launch(name: str, tensors: tuple[Any, ...], scale: float, window: int) -> N
 
     (tokens, heads, size), kv_heads = tensors[0].shape, tensors[1].shape[1]
     width = max(16, 1 << (size - 1).bit_length())
-    stages = 3 if width <= _NARROW else 1  # two would not fit every GPU
+    stages = 3 if width <= _NARROW else 1  # of prefetching, which takes shared memory
     kernel = getattr(tree_kernels, name)[heads * -(-tokens // OWN),]
     kernel(*tensors, tokens, scale, heads, kv_heads, size, window, OWN, STEP, width, num_stages=stages)
 

@@ -1,7 +1,8 @@
 """Flash attention's three Triton kernels, with the mask of a prefix tree. tree_attention.py explains it.
 
 A program owns one head of one block of tokens, and steps through the blocks that are listed for it. Scores
-are in base 2. Arguments named `of_...` are gradients. Those without a head size are padded to whole blocks.
+are in base 2. Arguments named `of_...` are gradients. `positions`, `reach`, `log_sums` and `means` are
+padded to whole blocks.
 """
 
 import triton
@@ -73,7 +74,7 @@ def backward_keys(
     heads: tl.constexpr, kv_heads: tl.constexpr, size: tl.constexpr, window: tl.constexpr,
     own: tl.constexpr, step: tl.constexpr, width: tl.constexpr,
 ):  # fmt: skip
-    """Gives a gradient for each query head: with a program for each key head, a prompt's would end late."""
+    """Gives a gradient for each query head. Adding them up here would make a prompt's programs too slow."""
     head, start, first, last = _assignment(visits, heads)
     offset = head * tl.cdiv(tokens, own) * own
     rows, kv_head = start + tl.arange(0, own), head // (heads // kv_heads)

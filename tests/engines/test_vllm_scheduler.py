@@ -97,7 +97,9 @@ class Admits:
         self.running += [SimpleNamespace(is_prefill_chunk=False)] * count
         del self.waiting[:count]
         return SimpleNamespace(
-            total_num_scheduled_tokens=len(self.running) + count, num_scheduled_tokens=self.running
+            total_num_scheduled_tokens=len(self.running) + count + 2,
+            num_scheduled_tokens=self.running,
+            scheduled_spec_decode_tokens={"a": [7, 7]},
         )
 
 

@@ -79,14 +79,14 @@ async def test_a_template_that_rewrites_history_starts_a_new_sequence():
 
 
 async def test_tokenizing_a_rewritten_history_blocks_no_other_task_and_keeps_the_order_of_calls():
-    engine, others_ran = CannedEngine([EOS], [EOS], [EOS]), threading.Event()
+    engine, others_ran = CannedEngine(*[[EOS]] * 4), threading.Event()
     await engine.policy.chat("hi")
     start = engine.chat.start
     engine.chat.start = lambda text: start(text) if "fast" in text or others_ran.wait(5) else ()
     asyncio.get_running_loop().call_later(0.05, others_ran.set)
-    await asyncio.gather(engine.policy.chat("slow"), engine.policy.chat("fast"))
+    await asyncio.gather(engine.policy.chat("slow"), engine.policy.chat("fast"), engine.policy.sample([BOS]))
     prompts = [engine.chat.decode(request.prompt) for request in engine.requests[1:]]
-    assert prompts == ["<s>[user]slow[assistant]", "<s>[user]fast[assistant]"]
+    assert prompts == ["<s>[user]slow[assistant]", "<s>[user]fast[assistant]", "<s>"]
 
 
 async def test_a_stop_string_may_end_inside_a_token():
