@@ -19,15 +19,17 @@ from trl import AsyncGRPOConfig, AsyncGRPOTrainer
 from trl.trainer import async_grpo_trainer
 from workload import BLOCK, Workload, reward, speed, tail_request, tail_reward
 
-# All in TRL's favour: bf16 weights, nothing recomputed, and only the sampled token's logprob.
+# All in TRL's favour: bf16 weights, nothing recomputed, only the sampled token's logprob, and a
+# staleness bound so loose that long completions are trained on instead of dropped.
 TRAINER = {
     "dtype": "bfloat16",
     "gradient_checkpointing": False,
     "score_centering": False,
     "token_budget": 12288,
-    "max_concurrent_rollouts": 1024,
+    "max_concurrent_rollouts": 512,
+    "max_staleness": 16,
 }
-SERVER = {"gpu-memory-utilization": 0.35, "max-num-seqs": 1024}
+SERVER = {"gpu-memory-utilization": 0.35, "max-num-seqs": 1024, "api-server-count": 4}
 MEAN_LENGTH = {"tail": 800, "questions": 200}  # TRL sizes a step in tokens
 
 
@@ -66,6 +68,7 @@ class _Clock(TrainerCallback):
             self.marks.append(time.monotonic())
             line = {"completion_tokens": tokens, "length_mean": tokens / logs["batch/samples_per_step"]}
             line |= {"train_seconds": logs["perf/fwd_bwd_s"], "seconds": self.marks[-1] - self.marks[-2]}
+            line |= {"lag_mean": logs["sample/staleness_mean"]}
             self.lines.append(line | {"dropped": logs.get("sample/dropped_stale_count", 0)})
 
 

@@ -35,6 +35,8 @@ TUNED = {
     "actor_rollout_ref.actor.fsdp_config.reshard_after_forward": False,
     "actor_rollout_ref.rollout.gpu_memory_utilization": 0.5,
     "actor_rollout_ref.rollout.max_num_seqs": 1024,
+    "actor_rollout_ref.rollout.max_num_batched_tokens": 16384,
+    "actor_rollout_ref.rollout.engine_kwargs.vllm.stream_interval": 64,
     "actor_rollout_ref.rollout.agent.num_workers": 4,
 }
 _METRICS = {
