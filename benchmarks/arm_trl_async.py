@@ -25,11 +25,11 @@ TRAINER = {
     "dtype": "bfloat16",
     "gradient_checkpointing": False,
     "score_centering": False,
-    "token_budget": 12288,
+    "token_budget": 8192,
     "max_concurrent_rollouts": 512,
     "max_staleness": 16,
 }
-SERVER = {"gpu-memory-utilization": 0.35, "max-num-seqs": 1024, "api-server-count": 4}
+SERVER = {"gpu-memory-utilization": 0.3, "max-num-seqs": 1024}
 MEAN_LENGTH = {"tail": 800, "questions": 200}  # TRL sizes a step in tokens
 
 

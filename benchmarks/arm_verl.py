@@ -28,6 +28,7 @@ TUNED = {
     "actor_rollout_ref.model.enable_gradient_checkpointing": False,
     "actor_rollout_ref.model.use_liger": True,
     "actor_rollout_ref.model.use_fused_kernels": True,
+    "actor_rollout_ref.model.fused_kernel_options.impl_backend": "triton",
     "actor_rollout_ref.actor.strategy": "fsdp2",
     "actor_rollout_ref.actor.use_kl_loss": False,
     "actor_rollout_ref.actor.use_dynamic_bsz": True,
