@@ -13,8 +13,8 @@ from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.router import Router
 from asyncrl.actors.weight_receiver import WeightReceiver
 from asyncrl.engines import Engine, EngineSettings
+from asyncrl.rollout.endpoint import Endpoints
 from asyncrl.rollout.group import GroupRollout, RolloutContext
-from asyncrl.rollout.openai_endpoint import Endpoints
 from asyncrl.utils.queues import Depths, Queue
 from asyncrl.utils.tasks import gather_or_cancel
 from asyncrl.weights import Address, Layout, Sources, Weights

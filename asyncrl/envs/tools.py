@@ -16,7 +16,7 @@ from asyncrl.envs.base import SingleTurn
 from asyncrl.envs.prompts import Prompt
 from asyncrl.errors import ConfigError, one_line, require, require_count, require_positive
 from asyncrl.models.chat import as_messages
-from asyncrl.models.tool_calls import ToolCall, Tools, function_of, has_broken_call
+from asyncrl.models.tool_calls import ToolCall, Tools, function_of
 from asyncrl.rewards import RewardError, RewardSpec
 from asyncrl.rollout.policy import Policy
 from asyncrl.types import Row, Score, Trajectory
@@ -25,7 +25,7 @@ from asyncrl.utils.user_code import guarded, is_async
 from asyncrl.utils.worker_process import WorkerError
 
 WORKERS = 8
-_BROKEN = 'a call must be JSON of the form {"name": ..., "arguments": {...}}'
+_BROKEN = "the call cannot be read; check its syntax"
 
 
 def _missing() -> Any:
@@ -71,7 +71,7 @@ class ToolUse(SingleTurn):
             while True:
                 reply = await policy.chat(messages, tools=tools)
                 results = await asyncio.gather(*(self._result(call, policy) for call in reply.tool_calls))
-                if has_broken_call(reply.text):
+                if reply.broken_call:
                     policy.info["tool_calls"] += 1
                     policy.info["tool_errors"] += 1
                     results.append({"role": "tool", "content": f"Error: {_BROKEN}"})

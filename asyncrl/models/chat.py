@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from asyncrl.models.replies import ReplyParser
 from asyncrl.models.template import Template
 from asyncrl.models.tool_calls import Message, Tools
 
@@ -30,11 +31,16 @@ class Chat:
         end_tokens: Iterable[int] = (),
     ) -> None:
         """`end_tokens` are those that the model has besides its tokenizer's EOS."""
-        self._tokenizer = tokenizer
-        self._template = Template(tokenizer, dict(template_options or {}))
+        self._tokenizer, self._options = tokenizer, dict(template_options or {})
+        self._template = Template(tokenizer, self._options)
+        self.replies = ReplyParser(tokenizer, self._template)
         self._not_text = {tokenizer.eos_token_id, tokenizer.pad_token_id, *end_tokens}
         self._render = lru_cache(maxsize=64)(self._render_json)
+        self._variant = lru_cache(maxsize=16)(self._make_variant)
         self._encode = lru_cache(maxsize=64)(self._encode_text)
+
+    def with_options(self, template_options: Mapping[str, Any] | None) -> "Chat":
+        return self._variant(_ENCODER.encode(template_options)) if template_options else self
 
     def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         return self._render(_ENCODER.encode([messages, tools]))
@@ -57,6 +63,11 @@ class Chat:
         # How a tool's result is written may depend on the call that the mark replaced.
         return self.encode(rest) if found and self.render(messages, tools).endswith(rest) else None
 
+    def after_end(self, text: str, last_token: int) -> tuple[int, ...] | None:
+        """Returns the tokens that follow `last_token` in `text`, if it is an end token that occurs once."""
+        parts = text.split(self.decode([last_token], special=True)) if last_token in self._not_text else []
+        return self.encode(parts[1]) if len(parts) == 2 else None
+
     def start(self, text: str) -> tuple[int, ...]:
         """Encodes the start of a sequence. Adds special tokens only if there is no template to add BOS."""
         return self._encode(text, not self._tokenizer.chat_template)
@@ -72,6 +83,9 @@ class Chat:
             kept, skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
         return text
+
+    def _make_variant(self, dumped: bytes) -> "Chat":
+        return Chat(self._tokenizer, self._options | json.loads(dumped), self._not_text)
 
     def _render_json(self, dumped: bytes) -> str:
         return self._template.render(*json.loads(dumped))

@@ -1,18 +1,18 @@
-"""Parses tool calls from a reply, and writes them as text for chat templates without tool support."""
+"""Messages and tool calls as chat templates read them, and as text for templates without tool support."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
+from asyncrl.utils.json_depth import check_depth
+
 Message = dict[str, Any]
 Tools = Sequence[Mapping[str, Any]]
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
-# Special tokens around a bare call, such as Llama's <|python_tag|> and Mistral's [TOOL_CALLS].
-_CALL_TOKENS = re.compile(r"\A\s*(<\|\w+\|>|\[[A-Z_]+\])|<\|/?\w+\|>\s*\Z")
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "thinking", "reasoning")  # of a message; clients and templates differ
 _INSTRUCTIONS = (
     "You may call these tools:\n{tools}\n"
     'To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>'
@@ -27,21 +27,6 @@ class ToolCall(Struct, frozen=True):
         return {"name": self.name, "arguments": self.arguments}
 
 
-def parse_calls(text: str) -> tuple[str, tuple[ToolCall, ...]]:
-    """Returns (text, calls). A call is JSON in <tool_call> tags (Qwen, Hermes) or the whole reply (Llama)."""
-    thoughts, end, said = text.rpartition("</think>")
-    calls: list[ToolCall] = []
-
-    def take(tagged: re.Match[str]) -> str:
-        calls.extend(found := _calls(tagged[1]))
-        return "" if found else tagged[0]
-
-    words = _TAGGED.sub(take, said)
-    if not calls and (bare := _calls(_CALL_TOKENS.sub("", said), bare=True)):
-        words, calls = "", bare
-    return ((thoughts + end + words).strip(), tuple(calls)) if calls else (text, ())
-
-
 def normalise(message: Mapping[str, Any]) -> Message:
     """Converts a message from OpenAI's or a data set's format to the one that chat templates read."""
     plain = {key: value for key, value in dict(message).items() if value is not None}
@@ -54,6 +39,8 @@ def normalise(message: Mapping[str, Any]) -> Message:
         raise ValueError("a message must have a role")
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = [_normal_call(dict(call)) for call in calls]
+    if thoughts := [text for key in REASONING_KEYS if isinstance(text := plain.pop(key, None), str)]:
+        plain[REASONING] = thoughts[0]
     return plain | {"role": "system" if role == "developer" else role, "content": content}
 
 
@@ -85,6 +72,16 @@ def spell_out(messages: Sequence[Message]) -> list[Message]:
     return turns
 
 
+def spell_out_lone_results(messages: Sequence[Message]) -> list[Message]:
+    """Rewrites the results that follow no call, such as the error for a call that could not be read."""
+    turns, was_called = [], False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        was_called = was_called if is_result else "tool_calls" in message
+        turns += spell_out([message]) if is_result and not was_called else [message]
+    return turns
+
+
 def describe_tools(turns: Sequence[Message], tools: Tools) -> list[Message]:
     """Adds the tools, and how to call them, to the system message."""
     instructions = _INSTRUCTIONS.format(tools="\n".join(_json(function_of(tool)) for tool in tools))
@@ -93,27 +90,12 @@ def describe_tools(turns: Sequence[Message], tools: Tools) -> list[Message]:
     return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instructions}"}, *turns[1:]]
 
 
-def has_broken_call(text: str) -> bool:
-    return "<tool_call>" in parse_calls(text)[0].rpartition("</think>")[2]
-
-
-def _calls(text: str, *, bare: bool = False) -> list[ToolCall]:
-    """Parses calls from JSON. If `bare` (no tags), an object needs arguments as well as a name to count."""
-    try:
-        found = json.loads(text)
-        calls = []
-        for each in found if isinstance(found, list) else [found]:
-            name, given = each["name"], each.get("arguments", each.get("parameters", None if bare else {}))
-            calls.append(ToolCall(name, json.loads(given) if isinstance(given, str) else given))
-    except (ValueError, TypeError, LookupError, RecursionError):
-        return []
-    return calls if all(isinstance(c.name, str) and isinstance(c.arguments, dict) for c in calls) else []
-
-
 def _normal_call(call: dict[str, Any]) -> dict[str, Any]:
     function = dict(call["function"])
     arguments = function.get("arguments") or {}
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        check_depth(arguments.encode(), "the JSON of a tool call's arguments")
+        arguments = json.loads(arguments)
     return call | {"function": {"name": function["name"], "arguments": arguments}}
 
 

@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from asyncrl.engines import Sample
 from asyncrl.models.chat import Chat
+from asyncrl.models.reasoning import ends_reasoning
 from asyncrl.models.template import split_prefill
-from asyncrl.models.tool_calls import Message, ToolCall, Tools, calls_of, parse_calls
+from asyncrl.models.tool_calls import REASONING, Message, ToolCall, Tools, calls_of
 from asyncrl.types import Finish, Spans, TokenSequence, merge_spans
 
 
@@ -26,21 +27,25 @@ class Reply(Struct, frozen=True):
     stop: str | None = None  # the stop string that ended it
     tool_calls: tuple[ToolCall, ...] = ()
     prefill: str = ""  # the start of the turn, which the prompt gave and `text` continues
+    reasoning: str = ""  # of the whole turn, without its markers
+    answer: str = ""  # the whole turn, without its reasoning and its calls
+    broken_call: bool = False  # the model started a call that cannot be read
+    _without_calls: str = ""
 
     @property
     def message(self) -> dict[str, Any]:
         """The whole turn as an assistant message, to append to the conversation."""
-        text = self.prefill + self.text
         if not self.tool_calls:
-            return {"role": "assistant", "content": text}
+            return {"role": "assistant", "content": self.prefill + self.text}
         calls = [{"type": "function", "function": call.as_dict()} for call in self.tool_calls]
-        return {"role": "assistant", "content": parse_calls(text)[0], "tool_calls": calls}
+        return {"role": "assistant", "content": self._without_calls, "tool_calls": calls}
 
 
 class Asked(Struct, frozen=True):
     messages: list[Message]
     tools: Tools
     rendered: str
+    chat: Chat  # with this turn's template options
 
 
 class Turn(Struct, frozen=True):
@@ -55,29 +60,43 @@ class Turn(Struct, frozen=True):
 
     def said(self, message: Message) -> bool:
         """Whether `message` is this turn's reply, in any form in which an agent might send it back."""
-        whole = self.reply.prefill + self.reply.text
-        texts = (whole, whole.removesuffix(self.reply.stop or ""))
-        forms = [form for text in texts for form in ((text, ()), parse_calls(text))]
-        return message["role"] == "assistant" and any(
-            (words.strip(), calls) == (message["content"].strip(), calls_of(message))
-            for words, calls in forms
+        if message["role"] != "assistant":
+            return False
+        reply, calls = self.reply, calls_of(message)
+        forms = [reply._without_calls, reply.answer] if calls == reply.tool_calls else []
+        forms += [] if calls else [reply.prefill + reply.text]
+        return self._is_one_of(message["content"], forms) and self._is_one_of(
+            message.get(REASONING, ""), ["", reply.reasoning]
         )
+
+    def _is_one_of(self, text: str, forms: Sequence[str]) -> bool:
+        stop = self.reply.stop or ""
+        return any(text.strip() in (form.strip(), form.removesuffix(stop).strip()) for form in forms)
 
 
 def ask(messages: list[Message], tools: Tools, turns: Sequence[Turn], chat: Chat) -> Asked:
     """Renders the conversation. A prefill that extends an earlier reply keeps that reply's prompt."""
-    messages = _join_prefills(messages, turns)
+    messages = [_with_own_reasoning(each, turns) for each in _join_prefills(messages, turns)]
     finished, prefill = split_prefill(messages)
     for turn in reversed(turns) if prefill else ():
         extends = turn.reply.text and prefill.startswith(turn.reply.prefill + turn.reply.text)
         if (
             extends
             and turn.asked
-            and turn.asked.tools == tools
+            and (turn.asked.tools, turn.asked.chat) == (tools, chat)
             and _same(finished, split_prefill(turn.asked.messages)[0])
         ):
-            return Asked(messages, tools, turn.asked.rendered + prefill.removeprefix(turn.reply.prefill))
-    return Asked(messages, tools, chat.render(messages, tools))
+            return Asked(
+                messages, tools, turn.asked.rendered + prefill.removeprefix(turn.reply.prefill), chat
+            )
+    return Asked(messages, tools, chat.render(messages, tools), chat)
+
+
+def _with_own_reasoning(message: Message, turns: Sequence[Turn]) -> Message:
+    """Puts reasoning that came back apart into the content again, for templates that read only that."""
+    if message.get(REASONING) and (turn := next((each for each in turns if each.said(message)), None)):
+        return message | {"content": turn.reply.message["content"]}
+    return message
 
 
 def _join_prefills(messages: list[Message], turns: Sequence[Turn]) -> list[Message]:
@@ -112,12 +131,18 @@ def extend_prefix(turns: Sequence[Turn], asked: Asked, chat: Chat) -> tuple[int,
             if new.startswith(sampled := chat.decode(turn.sample.tokens, special=True)):
                 return turn.tokens + chat.encode(new.removeprefix(sampled))
             continue
-        reply = messages[len(before)]
-        continuation = reply["content"].strip().removeprefix(turn.reply.prefill.strip()).strip()
-        if turn.said(reply) and continuation in new:
+        if turn.said(messages[len(before)]) and _is_shown(turn.reply, new):
             rest = chat.after_reply(asked.messages, len(before), asked.tools, turn.tokens[-1])
+            rest = chat.after_end(new, turn.tokens[-1]) if rest is None else rest
             return None if rest is None else turn.tokens + rest
     return None
+
+
+def _is_shown(reply: Reply, rendered: str) -> bool:
+    """Whether the template, and the agent, kept all of the reply. Either may drop its reasoning."""
+    whole = reply.prefill + rendered
+    parts = (part.removesuffix(reply.stop or "").strip() for part in (reply.reasoning, reply.answer))
+    return all(part in whole for part in parts) and (ends_reasoning(whole) or not ends_reasoning(reply.text))
 
 
 def _same(messages: Sequence[Message], others: Sequence[Message]) -> bool:

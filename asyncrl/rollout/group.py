@@ -12,7 +12,7 @@ from asyncrl.config.generator import Limits
 from asyncrl.data.columns import AnyCase
 from asyncrl.engines import Engine
 from asyncrl.rewards import RewardError
-from asyncrl.rollout.openai_endpoint import Endpoints
+from asyncrl.rollout.endpoint import Endpoints
 from asyncrl.rollout.policy import Policy
 from asyncrl.types import Group, Lease, Score, Trajectory
 from asyncrl.utils.seeds import derive_seed

@@ -14,8 +14,9 @@ from asyncrl.config.generator import Limits
 from asyncrl.engines import Engine, Request, Sample
 from asyncrl.models.chat import Messages, as_messages
 from asyncrl.models.reasoning import REASONING_ENDED, ends_reasoning, opens_reasoning
+from asyncrl.models.replies import MISREAD
 from asyncrl.models.template import split_prefill
-from asyncrl.models.tool_calls import normalise, parse_calls
+from asyncrl.models.tool_calls import normalise
 from asyncrl.rollout.conversation import (
     Asked,
     Reply,
@@ -51,6 +52,7 @@ class Policy:
     ) -> None:
         self.info: dict[str, Any] = {}  # becomes the trajectory's info
         self._refusals: set[str] = set()  # the reasons for which turns were refused
+        self._warnings: set[str] = set()  # each is shown once in a run
         self._at_limit = False  # a turn was refused, and none has started since
         self._engine, self._sampling, self._seed = engine, sampling, seed
         self._limits, self._serve = limits, serve
@@ -70,17 +72,20 @@ class Policy:
         tools: Sequence[Mapping[str, Any]] = (),
         max_new_tokens: int | None = None,
         stop: Sequence[str] | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ) -> Reply:
         """Answer a conversation, or a single user message. `tools` are JSON schemas, as OpenAI takes them.
 
         If it ends with the start of the assistant's turn, the model goes on from there. If it continues
         from an earlier reply, only what follows that reply is tokenized.
         """
-        chat = self._engine.chat
+        chat = self._engine.chat.with_options(template_options)
         plain = [*map(normalise, as_messages(messages))]
         if not plain:
             raise ValueError("the conversation has no messages")
         asked = ask(plain, list(tools), self._turns, chat)
+        if tools and chat.replies.fault:
+            self._warnings.add(MISREAD.format(chat.replies.fault))
         prompt = extend_prefix(self._turns, asked, chat)
         async with self._in_order:
             if not prompt and self._turns:  # a whole history at each turn would hold up other episodes
@@ -102,7 +107,7 @@ class Policy:
 
     @property
     def base_url(self) -> str:
-        """An OpenAI-compatible endpoint that records its turns in this episode, and closes with it."""
+        """An endpoint for OpenAI's and Anthropic's clients. It records its turns in this episode."""
         if self._serve is None:
             raise RuntimeError("base_url is available only on a policy that a generator created")
         return self._serve(self)
@@ -125,7 +130,7 @@ class Policy:
         if self._at_limit and made:
             made[-1] = structs.replace(made[-1], finish="length")
         self.info.pop(REASONING_ENDED, None)
-        if made and self._starts_in_reasoning(last := self._turns[-1]):
+        if made and self._starts_in_reasoning((last := self._turns[-1]).prompt, last.asked):
             self.info[REASONING_ENDED] = ends_reasoning(last.reply.text)
         text = "\n".join(turn.reply.text for turn in self._turns)
         runs = text_versions(self._turns, self._engine.chat)
@@ -137,9 +142,10 @@ class Policy:
         """Includes turns that are still in flight."""
         return sum(request.progress for request in self._requests)
 
-    def _starts_in_reasoning(self, turn: Turn) -> bool:
-        prompt = turn.asked.rendered if turn.asked else self._engine.chat.decode(turn.prompt[-_PROMPT_END:])
-        return opens_reasoning(prompt, turn.reply.prefill)
+    def _starts_in_reasoning(self, prompt: tuple[int, ...], asked: Asked | None) -> bool:
+        if asked:
+            return opens_reasoning(asked.rendered, split_prefill(asked.messages)[1])
+        return opens_reasoning(self._engine.chat.decode(prompt[-_PROMPT_END:]))
 
     def _is_limit(self, error: BaseException | None) -> bool:
         """Whether this is LimitReached after some turns, however an agent's client has wrapped it."""
@@ -205,15 +211,34 @@ class Policy:
         with self._timers.engine:
             sample = await (self._sample_within_limit if self._limits.tokens else engine.sample)(request)
 
-        text, stopped_by = engine.chat.decode(sample.tokens), None
-        if ends := [(text.index(string) + len(string), string) for string in stop if string in text]:
-            end, stopped_by = min(ends)
-            text = text[:end]
-        prefill = split_prefill(asked.messages)[1] if asked else ""
-        calls = parse_calls(prefill + text)[1] if asked and asked.tools else ()
-        reply = Reply(
-            text, [*sample.tokens], sample.logprobs, sample.finish, len(prompt), stopped_by, calls, prefill
-        )
+        reply = self._reply(prompt, asked, sample, stop)
         self._turns.append(Turn(prompt, sample, reply, asked))
         self._built = None
         return reply
+
+    def _reply(
+        self, prompt: tuple[int, ...], asked: Asked | None, sample: Sample, stop: Sequence[str]
+    ) -> Reply:
+        chat = asked.chat if asked else self._engine.chat
+        text, stopped_by = chat.decode(sample.tokens), None
+        if ends := [(text.index(string) + len(string), string) for string in stop if string in text]:
+            end, stopped_by = min(ends)
+            text = text[:end]
+        prefill, tools = (split_prefill(asked.messages)[1], asked.tools) if asked else ("", ())
+        parsed = chat.replies.parse(
+            prefill + text, tools, in_reasoning=self._starts_in_reasoning(prompt, asked)
+        )
+        return Reply(
+            text=text,
+            tokens=[*sample.tokens],
+            logprobs=sample.logprobs,
+            finish=sample.finish,
+            prompt_length=len(prompt),
+            stop=stopped_by,
+            tool_calls=parsed.found.calls,
+            prefill=prefill,
+            reasoning=parsed.reasoning,
+            answer=parsed.answer,
+            broken_call=parsed.found.broken,
+            _without_calls=parsed.found.words,
+        )

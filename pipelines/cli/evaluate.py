@@ -22,8 +22,8 @@ from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.pipelines.cluster.placement import choose_engine
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import read_flags
+from asyncrl.rollout.endpoint import Endpoints
 from asyncrl.rollout.group import GroupRollout, RolloutContext
-from asyncrl.rollout.openai_endpoint import Endpoints
 from asyncrl.scheduling.evaluation import EvalRun
 from asyncrl.types import Sampling
 from asyncrl.utils.event_loop import run_to_end

@@ -13,8 +13,10 @@ from openai import AsyncOpenAI, OpenAI
 
 from asyncrl import ConfigError, Limits, RunError, Sampling, Stepwise, ToolUse
 from asyncrl.actors import Map
-from asyncrl.models.tool_calls import ToolCall, parse_calls
+from asyncrl.models.chat import Chat
+from asyncrl.models.tool_calls import ToolCall
 from asyncrl.testing import run_scripted
+from asyncrl.testing.fakes import Bytes
 from tests.helpers.runs import pipeline
 
 ROW = {"prompt": "Add 2 and 3.", "answer": 5}
@@ -94,7 +96,8 @@ def test_a_tool_that_fails_is_the_models_to_read():
     ],
 )
 def test_tool_calls_are_read(text, words, calls):
-    assert parse_calls(text) == (words, tuple(ToolCall(*each) for each in calls))
+    found = Chat(Bytes()).replies.parse(text, [ADD], in_reasoning=False).found
+    assert (found.words, found.calls) == (words, tuple(ToolCall(*each) for each in calls))
 
 
 @pytest.mark.parametrize("said", [call("add", a=5), '<tool_call>{"name": "add", "a": 5</tool_call>'])
