@@ -59,8 +59,15 @@ async def test_the_algorithms_guide_runs(tiny, tmp_path):
 
 def test_the_environments_guide_runs():
     page = run_page("docs/environments.md")
-    for name in ("rollout", "tools", "guessing", "agent"):
+    for name in ("rollout", "thinking", "tools", "guessing"):
         assert mean_reward(page[name], "7") == 1
         assert mean_reward(page[name], "6") == 0
     page["test_halving_keeps_the_best"]()
     page["test_a_right_guess_earns_half"]()
+    assert mean_reward(page["thinking"], "<think>7</think>6") == 0
+
+
+@pytest.mark.parametrize("name", ["with_openai", "with_anthropic"])
+def test_the_agents_guide_runs(name):
+    agent = run_page("docs/agents.md")[name]
+    assert [mean_reward(agent, reply) for reply in ("7", "<think>7</think>6")] == [1, 0]
