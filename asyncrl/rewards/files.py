@@ -23,7 +23,7 @@ class FileFunction:
     def __init__(self, source: str, root: Path | None = None) -> None:
         """A module that is not installed is looked for in `root`, or in the working directory."""
         place, _, self._name = source.rpartition(":")
-        forms = "FILE.py:NAME, MODULE:NAME, gsm8k or math"
+        forms = "FILE.py:NAME, MODULE:NAME, gsm8k, math or code"
         require(place and self._name, f"a reward is given as {forms}, not {source!r}")
         is_module = not place.endswith(".py") and all(map(str.isidentifier, place.split(".")))
         self._module_name = place if is_module else None

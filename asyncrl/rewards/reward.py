@@ -20,13 +20,14 @@ from asyncrl.utils.worker_process import WorkerTimeout
 Style = Literal["completion", "group", "trl", "verl"]
 
 SHIPPED = {"gsm8k": "asyncrl.envs.gsm8k", "math": "asyncrl.envs.maths"}
+CODE_REWARDS = ("code", "unsandboxed-code")
 WORKER_SECONDS = 30.0
 
 _NOT_A_ROW = ("completion", "response", "answer", "ground_truth", "solution")
 
 
 class Reward:
-    """A function, "FILE.py:NAME", "MODULE:NAME", "gsm8k" or "math". Its parameters say how it is called:
+    """A function, "FILE.py:NAME", "MODULE:NAME" or a shipped reward's name. It is called by its parameters:
 
     - `(completion, row)` returns a number, or a dict of named parts. It may also take `trajectory`.
     - `(completions, row)` returns a list of those for a whole group. It may also take `trajectories`.
@@ -56,6 +57,10 @@ class Reward:
         require(valid, f"a reward's on_timeout must be a finite number, not {on_timeout!r}")
         if isinstance(function, str) and function in SHIPPED:
             function, name = importlib.import_module(SHIPPED[function]).reward, name or function
+        elif isinstance(function, str) and function in CODE_REWARDS:
+            # The sandbox keeps the time, since a timeout here would count the wait for a free core.
+            function = importlib.import_module("asyncrl.envs.sandbox.reward").named(function, timeout)
+            timeout = on_timeout = None
         self._function: Any = FileFunction(function) if isinstance(function, str) else function
         plain = self._function.function if isinstance(self._function, FileFunction) else self._function
         is_class = isinstance(plain, type)
