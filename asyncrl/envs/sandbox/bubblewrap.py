@@ -82,7 +82,8 @@ def _as_nobody(command: list[str], script: list[str], stdin: IO[bytes]) -> Itera
     so it is made to wait while two are mapped from here.
     """
     with _pipe() as (info, info_end), _pipe() as (wait_end, wait):
-        theirs = info_end.fileno(), wait_end.fileno()
+        # It gets `info` too. Or, if this process died, SIGPIPE would end bwrap and leave its child waiting.
+        theirs = info_end.fileno(), wait_end.fileno(), info.fileno()
         options = ["--info-fd", str(theirs[0]), "--userns-block-fd", str(theirs[1])]
         options += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
         with started([*command, *options, *script, str(_NOBODY)], stdin=stdin, pass_fds=theirs) as process:

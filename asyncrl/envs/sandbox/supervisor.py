@@ -35,7 +35,7 @@ _CLONE_NEWUSER, _AF_VSOCK = 0x10000000, 40
 
 
 def main() -> None:
-    os.closerange(3, 1 << 16)  # bwrap leaves one open
+    os.closerange(3, 1 << 16)  # bwrap leaves its own pipes open
     request = marshal.loads(sys.stdin.buffer.read())
     if "processes" in request:  # only in bubblewrap
         for user in sys.argv[1:]:

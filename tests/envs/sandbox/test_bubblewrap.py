@@ -1,7 +1,11 @@
 """Each program is bounded, so a limit that does not hold fails its test and harms nothing."""
 
 import asyncio
+import os
+import shutil
+import signal
 import socket
+import subprocess
 import sys
 import uuid
 
@@ -165,6 +169,19 @@ async def test_the_callers_death_leaves_no_process():
         caller.kill()
         await caller.wait()
     assert all(gone(process.pid) for process in family)
+
+
+def test_the_callers_death_before_bwrap_starts_leaves_no_process(tmp_path):
+    name = uuid.uuid4().hex
+    late = f'#!/bin/sh\nkill -9 $PPID; /bin/sleep 0.2; exec {shutil.which("bwrap")} --unsetenv {name} "$@"'
+    (tmp_path / "bwrap").write_text(late)
+    (tmp_path / "bwrap").chmod(0o755)
+    main = "import asyncrl.envs.sandbox as s; s.python_tool()"
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    caller = subprocess.run([sys.executable, "-c", main], env=os.environ | {"PATH": path})
+    assert caller.returncode == -signal.SIGKILL
+    assert all(gone(process.pid) for process in named(str(tmp_path / "bwrap")))
+    assert all(gone(process.pid) for process in named(name))
 
 
 async def test_a_sandbox_that_is_killed_is_an_error():
