@@ -18,6 +18,7 @@ from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig
 from asyncrl.scheduling.state import SchedulerState, sample_line
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import Log, RunFolder
+from asyncrl.storage.transcripts import Transcript
 from asyncrl.utils.queues import Depths, Signal
 from asyncrl.wire import Batch, Grant, GroupResult
 
@@ -50,9 +51,9 @@ class BufferActor(Actor):
         freeze_gc()
         self._began = time.monotonic() - self._elapsed
         self._wake()
-        while scheduler.lines or self._failure or not self._over:
+        while scheduler.has_lines or self._failure or not self._over:
             await self._changed.until(
-                lambda: scheduler.lines or health.warnings or self._failure or self._over
+                lambda: scheduler.has_lines or health.warnings or self._failure or self._over
             )
             if failure := self._failure:
                 raise failure
@@ -229,7 +230,8 @@ class BufferActor(Actor):
     async def _write_out(self) -> None:
         scheduler = self._scheduler
         lines, scheduler.lines = scheduler.lines, []
-        await self._append(lines)
+        transcripts, scheduler.transcripts.lines = scheduler.transcripts.lines, []
+        await self._append(lines, transcripts)
         self._news.extend(("warning", text) for text in scheduler.health.warnings)
         self._news.extend(line for line in lines if line[0] != "groups")
         trained = {line["step"]: line for name, line in lines if name == "groups" and line["step"]}
@@ -240,10 +242,12 @@ class BufferActor(Actor):
         scheduler.health.warnings.clear()
         self._changed.fire()
 
-    async def _append(self, lines: list[tuple[Log, dict[str, Any]]]) -> None:
+    async def _append(self, lines: list[tuple[Log, dict[str, Any]]], transcripts: list[Transcript]) -> None:
         if self._write_error:  # lines are missing, so nothing may follow them, nor any checkpoint
             raise self._write_error
         try:
+            if transcripts:  # first: a resume keeps an evaluation once it has its line
+                await asyncio.to_thread(self._folder.transcripts.append, transcripts)
             for log in ("groups", "evals", "metrics"):  # a step's line comes after its groups
                 if some := [line for name, line in lines if name == log]:
                     await asyncio.to_thread(self._folder.append, log, some)

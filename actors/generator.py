@@ -130,7 +130,8 @@ class GeneratorActor(EngineActor):
             while True:
                 grant = await self._peers.buffer.lease(self._index)
                 for lease in grant.leases:
-                    self._rollouts[lease.id] = GroupRollout(lease, self._envs[lease.source], context)
+                    env, transcribe = self._envs[lease.source], grant.transcribe.get(lease.id)
+                    self._rollouts[lease.id] = GroupRollout(lease, env, context, transcribe)
                     groups.create_task(self._deliver(lease.id))
                 for lease_id in self._rollouts.keys() & grant.cancelled:
                     self._rollouts[lease_id].cancel()

@@ -77,6 +77,7 @@ class Trajectory(Struct, frozen=True, eq=False):
     parts: dict[str, float] = {}
     info: dict[str, Any] = {}
     text_versions: Spans = ()  # (version, characters) runs over `text`, if several versions sampled it
+    episode: int | None = None  # its place in the group as sampled, which ties it to its transcript
 
     @property
     def versions(self) -> Spans:

@@ -40,6 +40,7 @@ class TrajectorySummary(Struct, frozen=True):
     parts: dict[str, float]
     info: dict[str, Any]
     text_versions: Spans = ()
+    episode: int | None = None
 
     @property
     def versions(self) -> Spans:
@@ -50,9 +51,21 @@ class TrajectorySummary(Struct, frozen=True):
         return sum(count for sequence in self.sequences for _, count in sequence.versions)
 
 
+class Episode(Struct, frozen=True):
+    """An episode's conversation, and how it ended before any stage saw it."""
+
+    number: int
+    turns: bytes  # JSON, which the buffer logs without decoding it
+    finish: Literal["stop", "length", "limit", "error"]
+    detail: str  # the limit or the error
+    info: dict[str, Any]
+    reward: float | None = None
+    parts: dict[str, float] = {}
+
+
 _encoder = msgspec.msgpack.Encoder(enc_hook=_encode_other)
 _whole = msgspec.msgpack.Decoder(tuple[Trajectory, ...], ext_hook=_decode_array, dec_hook=lambda _, a: a)
-_summaries = msgspec.msgpack.Decoder(tuple[TrajectorySummary, ...])
+_summaries = msgspec.msgpack.Decoder(tuple[TrajectorySummary, ...], ext_hook=_decode_array)  # for `info`
 _NO_TRAJECTORIES = _encoder.encode(())
 
 
@@ -68,6 +81,7 @@ class GroupResult(Struct, frozen=True):
     rewards_invalid: int = 0  # episodes whose reward was not a finite number
     spent: dict[str, float] = {}  # seconds that this group spent in each part of the pipeline
     busy: dict[str, float] = {}  # those parts' busy seconds since they last reported
+    episodes: tuple[Episode, ...] = ()  # those that were transcribed
 
     def holding(self, group: Group) -> Self:
         return msgspec.structs.replace(self, trajectories=_encoder.encode(group.trajectories))
@@ -77,6 +91,9 @@ class GroupResult(Struct, frozen=True):
 
     def timed(self, spent: dict[str, float], busy: dict[str, float]) -> Self:
         return msgspec.structs.replace(self, spent=self.spent | spent, busy=self.busy | busy)
+
+    def for_learner(self) -> Self:
+        return msgspec.structs.replace(self, episodes=()) if self.episodes else self
 
     def open(self) -> Group:
         return Group(self.lease, _whole.decode(self.trajectories))
@@ -90,6 +107,8 @@ class Grant(Struct, frozen=True):
 
     leases: list[Lease]
     cancelled: list[int]
+    # By lease: how many of its episodes to transcribe, besides a few that raise. With None, not even those.
+    transcribe: dict[int, int | None] = {}
 
 
 class Batch(Struct, frozen=True):

@@ -39,6 +39,9 @@ class Buffer(Node, frozen=True, eq=False):
     max_error_rate: Annotated[float, Setting("faults", "the share of rewards that may fail")] = 0.5
     max_prompt_tokens: Annotated[int | None, Setting("data", "default: what fits the context", COUNT)] = None
     on_too_long: Annotated[Literal["skip", "error"], Setting("data", "what a longer prompt causes")] = "skip"
+    transcripts: Annotated[
+        Literal["sample", "all", "none"], Setting("output", "the conversations to keep, for asyncrl show")
+    ] = "sample"
 
     def __post_init__(self) -> None:
         rows = [self.rows] if isinstance(self.rows, Source) else self.rows

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from asyncrl.config.generator import Limits
 from asyncrl.data.columns import AnyCase
@@ -14,13 +14,17 @@ from asyncrl.engines import Engine
 from asyncrl.rewards import RewardError
 from asyncrl.rollout.openai_endpoint import Endpoints
 from asyncrl.rollout.policy import Policy
+from asyncrl.rollout.transcript import TranscribedPolicy, transcribe
+from asyncrl.storage.plain_data import valid_text
 from asyncrl.types import Group, Lease, Score, Trajectory
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.timers import Timers
 from asyncrl.utils.user_code import explain, guarded, in_thread, is_async
-from asyncrl.wire import GroupResult
+from asyncrl.wire import Episode, GroupResult
 
 Ended = Trajectory | BaseException
+
+ERRORS_TRANSCRIBED = 4  # in a group, besides the episodes that were asked for
 
 
 class RolloutContext(Struct, frozen=True):
@@ -34,14 +38,19 @@ class RolloutContext(Struct, frozen=True):
 
 
 class GroupRollout:
-    def __init__(self, lease: Lease, env: Any, context: RolloutContext) -> None:
-        self._lease, self._context = lease, context
+    def __init__(
+        self, lease: Lease, env: Any, context: RolloutContext, transcribe: int | None = None
+    ) -> None:
+        """`transcribe` is as in `Grant`."""
+        self._lease, self._context, self._transcribe = lease, context, transcribe
         self._rollout = getattr(env, "rollout", env)
         self._score_group: Any = getattr(env, "score_group", None)
         self._is_async = is_async(self._rollout)
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
         engine, limits, url = context.engine, context.limits, context.endpoints.url
-        self._policies = [Policy(engine, lease.sampling, seed, limits, url, context.timers) for seed in seeds]
+        self._policies = [
+            TranscribedPolicy(engine, lease.sampling, seed, limits, url, context.timers) for seed in seeds
+        ]
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]
         self._cancelled = False
         self._began = time.monotonic()
@@ -65,22 +74,35 @@ class GroupRollout:
                 ended = await self._score_together(ended)
         spent = self._slowest._timers.take()
         spent["environment"] = max(0, time.monotonic() - self._began - sum(spent.values()))
-        group = Group(self._lease, tuple(each for each in ended if isinstance(each, Trajectory)))
+        played = (structs.replace(t, episode=n) for n, t in enumerate(ended) if isinstance(t, Trajectory))
+        group = Group(self._lease, tuple(played))
         errors = [] if self._cancelled else [each for each in ended if isinstance(each, BaseException)]
         of_rewards = [error for error in errors if isinstance(error, RewardError)]
         result = GroupResult(
             self._lease,
             "cancelled" if self._cancelled else "finished" if group.trajectories else "failed",
-            reason=str(of_rewards[0]) if of_rewards else next(map(explain, errors), ""),
+            reason=valid_text(str(of_rewards[0]) if of_rewards else next(map(explain, errors), "")),
             sampled=self.tokens_sampled,
             reward_errors=sum(not error.invalid for error in of_rewards),
             rewards_invalid=sum(error.invalid for error in of_rewards),
             spent=spent,
             busy=self._context.timers.take(),
+            episodes=await self._transcripts(ended) if self._transcribe or errors else (),
         )
         return result, group
 
-    async def _episode(self, policy: Policy) -> Trajectory:
+    async def _transcripts(self, ended: Sequence[Ended]) -> tuple[Episode, ...]:
+        if self._transcribe is None or self._cancelled:
+            return ()
+        raised = [number for number, each in enumerate(ended) if isinstance(each, BaseException)]
+        episodes = []
+        for number in sorted({*range(len(ended))[: self._transcribe], *raised[:ERRORS_TRANSCRIBED]}):
+            episodes.append(transcribe(number, self._policies[number], ended[number]))
+            if len(self._policies[number]._turns) > 1:
+                await asyncio.sleep(0)  # a group of long episodes would hold up the others
+        return tuple(episodes)
+
+    async def _episode(self, policy: TranscribedPolicy) -> Trajectory:
         endpoints = self._context.endpoints
         endpoints.begin(policy)
         try:
@@ -116,8 +138,8 @@ class GroupRollout:
             pairs = list(zip(played, scores, strict=True))
         except Exception as error:
             pairs = [(each, RewardError("a group's reward failed", explain(error))) for each in played]
-        scored = [_scored(trajectory, score) for trajectory, score in pairs]
-        return [*scored, *(each for each in ended if isinstance(each, BaseException))]
+        scored = (_scored(trajectory, score) for trajectory, score in pairs)
+        return [next(scored) if isinstance(each, Trajectory) else each for each in ended]
 
 
 def _scored(trajectory: Trajectory, score: Score | RewardError) -> Trajectory | RewardError:

@@ -4,7 +4,8 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -29,6 +30,7 @@ class EvalRun:
         self._rewards: list[list[float]] = []  # of each row that was scored
         self._passed: list[int] = []  # and how many of its samples were correct
         self._lost = 0
+        self._retries = retries
 
     @property
     def done(self) -> bool:
@@ -52,10 +54,18 @@ class EvalRun:
             version=self.version,
         )
 
+    def first_rows(self, count: int) -> list[int]:
+        return list(islice(self._attempts_left, count))
+
+    def attempts(self, row: int) -> int:
+        return 1 + self._retries - self._attempts_left[row]
+
     def put_back(self, row: int) -> None:
         self._waiting.append(row)
 
-    def add(self, row: int, trajectories: Sequence[TrajectorySummary]) -> None:
+    def add(
+        self, row: int, trajectories: Sequence[TrajectorySummary]
+    ) -> Literal["evaluated", "retried", "failed"]:
         """Records a row's result. With no valid reward, the row is retried or counted as failed."""
         scored = [trajectory for trajectory in trajectories if is_valid(trajectory.reward)]
         self._attempts_left[row] -= 1
@@ -64,10 +74,12 @@ class EvalRun:
             self._passed.append(sum(map(self._is_correct, scored)))
             for trajectory in scored:
                 self._means.add_trajectory(trajectory)
-        elif self._attempts_left[row]:
+            return "evaluated"
+        if self._attempts_left[row]:
             self._waiting.append(row)
-        else:
-            self._lost += 1
+            return "retried"
+        self._lost += 1
+        return "failed"
 
     def result(self) -> dict[str, Any]:
         """Returns the evals.jsonl line. The standard error is over rows: a row's samples are correlated."""

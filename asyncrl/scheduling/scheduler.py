@@ -21,6 +21,7 @@ from asyncrl.scheduling.ledger import Ledger, Rules, Settled
 from asyncrl.scheduling.metrics import Counts, StepMetrics, StepTimes, by_source
 from asyncrl.scheduling.row_sampler import RowSampler, SourceRows, count_rows
 from asyncrl.scheduling.state import LeaseState, SavedGroup, SchedulerState, group_line
+from asyncrl.scheduling.transcripts import TranscriptSampler
 from asyncrl.storage.run_folder import Log
 from asyncrl.types import Lease, is_valid
 from asyncrl.utils.queues import Depths
@@ -44,7 +45,7 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
 
 
 class Scheduler:
-    """Log lines collect in `lines`, from which the caller takes them."""
+    """Log lines collect in `lines` and `transcripts.lines`, from which the caller takes them."""
 
     def __init__(
         self,
@@ -60,6 +61,7 @@ class Scheduler:
         self.health = Health(patience, spec.max_error_rate, window=max(32, 2 * config.most_open))
         self.row_sampler = RowSampler(config.sources, job.epochs, job.seed if spec.shuffle else None)
         self.evaluator = Evaluator(spec.evaluations, spec.retries, config.left_out, evaluated)
+        self.transcripts = TranscriptSampler(spec)
         self._config = config
         self._ledger = Ledger(self.row_sampler, config.rules, saved.ledger if saved else None, first_id)
         self._generators = GeneratorTracker(self.evaluator)
@@ -92,6 +94,10 @@ class Scheduler:
     @property
     def done(self) -> bool:
         return self._ledger.done and not self.evaluator.runs
+
+    @property
+    def has_lines(self) -> bool:
+        return bool(self.lines or self.transcripts.lines)
 
     def join(self, generator: int) -> None:
         self._generators.join(generator, self._ledger.version)
@@ -129,15 +135,16 @@ class Scheduler:
         """Returns the leases to start and to cancel. A generator gets at most an equal share of them."""
         if generator not in self._generators:
             return None
-        leases = []
+        leases, transcribe = [], {}
         evaluating = generator in self.evaluator.pins.generators
         lease = self._lease_evaluation if evaluating else self._lease_training
         while leased := lease(generator, now):
             self._leased[leased.lease.id] = leased
             self._generators.lease(generator, leased.lease)
             leases.append(leased.lease)
+            transcribe[leased.lease.id] = self.transcripts.wanted(leased)
         cancelled = self._generators.take_cancelled(generator)
-        return Grant(leases, cancelled) if leases or cancelled else None
+        return Grant(leases, cancelled, transcribe) if leases or cancelled else None
 
     def receive(self, result: GroupResult, now: float) -> Collection[int]:
         """Accepts any result, and returns the generators for which it may have made room.
@@ -156,7 +163,7 @@ class Scheduler:
             leased.trajectories = result.summaries()
         except msgspec.DecodeError as error:
             reason = f"a stage returned a malformed trajectory: {error}"
-            result = GroupResult(result.lease, "failed", reason=reason)
+            result = GroupResult(result.lease, "failed", reason=reason, episodes=result.episodes)
         leased.result, leased.finished_at = result, now
         if leased.eval_run:
             self._receive_evaluation(leased, result, leased.eval_run)
@@ -188,7 +195,7 @@ class Scheduler:
             else:
                 self._metrics.dropped(leased.result)
         self._write(stale)
-        results = [result for ticket in tickets if (result := self._leased[ticket.id].result)]
+        results = [result.for_learner() for ticket in tickets if (result := self._leased[ticket.id].result)]
         return Batch(self._ledger.released, self._config.rules.max_staleness, results, self._length_by_data())
 
     def end_step(self, learner_metrics: dict[str, Any], now: float, is_fp32: bool = False) -> dict[str, Any]:
@@ -296,7 +303,7 @@ class Scheduler:
             seed=derive_seed(config.job.seed, *ticket.row, ticket.attempt),
             deadline=ticket.deadline,
         )
-        return LeaseState(lease, generator, now, retried=ticket.attempt > 0)
+        return LeaseState(lease, generator, now, attempt=ticket.attempt + 1)
 
     def _lease_evaluation(self, generator: int, now: float) -> LeaseState | None:
         config, version = self._config, self._generators.version(generator)
@@ -332,6 +339,8 @@ class Scheduler:
         else:
             settled = self._ledger.fail(lease.id)
             self._failing.setdefault(lease.source, []).extend((each, leased) for each in settled)
+            if not settled:
+                self.transcripts.add(leased, "retried", self._ledger.version + 1, leased.attempt)
         if result.verdict != "finished":
             # A row that waits for a retry keeps no record here; its ticket is enough to settle it.
             self._leased.pop(lease.id, None)
@@ -339,16 +348,17 @@ class Scheduler:
                 self._write_failing(*self._failing)
             self._evaluate()
         hopeless = self._ledger.done and not self._ledger.version
-        self.health.arrived(result, usable=len(usable), retried=leased.retried, hopeless=hopeless)
+        self.health.arrived(result, usable=len(usable), retried=leased.attempt > 1, hopeless=hopeless)
         if len(self._config.sources) > 1:
             self.health.stuck = self.health.stuck or self.failures.arrived(result, settled=bool(settled))
 
     def _receive_evaluation(self, leased: LeaseState, result: GroupResult, eval_run: EvalRun) -> None:
         del self._leased[leased.lease.id]
+        row = leased.lease.index
         if result.reason:
-            row = leased.lease.index
             self.health.warn("evaluation", f"evaluation row {row} met an error: {result.reason}")
-        eval_run.add(leased.lease.index, leased.trajectories if result.verdict == "finished" else ())
+        outcome = eval_run.add(row, leased.trajectories if result.verdict == "finished" else ())
+        self.transcripts.add(leased, outcome, eval_run.version, eval_run.attempts(row))
         if eval_run.done:
             self.lines.append(("evals", eval_run.result()))
             self.evaluator.end(eval_run)
@@ -367,14 +377,16 @@ class Scheduler:
         return [t for t in trajectories if t.sequences and (is_valid(t.reward) or not needed)]
 
     def _write(self, settled: list[Settled]) -> None:
-        for each in settled:
-            self._log(each, self._leased.pop(each.ticket.id, None))
+        self._log([(each, self._leased.pop(each.ticket.id, None)) for each in settled])
 
     def _write_failing(self, *sources: str) -> None:
         for source in sources:
-            for each, leased in self._failing.pop(source, ()):
-                self._log(each, leased)
+            if failing := self._failing.pop(source, None):
+                self._log(failing)
 
-    def _log(self, settled: Settled, leased: LeaseState | None) -> None:
-        self._metrics.settled(settled.outcome)
-        self.lines.append(("groups", group_line(settled, leased, self._ledger.version)))
+    def _log(self, groups: Sequence[tuple[Settled, LeaseState | None]]) -> None:
+        version = self._ledger.version
+        for settled, leased in groups:
+            self._metrics.settled(settled.outcome)
+            self.lines.append(("groups", group_line(settled, leased, version)))
+        self.transcripts.settled(groups, version)

@@ -10,6 +10,7 @@ from asyncrl.data.columns import PROMPTS, find
 from asyncrl.scheduling.evaluation import EvalRun
 from asyncrl.scheduling.ledger import LedgerState, Settled
 from asyncrl.scheduling.metrics import Counts
+from asyncrl.storage.plain_data import valid_text
 from asyncrl.types import Lease, Row
 from asyncrl.wire import GroupResult, TrajectorySummary
 
@@ -24,7 +25,7 @@ class LeaseState(Struct):
     result: GroupResult | None = None
     trajectories: Sequence[TrajectorySummary] = ()
     finished_at: float | None = None
-    retried: bool = False
+    attempt: int = 1
 
 
 def group_line(settled: Settled, leased: LeaseState | None, version: int) -> dict[str, Any]:
@@ -45,7 +46,7 @@ def group_line(settled: Settled, leased: LeaseState | None, version: int) -> dic
         "generator": leased.generator,
         "leased_at": leased.leased_at,
         "finished_at": leased.finished_at,
-        "reason": leased.result.reason if leased.result else "",
+        "reason": valid_text(leased.result.reason) if leased.result else "",
         "trajectories": list(map(_trajectory_line, leased.trajectories)),
     }
 

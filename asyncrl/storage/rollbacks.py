@@ -47,7 +47,8 @@ class Rollbacks:
         shutil.rmtree(draft := self.path / "draft", ignore_errors=True)
         draft.mkdir(parents=True)
         for log, size in kept.items():
-            with log.open("rb") as source, (draft / log.name).open("wb") as copy:
+            (target := draft / log.relative_to(self._run)).parent.mkdir(exist_ok=True)
+            with log.open("rb") as source, target.open("wb") as copy:
                 source.seek(size)
                 shutil.copyfileobj(source, copy)
         (draft / _RECORD).write_bytes(msgspec.json.encode(rollback))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct, json, structs
 
 from asyncrl.actors import Generator
 from asyncrl.config.job import Job
@@ -38,6 +38,7 @@ class History(Struct, frozen=True):
     metrics: list[dict[str, Any]]
     groups: list[dict[str, Any]]
     evals: list[dict[str, Any]]
+    transcripts: list[dict[str, Any]] = []
 
 
 def run_scripted(
@@ -72,7 +73,8 @@ def run_scripted(
             gc.unfreeze()
             gc.set_threshold(*threshold)
         check_run(out)
-        return History(folder.read("metrics"), folder.read("groups"), folder.read("evals"))
+        transcripts = json.decode(json.encode(list(folder.transcripts)))
+        return History(folder.read("metrics"), folder.read("groups"), folder.read("evals"), transcripts)
 
 
 class _Host(Host):
