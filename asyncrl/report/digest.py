@@ -3,17 +3,20 @@
 import random
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
 from asyncrl.storage.rollbacks import Rollback
 from asyncrl.storage.run_folder import RunFolder
+from asyncrl.storage.transcripts import Transcript
 
 SAMPLES, SAMPLE_SIZE, SAMPLE_LENGTH = 60, 8, 3000  # groups, trajectories per group, characters per text
 WINDOW_STEPS, WINDOW_GROUPS = 12, 300  # of the timeline
+CONVERSATIONS, OTHER_CONVERSATIONS = 24, 8  # that were trained; and of each other kind
 
 Line = dict[str, Any]
+T = TypeVar("T")
 
 
 class Discarded(Struct):
@@ -43,7 +46,7 @@ def digest(path: str | Path, name: str) -> Digest:
     start, end = window_span(run.window)
     outcomes: Counter[str] = Counter()
     lags: Counter[int] = Counter()
-    leases, samples = _Reservoir(WINDOW_GROUPS), _Reservoir(SAMPLES)
+    leases, samples = _Reservoir[Line](WINDOW_GROUPS), _Reservoir[Line](SAMPLES)
     for line in folder.lines("groups"):
         outcomes[line["outcome"]] += 1
         if line["outcome"] == "trained":
@@ -59,24 +62,35 @@ def digest(path: str | Path, name: str) -> Digest:
     return run
 
 
+def sample_transcripts(path: str | Path) -> list[Transcript]:
+    """Draws each kind on its own, so that the few which went wrong are among them."""
+    trained = _Reservoir[Transcript](CONVERSATIONS)
+    errors, limits, others = (_Reservoir[Transcript](OTHER_CONVERSATIONS) for _ in range(3))
+    by_finish = {"error": errors, "limit": limits}
+    for each in RunFolder(path).transcripts:
+        by_finish.get(each.finish or "", trained if each.outcome == "trained" else others).offer(each)
+    kept = (each for kind in (trained, errors, limits, others) for each in kind.kept())
+    return sorted(kept, key=lambda each: each.step)
+
+
 def window_span(window: list[Line]) -> tuple[float, float]:
     return (window[0]["elapsed"] - window[0]["seconds"], window[-1]["elapsed"]) if window else (0, 0)
 
 
-class _Reservoir:
+class _Reservoir(Generic[T]):
     """A uniform random sample of a stream of lines."""
 
     def __init__(self, size: int) -> None:
         self._size, self._seen, self._rng = size, 0, random.Random(0)
-        self._lines: list[tuple[int, Line]] = []
+        self._lines: list[tuple[int, T]] = []
 
-    def offer(self, line: Line) -> None:
+    def offer(self, line: T) -> None:
         self._seen += 1
         if len(self._lines) < self._size:
             self._lines.append((self._seen, line))
         elif (place := self._rng.randrange(self._seen)) < self._size:
             self._lines[place] = (self._seen, line)
 
-    def kept(self) -> list[Line]:
+    def kept(self) -> list[T]:
         """Returns the sample in its original order."""
         return [line for _, line in sorted(self._lines, key=lambda pair: pair[0])]

@@ -12,6 +12,7 @@ from typing import Any
 from asyncrl.errors import ConfigError
 from asyncrl.monitoring.bottleneck import Bottleneck
 from asyncrl.report import charts
+from asyncrl.report.conversations import CONVERSATIONS_HEAD, conversations
 from asyncrl.report.digest import SAMPLE_LENGTH, SAMPLE_SIZE, Digest, Line, digest
 from asyncrl.report.graph import graph
 from asyncrl.report.svg import colour
@@ -32,6 +33,8 @@ def write_report(folders: Sequence[str | Path]) -> Path:
             "Rollbacks": _grid(cell for run in runs for cell in _rollbacks(run)),
             "Staleness and outcomes": _grid(_staleness(runs)),
             "Graph and settings": _graphs(runs) + _differences(runs) + _grid(map(_settings, runs)),
+            "Conversations": (shown := _grid(map(conversations, folders, names)))
+            and CONVERSATIONS_HEAD + shown,
             "Samples": _SAMPLES_HEAD + _grid(map(_samples, runs)),
         }
     except ConfigError:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from asyncrl.errors import require
-from asyncrl.pipelines.cli import audit, evaluate, plan, report, serve, train
+from asyncrl.pipelines.cli import audit, evaluate, plan, report, serve, show, train
 from asyncrl.pipelines.flag_parser import report_plainly
 
 USAGE = """usage: asyncrl COMMAND [flags]
@@ -18,6 +18,7 @@ commands:
   serve    serve a model to scripts written for the Tinker SDK
   report   draw one or more runs as a page
   audit    check a run's staleness bound, and that each row was settled once
+  show     print a run's conversations
 
 Each has its own --help."""
 
@@ -31,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "serve": serve,
         "report": report,
         "audit": audit,
+        "show": show,
     }
     report_plainly()
     if command in ("-h", "--help"):

@@ -1,0 +1,47 @@
+"""The report's conversations, turn by turn."""
+
+from html import escape
+from pathlib import Path
+
+from asyncrl.monitoring.transcript_layout import Block, blocks, title
+from asyncrl.report.digest import sample_transcripts
+from asyncrl.storage.plain_data import shorten
+from asyncrl.storage.transcripts import Transcript
+
+BLOCKS, LENGTH, LABEL_LENGTH = 120, 24_000, 200  # the most of one conversation; the lengths are characters
+
+CONVERSATIONS_HEAD = """<p>Episodes drawn evenly from each run. Long ones are cut here, and
+<code>asyncrl show</code> prints them whole.</p>
+<input id="find-conversation" type="search" placeholder="Show only those with..." aria-label="Search">"""
+
+
+def conversations(folder: str | Path, name: str) -> str:
+    shown = "".join(map(_conversation, sample_transcripts(folder)))
+    return shown and f"<div><h3>{escape(name)}</h3>{shown}</div>"
+
+
+def _conversation(transcript: Transcript) -> str:
+    parts = list(blocks(transcript))
+    if (extra := len(parts) - BLOCKS) > 0:
+        parts[BLOCKS // 2 : -BLOCKS // 2] = [Block("heading", f"[... {extra:,} messages and headings ...]")]
+    length = _longest_allowed([len(each.text) for each in parts])
+    body = "".join(_block(each, length) for each in parts)
+    return f'<details class="conversation"><summary>{escape(title(transcript))}</summary>{body}</details>'
+
+
+def _longest_allowed(lengths: list[int]) -> int:
+    """Short texts stay whole, and the long ones share what is left of LENGTH."""
+    left = LENGTH
+    for done, length in enumerate(sorted(lengths)):
+        if length > (share := left // (len(lengths) - done)):
+            return share
+        left -= length
+    return LENGTH
+
+
+def _block(block: Block, length: int) -> str:
+    label = escape(shorten(block.label, LABEL_LENGTH))
+    if block.kind == "heading":
+        return f"<h4>{label}</h4>"
+    text = escape(shorten(block.text, length), quote=False)
+    return f'<div class="{block.kind}"><small>{label}</small><pre>\n{text}</pre></div>'  # HTML drops that \n
