@@ -1,9 +1,18 @@
 """A small agent on the scripted engine, and the transcripts that its runs keep."""
 
+import io
 import json
+import sys
 from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from unittest import mock
 
-from tests.helpers.runs import read, varied
+from msgspec import structs
+
+from asyncrl import Evaluation, Source
+from asyncrl.actors import Map
+from asyncrl.pipelines import cli
+from tests.helpers.runs import pipeline, read, rows, varied
 
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 3, "b": "4"}}}
@@ -24,6 +33,24 @@ async def agent(row, policy):
     ]
     reply = await policy.chat(messages, tools=[TOOL])
     return {"varied": await varied(reply.text, row), "row": row["n"]}
+
+
+async def doubled(group):
+    changed = (structs.replace(t, reward=2 * t.reward) for t in group.trajectories)
+    return structs.replace(group, trajectories=tuple(changed)) if group.row["n"] == 1 else group
+
+
+def agent_pipeline(**settings):
+    sources, evaluations = [Source(rows(4), "first"), Source(rows(4), "second")], [Evaluation(rows(1))]
+    return pipeline(sources, Map(doubled), env=agent, evaluations=evaluations, transcripts="all", **settings)
+
+
+def show(*flags):
+    """Returns what `asyncrl show` prints to stdout and to stderr."""
+    out, err = io.StringIO(), io.StringIO()
+    with redirect_stdout(out), redirect_stderr(err), mock.patch.object(sys, "excepthook"):
+        cli.main(["show", *map(str, flags)])
+    return out.getvalue(), err.getvalue()
 
 
 def transcripts(out, pattern="*"):

@@ -10,6 +10,7 @@ from asyncrl import ConfigError, Evaluation
 from asyncrl.actors import Map
 from asyncrl.report import timeline_svg, write_report
 from asyncrl.report.graph import graph
+from tests.helpers.agents import HOSTILE, agent_pipeline, transcripts
 from tests.helpers.commands import call
 from tests.helpers.runs import Run, engine, pipeline, rows
 
@@ -126,12 +127,51 @@ async def test_a_report_stays_small(tmp_path):
     assert write_report([tmp_path]).stat().st_size < 200_000
 
 
+async def test_conversations_are_shown_turn_by_turn_as_text(tmp_path):
+    await Run(agent_pipeline(), tmp_path)
+    page = write_report([tmp_path]).read_text()
+    for shown in (
+        "<h4>turn 2 (",
+        "I should add",
+        "tool add",
+        "before the stages",
+        "KeyError",
+        "step 0, eval row 0",
+    ):
+        assert shown in page
+    assert "&lt;script&gt;alert(1)" in page
+
+    turn = {"tools": [MARKUP], "messages": [{"role": MARKUP, "content": MARKUP}], "text": MARKUP}
+    line = transcripts(tmp_path)[0] | dict.fromkeys(("source", "outcome", "reason", "detail"), MARKUP)
+    line |= {"turns": [turn], "info": {MARKUP: MARKUP}}
+    (tmp_path / "transcripts/training.jsonl").write_text(json.dumps(line) + "\n")
+    page = write_report([tmp_path]).read_text()
+    assert (page.count("<script>"), page.count("<img"), page.count("&lt;img")) == (1, 0, 11)
+
+
+async def test_conversations_stay_small_and_the_rare_error_is_among_them(tmp_path):
+    await Run(pipeline(2), tmp_path)
+    line = transcripts(tmp_path)[0]
+    turns = [{"messages": [{"role": "tool", "content": f"[{n}]" + "x" * 999}]} for n in range(200)]
+    lines = [line | {"turns": turns}] * 60 + [line] * 3000 + [line | {"finish": "error", "detail": "rare"}]
+    log = tmp_path / "transcripts/training.jsonl"
+    log.write_text("".join(json.dumps(each) + "\n" for each in lines[60:]))
+    page = write_report([tmp_path]).read_text()
+    assert (page.count('class="conversation"'), "rare" in page) == (25, True)
+    log.write_text("".join(json.dumps(each) + "\n" for each in lines[:60]))
+    page = write_report([tmp_path]).read_text()
+    assert len(page) < 24 * 35_000
+    assert all(part in page for part in ("[0]", "[199]", "messages and headings ...]", "characters ...]"))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on the PATH")
 async def test_a_browser_finds_no_error_no_request_and_markup_as_text(tmp_path):
     from playwright.async_api import async_playwright
 
     await make_run(tmp_path)
+    await Run(agent_pipeline(), tmp_path / "agent")
+    shutil.copytree(tmp_path / "agent/transcripts", tmp_path / "transcripts", dirs_exist_ok=True)
     address, requests, complaints = write_report([tmp_path]).as_uri(), [], []
     async with async_playwright() as playwright:
         page = await (await playwright.chromium.launch(executable_path=shutil.which("chromium"))).new_page()
@@ -143,6 +183,10 @@ async def test_a_browser_finds_no_error_no_request_and_markup_as_text(tmp_path):
         [group] = await page.locator(".group:visible").all()
         await group.locator("summary").click()
         assert MARKUP in await group.inner_text()
+        await page.fill("#find-conversation", "before the stages")
+        await (changed := page.locator(".conversation:visible").first).locator("summary").click()
+        assert "row 1" in await changed.inner_text()
+        assert HOSTILE.partition("\r")[0] in await changed.inner_text()
         assert await page.title() == "asyncrl report"
         assert requests == [address]
         assert complaints == []

@@ -8,9 +8,12 @@ import json
 import shutil
 import sys
 
+import pytest
+
 from asyncrl import Evaluation
 from asyncrl.pipelines import cli
-from tests.helpers.paths import STORED
+from tests.helpers.agents import agent_pipeline, assert_all_are_kept, show, transcripts
+from tests.helpers.paths import STORED, STORED_TRANSCRIPTS
 from tests.helpers.runs import Run, pipeline, read, record_of, rows
 
 PROMISED = {
@@ -39,11 +42,26 @@ def shape(value, place=""):
     return {place, place if value is None else f"{place}: {kind}"}.union(*inside)
 
 
-def test_the_stored_run_is_untouched():
+@pytest.mark.parametrize(
+    ("folder", "expected"), [(STORED, "fe2b70d94e907068"), (STORED_TRANSCRIPTS, "2996fcea72853ae8")]
+)
+def test_the_stored_run_is_untouched(folder, expected):
     digest = hashlib.sha256()
-    for name in files(STORED):
-        digest.update(name.encode() + (STORED / name).read_bytes())
-    assert digest.hexdigest()[:16] == "fe2b70d94e907068"
+    for name in files(folder):
+        digest.update(name.encode() + (folder / name).read_bytes())
+    assert digest.hexdigest()[:16] == expected
+
+
+async def test_the_stored_transcripts_are_shown_and_resumed_and_fresh_ones_have_their_fields(tmp_path):
+    out = shutil.copytree(STORED_TRANSCRIPTS, tmp_path / "run")
+    assert "=== step 2, first row 1, episode 0: reward 3.43439, truncated, unused" in show(out)[0]
+    await Run(agent_pipeline(max_staleness=2, group_size=2), out)
+    assert_all_are_kept(out)
+    from_checkpoint = show(out, "--source", "first", "--row", 1)[0]
+    assert "episode 0: reward 3.43439, truncated, trained" in from_checkpoint
+    assert "of version 1" not in from_checkpoint
+    await Run(agent_pipeline(), tmp_path / "fresh")
+    assert shape(transcripts(STORED_TRANSCRIPTS)) - shape(transcripts(tmp_path / "fresh")) == set()
 
 
 def test_the_stored_run_is_audited_and_reported(tmp_path, capsys, monkeypatch):

@@ -16,6 +16,7 @@ from asyncrl.losses import ppo
 from asyncrl.pipelines.runtime.supervisor import is_finished
 from asyncrl.storage import checkpoints
 from asyncrl.testing.fakes import ScriptedTrainer
+from tests.helpers.agents import show
 from tests.helpers.paths import STORED
 from tests.helpers.runs import UNEVEN, Run, crash_at, pipeline, read, rows
 from tests.helpers.tiny_models import load
@@ -231,5 +232,7 @@ async def test_the_stored_checkpoint_of_format_1_opens(tmp_path):
     assert run.metrics[:2] == before
     assert run.rows("trained") == list(range(12))
     assert run.groups[4]["trajectories"][0]["versions"][0][0] < 2, "a finished group came from the checkpoint"
+    assert "user:\n    row 11\n" in show(out, "--row", "11")[0]
+    assert "from groups.jsonl" in show(out, "--step", "1")[1]
     expected = json.loads((STORED / "norm.json").read_text())
     assert load(run.folder.model).model.norm.weight.tolist() == expected != [1.0] * len(expected)

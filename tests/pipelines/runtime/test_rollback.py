@@ -11,6 +11,7 @@ from asyncrl import Evaluation, RunError, SingleTurn
 from asyncrl.report import write_report
 from asyncrl.storage.rollbacks import Rollbacks
 from asyncrl.testing.fakes import ScriptedTrainer
+from tests.helpers.agents import assert_all_are_kept, show, transcripts
 from tests.helpers.runs import Run, pipeline, read, record_of, rows
 
 pytestmark = pytest.mark.usefixtures("simulated_clock")
@@ -18,7 +19,9 @@ pytestmark = pytest.mark.usefixtures("simulated_clock")
 TURN = 23  # the update that breaks the model, if the rate is too high
 
 
-def fragile(lr=1.0, safe=0.5, symptom="reward", evaluations=(), filter_flat=False, **learner):
+def fragile(
+    lr=1.0, safe=0.5, symptom="reward", evaluations=(), filter_flat=False, transcripts="sample", **learner
+):
     model = {}
 
     class Fragile(ScriptedTrainer):
@@ -53,6 +56,7 @@ def fragile(lr=1.0, safe=0.5, symptom="reward", evaluations=(), filter_flat=Fals
         learner=learner,
         evaluations=evaluations,
         filter_flat=filter_flat,
+        transcripts=transcripts,
     )
 
 
@@ -122,6 +126,15 @@ async def test_a_rollback_halves_the_rate_and_leaves_one_history(tmp_path, sympt
     assert resumed.metrics[-1]["lr"] == 0.5
     assert "rollbacks have lowered the learning rate from 1 to 0.5" in resumed.said
     assert (await Run(fragile(lr=0.3), tmp_path, steps=44)).metrics[-1]["lr"] == 0.3
+
+
+async def test_a_rollback_moves_the_transcripts_with_the_logs(tmp_path):
+    graph = fragile(evaluations=[Evaluation(rows(2), every=11)], transcripts="all")
+    await Run(graph, tmp_path, steps=34, on_collapse="rollback")
+    assert_all_are_kept(tmp_path)
+    assert_all_are_kept(kept := tmp_path / "rollbacks/001")
+    assert min(line["step"] for line in transcripts(kept)) == 21
+    assert "=== step 22, eval row 1" in show(kept, "--source", "eval", "--step", "22")[0]
 
 
 async def test_rollbacks_are_few_and_return_to_the_same_checkpoint(tmp_path):
