@@ -30,6 +30,7 @@ COMMANDS = {
     "serve": ServeFlags,
     "report": None,
     "audit": None,
+    "show": None,
 }
 HEAVY = {"torch", "ray", "transformers", "rich", "wandb", "tinker"}
 
