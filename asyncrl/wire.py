@@ -82,6 +82,7 @@ class GroupResult(Struct, frozen=True):
     spent: dict[str, float] = {}  # seconds that this group spent in each part of the pipeline
     busy: dict[str, float] = {}  # those parts' busy seconds since they last reported
     episodes: tuple[Episode, ...] = ()  # those that were transcribed
+    warnings: frozenset[str] = frozenset()  # each is shown once in a run
 
     def holding(self, group: Group) -> Self:
         return msgspec.structs.replace(self, trajectories=_encoder.encode(group.trajectories))

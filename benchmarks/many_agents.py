@@ -67,7 +67,9 @@ def with_openai_agents(seconds: float) -> Any:
         agents.set_tracing_disabled(True)
         async with AsyncOpenAI(base_url=policy.base_url, api_key="unused") as client:
             model = agents.OpenAIResponsesModel("any", client)
-            await agents.Runner.run(agents.Agent("a", tools=[agents.function_tool(wait)], model=model), row["prompt"])
+            await agents.Runner.run(
+                agents.Agent("a", tools=[agents.function_tool(wait)], model=model), row["prompt"]
+            )
 
     return rollout
 

@@ -6,7 +6,7 @@ python examples/agents_sdk.py [MODEL] [STEPS]
 
 import sys
 
-from agents import Agent, OpenAIProvider, RunConfig, Runner, function_tool
+from agents import Agent, ModelBehaviorError, OpenAIProvider, RunConfig, Runner, function_tool
 from openai import AsyncOpenAI
 
 from asyncrl import Limits, Sampling
@@ -31,7 +31,10 @@ agent = Agent("Solver", instructions="Answer briefly.", tools=[add])
 async def rollout(row, policy):
     async with AsyncOpenAI(base_url=policy.base_url, api_key="unused") as client:
         config = RunConfig(model_provider=OpenAIProvider(openai_client=client), tracing_disabled=True)
-        result = await Runner.run(agent, row["question"], run_config=config)
+        try:
+            result = await Runner.run(agent, row["question"], run_config=config)
+        except ModelBehaviorError:  # such as a call of no tool; an episode that raises teaches nothing
+            return 0
     return gsm8k.score(result.final_output, row["answer"])
 
 

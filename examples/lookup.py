@@ -55,7 +55,9 @@ rows = [
 defaults = "--max-new-tokens 48 --max-turns 4 --groups-per-step 16 --lr 1e-5".split()
 flags = parse_flags([*defaults, *sys.argv[1:]])
 graph = Pipeline()
-generator = graph.add(Generator(flags.model, ToolUse([find_order, find_person], correct), **flags.settings(Generator)))
+generator = graph.add(
+    Generator(flags.model, ToolUse([find_order, find_person], correct), **flags.settings(Generator))
+)
 buffer = graph.add(Buffer(rows, **flags.settings(Buffer)))
 learner = graph.add(Learner(flags.model, **flags.settings(Learner)))
 graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)

@@ -117,6 +117,7 @@ class Pipeline:
             _require_same_settings(folder, stored, record)
         if dry_run or not finished:
             preflight.try_envs(self._graph.tasks())
+            preflight.check_tool_calls(self._graph, progress)
         check_loggers(loggers)
         if dry_run:
             progress.say(json.dumps(record["settings"], indent=2))

@@ -18,8 +18,10 @@ from asyncrl.data.rows import Rows, name_of
 from asyncrl.data.sources import iterators_of
 from asyncrl.engines import EngineSettings
 from asyncrl.errors import ConfigError, require
+from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.models.hub import ModelShape, read_shape
 from asyncrl.models.prompt_lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes, tools_of
+from asyncrl.models.replies import MISREAD
 from asyncrl.models.torch_process import call_in_subprocess
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.placement import require_vllm
@@ -79,6 +81,21 @@ def check_vllm(graph: Graph) -> None:
         check_supported(settings)
 
     call_in_subprocess(check, f"vLLM cannot serve {generator.model}")
+
+
+def check_tool_calls(graph: Graph, progress: Progress) -> None:
+    """Warns if an environment lists tools, and the calls of the model's chat template cannot be read."""
+    generator = graph.the(Generator)
+    model, options, template_options = generator.model, generator.options, generator.template_options
+    first_rows = ((task.env, task.rows[0]) for task in graph.tasks() if len(task.rows))
+    if callable(generator.engine) or not any(tools_of(env, row) for env, row in first_rows):
+        return
+
+    def find_fault() -> str | None:
+        return Chat(load_tokenizer(model, options), template_options).replies.fault
+
+    if fault := call_in_subprocess(find_fault, f"the tokenizer of {model} cannot be loaded"):
+        progress.warn(MISREAD.format(fault))
 
 
 def keep_expert_adapters(graph: Graph, folder: RunFolder) -> None:

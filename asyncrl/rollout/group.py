@@ -88,6 +88,7 @@ class GroupRollout:
             spent=spent,
             busy=self._context.timers.take(),
             episodes=await self._transcripts(ended) if self._transcribe or errors else (),
+            warnings=frozenset().union(*(policy._warnings for policy in self._policies)),
         )
         return result, group
 

@@ -31,6 +31,7 @@ from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.timers import Timers
 
 _PROMPT_END = 16  # tokens, enough to hold the marker that opens reasoning
+_CUT_OFF = ("max_output_tokens", "finish_reason='length'", "length limit was reached")  # in clients' errors
 _TOKENIZERS = ThreadPoolExecutor(4, "tokenizer")  # the loop's own threads may all be waiting for a turn
 
 
@@ -148,8 +149,12 @@ class Policy:
         return opens_reasoning(self._engine.chat.decode(prompt[-_PROMPT_END:]))
 
     def _is_limit(self, error: BaseException | None) -> bool:
-        """Whether this is LimitReached after some turns, however an agent's client has wrapped it."""
-        if error is None or not self._refusals or not self._turns:
+        """Whether this is LimitReached after some turns, or a cut-off turn, as an agent's client raises it."""
+        if error is None or not self._turns:
+            return False
+        if self._turns[-1].reply.finish == "length" and any(words in str(error) for words in _CUT_OFF):
+            return True
+        if not self._refusals:
             return False
         inside = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
         named = isinstance(error, LimitReached) or any(reason in str(error) for reason in self._refusals)

@@ -153,6 +153,8 @@ class Scheduler:
         """
         leased = self._leased.get(result.lease.id)
         self._times.worked(result.busy, len(self._generators))
+        for warning in sorted(result.warnings):
+            self.health.warn(warning, warning)
         if result.lease.id in self._dropped:
             self._dropped.remove(result.lease.id)
             self._metrics.dropped(result)

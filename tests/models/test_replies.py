@@ -1,5 +1,7 @@
 """A call that a model's chat template writes is read back the same, and reasoning is kept apart."""
 
+import shutil
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from asyncrl.models.argument_types import typed
 from asyncrl.models.chat import Chat
 from asyncrl.models.tool_calls import ToolCall
 from tests.helpers.canned import serving
+from tests.helpers.runs import pipeline
 from tests.helpers.templates import TEMPLATES, chat_for
 from tests.helpers.tiny_models import make_tokenizer
 
@@ -187,3 +190,18 @@ def test_a_tokenizers_response_template_reads_a_syntax_that_is_unknown_here():
     text = 'add<|content_invoke_tool_json|>{"name":"add","args":{"a":2}}<|end_message|>'
     assert replies.parse(text, [ADD], in_reasoning=False).found.calls == (ToolCall("add", {"a": 2}),)
     assert replies.parse(text[:-20], [ADD], in_reasoning=False).found.broken
+
+
+async def test_calls_that_cannot_be_read_back_are_named_at_the_first_turn_with_tools():
+    async with serving("a", "b", template=TEMPLATES["inkling"]) as engine:
+        await engine.policy.chat("hi")
+        assert not engine.policy._warnings
+        await engine.policy.chat("hi", tools=[ADD])
+    assert "unknown syntax" in engine.policy._warnings.pop()
+
+
+def test_and_before_a_run_whose_rows_have_tools(tiny, tmp_path, capsys):
+    model = shutil.copytree(tiny(max_position_embeddings=4096), tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATES["inkling"])
+    pipeline([{"prompt": "hi", "tools": [ADD]}], model=str(model)).run(out=tmp_path / "run", dry_run=True)
+    assert "tool calls may be misread: its chat template writes them in an unknown" in capsys.readouterr().err

@@ -8,10 +8,15 @@ import openai
 import pytest
 from openai.types.responses import Response
 
+from asyncrl import Limits, Sampling
+from asyncrl.testing import run_scripted
 from tests.helpers.canned import serving
+from tests.helpers.runs import Run, pipeline
 from tests.helpers.templates import TEMPLATES
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the openai client calls completions
+
+agents.set_tracing_disabled(True)
 
 CALL = "Add.\n</think>\n\nOn it.\n\n"
 CALL += "<tool_call>\n<function=add>\n<parameter=a>\n2\n</parameter>\n</function>\n</tool_call>"
@@ -192,8 +197,6 @@ async def test_what_cannot_be_served_is_refused_by_name():
 @pytest.mark.parametrize("api", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])
 @pytest.mark.parametrize("stream", [False, True])
 async def test_an_agent_of_the_openai_agents_package(api, stream):
-    agents.set_tracing_disabled(True)
-
     @agents.function_tool
     def add(a: int) -> int:
         return a + 1
@@ -211,3 +214,45 @@ async def test_an_agent_of_the_openai_agents_package(api, stream):
     assert "<tool_response>\n3\n" in engine.chat.decode(engine.requests[1].prompt)
     if api == "OpenAIResponsesModel":  # the other sends reasoning back to only some models
         assert_one_sequence(engine)
+
+
+async def test_such_an_agent_trains_with_parity(tiny, tmp_path):
+    async def rollout(row, policy):
+        async with openai.AsyncOpenAI(base_url=policy.base_url, api_key="x") as client:
+            provider = agents.OpenAIProvider(openai_client=client)
+            config = agents.RunConfig(model_provider=provider, tracing_disabled=True)
+            first = await agents.Runner.run(agent := agents.Agent("a"), row["prompt"], run_config=config)
+            await agents.Runner.run(agent, [*first.to_input_list(), *ASKED], run_config=config)
+        return 1 + len(first.final_output)
+
+    settings = {
+        "max_staleness": 0,
+        "sampling": Sampling(max_new_tokens=12, stop=tuple("abcdefghijklmnopqrstuvwxyz")),
+    }
+    learner = {"lr": 1e-2, "dtype": "float32"}
+    run = await Run(pipeline(4, model=tiny(), env=rollout, learner=learner, **settings), tmp_path)
+    assert [line["episodes_lost"] for line in run.metrics] == [0, 0]
+    assert all(line["grad_norm"] > 0 and line["logprob_gap_mean"] < 1e-4 for line in run.metrics)
+
+
+@pytest.mark.parametrize("api", ["OpenAIResponsesModel", "OpenAIChatCompletionsModel"])
+def test_an_agent_that_raises_at_a_cut_off_turn_gets_the_limits_reward(api):
+    async def rollout(row, policy):
+        async with openai.AsyncOpenAI(base_url=policy.base_url, api_key="x") as client:
+            await agents.Runner.run(agents.Agent("a", model=getattr(agents, api)("m", client)), "hi")
+        return 1
+
+    graph = pipeline(1, env=rollout, group_size=2, generator={"limits": Limits(reward=-1)})
+    [line] = run_scripted(graph, ["<think>On and on"]).metrics
+    assert (line["reward_mean"], line["truncated_mean"], line["episodes_lost"]) == (-1, 1, 0)
+
+
+def test_a_run_names_each_ignored_parameter_once(capsys):
+    async def rollout(row, policy):
+        async with openai.AsyncOpenAI(base_url=policy.base_url, api_key="x") as client:
+            await client.chat.completions.create(model="m", messages=ASKED, temperature=0, seed=1)
+        return 0
+
+    run_scripted(pipeline(2, env=rollout, group_size=2))
+    printed = capsys.readouterr().err
+    assert [printed.count(f"ignores {name!r}") for name in ("temperature", "seed", "model")] == [1, 1, 0]

@@ -183,6 +183,7 @@ def test_a_runs_config_repeats_it_from_another_directory(tiny, tmp_path):
         ("own_csv", "reward/correct"),
         pytest.param("calculator", "info/tool_calls", marks=pytest.mark.slow),
         ("openai_agent", "reward_mean"),
+        pytest.param("agents_sdk", "reward_mean", marks=pytest.mark.slow),
         pytest.param("skyrl_env", "reward_mean", marks=pytest.mark.slow),
     ],
 )
