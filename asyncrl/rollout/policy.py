@@ -149,7 +149,7 @@ class Policy:
         return opens_reasoning(self._engine.chat.decode(prompt[-_PROMPT_END:]))
 
     def _is_limit(self, error: BaseException | None) -> bool:
-        """Whether this is LimitReached after some turns, or a cut-off turn, as an agent's client raises it."""
+        """Whether this is LimitReached after some turns, or a cut-off turn, as a client raises it."""
         if error is None or not self._turns:
             return False
         if self._turns[-1].reply.finish == "length" and any(words in str(error) for words in _CUT_OFF):
