@@ -5,6 +5,7 @@ import copyreg
 import dataclasses
 import inspect
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -13,8 +14,9 @@ from typing import Any
 from msgspec import structs
 
 from asyncrl.envs.base import SingleTurn
+from asyncrl.envs.mcp_tools import Mcp, ServerLost, ToolError
 from asyncrl.envs.prompts import Prompt
-from asyncrl.errors import ConfigError, one_line, require, require_count, require_positive
+from asyncrl.errors import ConfigError, first_few, one_line, require, require_count, require_positive
 from asyncrl.models.chat import as_messages
 from asyncrl.models.tool_calls import ToolCall, Tools, function_of, has_broken_call
 from asyncrl.rewards import RewardError, RewardSpec
@@ -41,11 +43,12 @@ class ToolUse(SingleTurn):
 
     A tool's name, docstring and annotations describe it to the model. Errors are returned to the model as
     the call's result. A tool that is not async runs in a worker process, which is killed after `timeout`.
+    An `Mcp` stands for its server's tools, which are listed when this is created.
     """
 
     def __init__(
         self,
-        tools: Sequence[Callable[..., Any]],
+        tools: Sequence[Callable[..., Any] | Mcp],
         reward: RewardSpec = None,
         *,
         prompt: Prompt | None = None,
@@ -58,11 +61,24 @@ class ToolUse(SingleTurn):
         require(valid, f"tools must be a list of functions, not {tools!r}")
         require_positive(timeout=timeout)
         require_count(1, max_result_length=max_result_length)
-        self._tools = {tool.name: tool for tool in map(_Tool, tools)}
-        require(len(self._tools) == len(tools), "tools need names of their own")
-        self.tool_schemas = [tool.schema for tool in self._tools.values()]
+        given = [tool if isinstance(tool, Mcp) else _Tool(tool) for tool in tools]
+        self._functions = [each for each in given if isinstance(each, _Tool)]
+        self._servers = [each for each in given if isinstance(each, Mcp)]
+        offered = [(schema, each) for each in given for schema in _schemas_of(each)]
+        names = [schema["function"]["name"] for schema, _ in offered]
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        require(not repeated, f"tools need names of their own, and these repeat: {first_few(repeated)}")
+        self._tools = {name: each for name, (_, each) in zip(names, offered, strict=True)}
+        self.tool_schemas = [schema for schema, _ in offered]
         self._timeout, self._max_result_length = timeout, max_result_length
         self._settings_ |= {"tools": list(self._tools)}
+
+    async def rollout(self, row: Row, policy: Policy) -> Score:
+        try:
+            return await super().rollout(row, policy)
+        finally:
+            for server in self._servers:
+                server._release(policy)
 
     async def _play(self, row: Row, policy: Policy) -> None:
         messages, tools = as_messages(self.prompt(row)), self._tools_for(row)
@@ -91,7 +107,7 @@ class ToolUse(SingleTurn):
 
     async def try_out(self, rows: Sequence[Row]) -> None:
         try:
-            for tool in self._tools.values():
+            for tool in self._functions:
                 await tool.check()
             await super().try_out(rows)
         finally:
@@ -102,18 +118,22 @@ class ToolUse(SingleTurn):
         try:
             if call.name not in self._tools:
                 raise LookupError(f"there is no tool {call.name!r}; there are {', '.join(self._tools)}")
-            text = await self._tools[call.name](call.arguments, self._timeout)
-        except StartError:  # not the model's fault
+            if isinstance(tool := self._tools[call.name], Mcp):
+                text = await tool._call(policy, call.name, call.arguments, self._timeout)
+            else:
+                text = await tool(call.arguments, self._timeout)
+        except (StartError, ServerLost):  # not the model's fault
             raise
         except Exception as error:
             policy.info["tool_errors"] += 1
-            text = f"Error: {error.last_line if isinstance(error, WorkerError) else one_line(error)}"
+            text = f"Error: {_cause(error)}"
         return {"role": "tool", "name": call.name, "content": text[: self._max_result_length]}
 
     async def aclose(self) -> None:
         await super().aclose()
-        for tool in self._tools.values():
+        for tool in self._functions:
             await tool.workers.close()
+        await asyncio.gather(*(server._close() for server in self._servers))
 
 
 class _Tool:
@@ -141,6 +161,16 @@ class _Tool:
                 return _text(await guarded(_validated(self._function)(**arguments), seconds))
         text: str = await self.workers.call(arguments, seconds=seconds)
         return text
+
+
+def _schemas_of(tool: _Tool | Mcp) -> list[dict[str, Any]]:
+    return tool._list_tools() if isinstance(tool, Mcp) else [tool.schema]
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ToolError):
+        return str(error)
+    return error.last_line if isinstance(error, WorkerError) else one_line(error)
 
 
 def _schema(function: Any) -> dict[str, Any]:
