@@ -2,9 +2,9 @@
 
 import copy
 import re
+import tomllib
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,7 +21,7 @@ from asyncrl.data import Source, load_rows
 from asyncrl.data.files import is_data_set
 from asyncrl.envs import Prompt, SingleTurn, gsm8k
 from asyncrl.envs.arithmetic import word_problems
-from asyncrl.errors import require, require_count, require_positive
+from asyncrl.errors import ConfigError, require, require_count, require_positive
 from asyncrl.monitoring.loggers import Logger
 from asyncrl.monitoring.wandb import Wandb
 from asyncrl.pipelines.cluster.placement import TURNS
@@ -34,7 +34,8 @@ from asyncrl.types import Row, Sampling
 from asyncrl.utils.schema import COUNT, POSITIVE_OR_ZERO, Field, Setting, Settings, declared
 
 GSM8K, WORD_PROBLEMS = "gsm8k", "word-problems"
-_DATA = f"a file, folder or hub name, {GSM8K} or {WORD_PROBLEMS}"
+GYM = "reasoning-gym:"
+_DATA = f"a file, folder or hub name, {GSM8K}, {WORD_PROBLEMS} or {GYM}TASK"
 
 LossName = Literal["ppo", "decoupled_ppo", "truncated_is", "masked_is", "cispo", "gspo"]
 AdvantageName = Literal["grpo", "dr_grpo", "leave_one_out"]
@@ -106,30 +107,26 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
 
     def env(self) -> SingleTurn:
         """From --reward, and the flags for columns and prompts."""
-        reward = partial(Reward, timeout=self.reward_timeout, on_timeout=self.reward_on_timeout)
-        rewards = [reward(name, weight=1 if w is None else w) for name, w in map(_weighted, self.reward)]
-        system, template = _unescaped(self.system_prompt), _unescaped(self.prompt_template)
-        prompt = Prompt(
-            column=self.prompt_column,
-            system=system,
-            template=template,
-            continue_final_message=self.continue_final_message,
-        )
-        return SingleTurn(rewards, prompt=prompt, answer_column=self.answer_column)
+        weighted = map(_weighted, self.reward)
+        rewards = [self._reward(name, weight=1 if w is None else w) for name, w in weighted]
+        return SingleTurn(rewards, prompt=self._prompt(self.prompt_column), answer_column=self.answer_column)
 
     def sources(self) -> list[Source]:
-        """Loads --data."""
+        """Loads --data. A reasoning-gym task comes with an environment of its own."""
         require(self.data, "name what to train on with --data")
         places, weights = zip(*map(_weighted, self.data), strict=True)
+        unused = self.reward != (GSM8K,) and all(each.startswith(GYM) for each in (*places, *self.eval_data))
+        require(not unused, "--reward would score nothing: reasoning-gym's tasks have their own scoring")
         rows = (self._load(place, self.data_split, "train") for place in places)
-        return list(map(Source, rows, _names(places, "train"), weights))
+        return list(map(Source, rows, _names(places, "train"), weights, self._own_envs(places)))
 
     def evaluations(self) -> list[Evaluation]:
         """Loads --eval-data."""
         require(self.eval_data or not self.eval_every, "--eval-every needs --eval-data")
         names = _names(self.eval_data, "eval", prefix="eval-")
         rows = (self._load(place, self.eval_split, "test") for place in self.eval_data)
-        return list(map(partial(Evaluation, **self.settings(Evaluation)), rows, names))
+        given = zip(rows, names, self._own_envs(self.eval_data), strict=True)
+        return [Evaluation(each, name, env=env, **self.settings(Evaluation)) for each, name, env in given]
 
     def loggers(self) -> list[Logger]:
         """From --wandb."""
@@ -177,6 +174,28 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
                 values[name] = list(map(_absolute, values[name]))
         return format_config(values, declared(Flags))
 
+    def _reward(self, function: Any, **more: Any) -> Reward:
+        return Reward(function, timeout=self.reward_timeout, on_timeout=self.reward_on_timeout, **more)
+
+    def _prompt(self, column: str | None) -> Prompt:
+        return Prompt(
+            column=column,
+            system=_unescaped(self.system_prompt),
+            template=_unescaped(self.prompt_template),
+            continue_final_message=self.continue_final_message,
+        )
+
+    def _own_envs(self, places: Sequence[str]) -> list[SingleTurn | None]:
+        """None stands for the generator's. The gym's tasks share one, and so its worker processes."""
+        gym = None
+        if any(place.startswith(GYM) for place in places):
+            from asyncrl.envs.reasoning_gym import reward
+
+            gym = SingleTurn(
+                self._reward(reward, name="reasoning-gym", trial=False), prompt=self._prompt(None)
+            )
+        return [gym if place.startswith(GYM) else None for place in places]
+
     def _checkpointing(self) -> bool | None:
         asked = self.activation_checkpointing
         return False if asked == "never" else bool(asked) or None
@@ -202,6 +221,11 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
             return gsm8k.load(split or usual)
         if name == WORD_PROBLEMS:
             return word_problems(1000) if usual == "train" else word_problems(100, seed=1)
+        if name.startswith(GYM):
+            from asyncrl.envs.reasoning_gym import load
+
+            task, options = _gym_task(name)
+            return load(task, usual, **options)
         if not is_data_set(Path(name).expanduser()):
             return load_rows(name, encoding=self.encoding)
         if usual == "test" and not Path(name, "state.json").expanduser().exists():  # which has no splits
@@ -259,6 +283,15 @@ def _absolute(text: str) -> str:
     return str(Path(text).expanduser().absolute()) if is_path else text
 
 
+def _gym_task(place: str) -> tuple[str, dict[str, Any]]:
+    """Reads reasoning-gym:TASK,OPTION=VALUE,..., whose values are written as in TOML."""
+    task, _, options = place.removeprefix(GYM).partition(",")
+    try:
+        return task, tomllib.loads(f"options = {{{options}}}")["options"]
+    except tomllib.TOMLDecodeError:
+        raise ConfigError(f'cannot read the options in {place}; write them as size=500,name="text"') from None
+
+
 def _unescaped(text: str | None) -> str | None:
     """Turns a backslash and an n into a line break, unless they start a LaTeX command."""
     return text and re.sub(r"\\n(?![a-z])", "\n", text)
@@ -273,5 +306,5 @@ def _names(places: Sequence[str], alone: str, prefix: str = "") -> list[str]:
     """Sources are named after their files, or after their whole paths if the file names are equal."""
     if len(places) == 1:
         return [alone]
-    stems = [Path(place).name.partition(".")[0] for place in places]
+    stems = [_gym_task(p)[0] if p.startswith(GYM) else Path(p).name.partition(".")[0] for p in places]
     return [prefix + (stem if stems.count(stem) == 1 else places[n]) for n, stem in enumerate(stems)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from asyncrl import ConfigError, Policy, Reply, Sampling, ToolUse
 from asyncrl.envs import Mcp
 from asyncrl.envs.mcp_tools import ServerLost
 from asyncrl.models.tool_calls import ToolCall
+from tests.helpers.libraries import blocks, run_block, tool_call, trained
 from tests.helpers.paths import ROOT
 from tests.helpers.processes import gone
 from tests.helpers.servers import refusing, serving
@@ -177,3 +179,19 @@ def test_a_server_that_cannot_start_is_refused(server, options, cause):
 def test_a_url_that_refuses_is_named_without_its_secrets():
     with refusing() as url, pytest.raises(ConfigError, match=f"'{url}/mcp' did not start: ConnectError"):
         ToolUse([Mcp(url.replace("//", "//me:s5@") + "/mcp?key=s6")])
+
+
+def test_the_guide_runs(tmp_path, monkeypatch):
+    server, script = blocks("MCP")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "atlas.py").write_text(server)
+
+    def replies(messages):
+        numbers = re.findall(r"\d+", messages[-1]["content"])
+        if len(messages) == 2:
+            return tool_call("height", mountain="Everest") + tool_call("height", mountain="K2")
+        return tool_call("subtract", a=numbers[0], b=numbers[1]) if numbers[1:] else numbers[0]
+
+    rows = [{"prompt": "How much higher is Everest than K2?", "answer": 238}]
+    for trajectory in trained(run_block(script)["env"], rows, replies):
+        assert (trajectory.reward, trajectory.info["tool_calls"], trajectory.info["tool_errors"]) == (1, 3, 0)
