@@ -2,8 +2,10 @@
 
 from asyncrl.envs.base import Env, Rollout, SingleTurn
 from asyncrl.envs.mcp_tools import Mcp
+from asyncrl.envs.openenv import OpenEnv
 from asyncrl.envs.prompts import Prompt
 from asyncrl.envs.stepwise import Stepwise
 from asyncrl.envs.tools import ToolUse
+from asyncrl.envs.verifiers import Verifiers
 
-__all__ = ["Env", "Mcp", "Prompt", "Rollout", "SingleTurn", "Stepwise", "ToolUse"]
+__all__ = ["Env", "Mcp", "OpenEnv", "Prompt", "Rollout", "SingleTurn", "Stepwise", "ToolUse", "Verifiers"]
