@@ -123,6 +123,7 @@ async def test_a_slow_call_is_the_models_error_and_a_frozen_server_is_not(env):
     assert gone(first)
 
 
+@pytest.mark.slow
 async def test_a_session_for_each_episode_ends_with_it_even_if_it_is_cancelled():
     env = ToolUse([Mcp(COMMAND, per_episode=True, only=["count"])])
     assert [each["function"]["name"] for each in env.tool_schemas] == ["count"]
@@ -141,6 +142,7 @@ async def test_a_session_for_each_episode_ends_with_it_even_if_it_is_cancelled()
     await env.aclose()
 
 
+@pytest.mark.slow
 async def test_a_server_at_a_url_may_die_and_come_back():
     with serving(SERVER) as (process, url):
         with pytest.raises(ConfigError, match="names of their own, and these repeat: count"):
