@@ -30,6 +30,7 @@ from asyncrl.pipelines.config_file import format_config
 from asyncrl.pipelines.flag_parser import Parser, flags_of, report_plainly
 from asyncrl.pipelines.pipeline import Pipeline, Result
 from asyncrl.rewards import Reward
+from asyncrl.rewards.reward import CODE_REWARDS, SHIPPED
 from asyncrl.types import Row, Sampling
 from asyncrl.utils.schema import COUNT, POSITIVE_OR_ZERO, Field, Setting, Settings, declared
 
@@ -61,7 +62,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
     model: Annotated[str, Setting("task", "a hub name or a folder")] = "Qwen/Qwen2.5-0.5B-Instruct"
     data: Annotated[Names, Setting("task", f"{_DATA}; repeat to mix, as NAME@WEIGHT")] = (GSM8K,)
     reward: Annotated[Names,
-        Setting("task", "FILE.py:NAME, MODULE:NAME, gsm8k or math; repeat to sum, as NAME@WEIGHT")] = (GSM8K,)
+        Setting("task", "FILE.py:NAME, MODULE:NAME, gsm8k, math or code; repeat to sum, as NAME@WEIGHT")] = (GSM8K,)
     reward_timeout: Annotated[float | None, Setting("task", "in seconds (default: 30, unless async)")] = None
     reward_on_timeout: Annotated[float | None,
         Setting("task", "the score if a reward times out (default: drop the episode)")] = None
@@ -279,7 +280,7 @@ def read_values(
 def _absolute(text: str) -> str:
     """For a model, data or a reward, if it is a path."""
     name = _weighted(text)[0]
-    is_path = ".py:" in name or (name not in (GSM8K, WORD_PROBLEMS, "math") and Path(name).exists())
+    is_path = ".py:" in name or (name not in (WORD_PROBLEMS, *SHIPPED, *CODE_REWARDS) and Path(name).exists())
     return str(Path(text).expanduser().absolute()) if is_path else text
 
 

@@ -21,7 +21,7 @@ from asyncrl.testing.runner import History
 ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "tests/public.txt"
 MODULES = """asyncrl asyncrl.actors asyncrl.pipelines asyncrl.envs asyncrl.envs.arithmetic asyncrl.envs.gsm8k
-asyncrl.envs.maths asyncrl.envs.sandbox asyncrl.losses asyncrl.advantages
+asyncrl.envs.maths asyncrl.envs.reasoning_gym asyncrl.envs.sandbox asyncrl.losses asyncrl.advantages
 asyncrl.report asyncrl.testing""".split()
 RETURNED = (History, ToolCall)  # users read these, and never import them
 COMMANDS = {

@@ -5,6 +5,7 @@ import copyreg
 import dataclasses
 import inspect
 import json
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -157,6 +158,7 @@ class _Tool:
 
     async def __call__(self, arguments: dict[str, Any], seconds: float) -> str:
         if is_async(self._function):
+            seconds = math.inf if hasattr(self._function, "_limits_its_time") else seconds
             with _short_validation_errors():
                 return _text(await guarded(_validated(self._function)(**arguments), seconds))
         text: str = await self.workers.call(arguments, seconds=seconds)

@@ -17,6 +17,7 @@ from asyncrl.rollout.policy import Policy
 from asyncrl.rollout.transcript import TranscribedPolicy, transcribe
 from asyncrl.storage.plain_data import valid_text
 from asyncrl.types import Group, Lease, Score, Trajectory
+from asyncrl.utils.pacer import Pacer
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.timers import Timers
 from asyncrl.utils.user_code import explain, guarded, in_thread, is_async
@@ -24,6 +25,7 @@ from asyncrl.wire import Episode, GroupResult
 
 Ended = Trajectory | BaseException
 
+TURNS_AT_ONCE = 32  # in one iteration of the event loop
 ERRORS_TRANSCRIBED = 4  # in a group, besides the episodes that were asked for
 
 
@@ -35,6 +37,7 @@ class RolloutContext(Struct, frozen=True):
     limits: Limits
     timeout: float
     timers: Timers = field(default_factory=Timers)
+    pacer: Pacer = field(default_factory=lambda: Pacer(TURNS_AT_ONCE))
 
 
 class GroupRollout:
@@ -49,7 +52,7 @@ class GroupRollout:
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
         engine, limits, url = context.engine, context.limits, context.endpoints.url
         self._policies = [
-            TranscribedPolicy(engine, lease.sampling, seed, limits, url, context.timers) for seed in seeds
+            TranscribedPolicy(engine, lease.sampling, seed, limits, url, context.timers, context.pacer) for seed in seeds
         ]
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]
         self._cancelled = False
@@ -105,7 +108,10 @@ class GroupRollout:
 
     async def _episode(self, policy: TranscribedPolicy) -> Trajectory:
         endpoints = self._context.endpoints
+        await self._context.pacer.wait()
+        await endpoints.wait_to_start()
         endpoints.begin(policy)
+        policy._began = time.monotonic()
         try:
             score = await guarded(self._play(policy), self._context.timeout)
         except Exception as error:

@@ -27,6 +27,7 @@ from asyncrl.rollout.conversation import (
     text_versions,
 )
 from asyncrl.types import Sampling, Trajectory
+from asyncrl.utils.pacer import Pacer
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.timers import Timers
 
@@ -50,13 +51,14 @@ class Policy:
         limits: Limits = Limits(),
         serve: Callable[["Policy"], str] | None = None,
         timers: Timers | None = None,
+        pacer: Pacer | None = None,
     ) -> None:
         self.info: dict[str, Any] = {}  # becomes the trajectory's info
         self._refusals: set[str] = set()  # the reasons for which turns were refused
         self._warnings: set[str] = set()  # each is shown once in a run
         self._at_limit = False  # a turn was refused, and none has started since
         self._engine, self._sampling, self._seed = engine, sampling, seed
-        self._limits, self._serve = limits, serve
+        self._limits, self._serve, self._pacer = limits, serve, pacer
         self._timers = Timers(timers)
         self._began = time.monotonic()
         self._turns: list[Turn] = []
@@ -219,6 +221,8 @@ class Policy:
         reply = self._reply(prompt, asked, sample, stop)
         self._turns.append(Turn(prompt, sample, reply, asked))
         self._built = None
+        if self._pacer:  # an engine may end a thousand turns in one step
+            await self._pacer.wait()
         return reply
 
     def _reply(

@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
     sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(base, generator.options, trains=False)
     progress, runs = Progress(None, quiet=False), []
     for each in flags.evaluations():
-        task = Task(each.name, each.rows, generator.env, resolve_sampling(each, sampling))
+        task = Task(each.name, each.rows, each.env or generator.env, resolve_sampling(each, sampling))
         left_out = preflight.check_task(task, generator, shape, flags.max_prompt_tokens, "skip", progress)
         preflight.try_envs([task])
         runs.append(EvalRun(structs.replace(each, sampling=task.sampling), 0, flags.retries, left_out))
@@ -82,7 +82,7 @@ async def _score(settings: EngineSettings, runs: list[EvalRun], seed: int, progr
     async def work(eval_run: EvalRun) -> None:
         while (row := eval_run.next_row()) is not None:
             lease = eval_run.lease(row, row, seed)
-            result, group = await GroupRollout(lease, spec.env, context).result()
+            result, group = await GroupRollout(lease, eval_run.evaluation.env or spec.env, context).result()
             eval_run.add(row, result.holding(group).summaries())
             if result.reason and not reasons:
                 reasons.append(result.reason)
@@ -102,5 +102,6 @@ async def _score(settings: EngineSettings, runs: list[EvalRun], seed: int, progr
             decoding.cancel()
         return results
     finally:
-        await spec.env.aclose()
+        for env in {each.evaluation.env or spec.env for each in runs}:
+            await env.aclose()
         await asyncio.to_thread(engine.close)

@@ -25,4 +25,5 @@ def python_tool(sandbox: Sandbox | None = None, *, seconds: float = 10.0) -> Cal
         output = f"Output:\n{ran.stdout}" if ran.stdout else ""
         return f"Error: {cause}\n{ran.stderr[-_TRACEBACK_LENGTH:]}{output}"
 
+    vars(python)["_limits_its_time"] = True  # ToolUse's timeout would count the wait for a core
     return python

@@ -15,11 +15,13 @@ from asyncrl.rollout.endpoint.episode import Episode, Request
 from asyncrl.rollout.endpoint.responses import Response
 from asyncrl.rollout.policy import LimitReached, Policy
 from asyncrl.utils.json_depth import check_depth
+from asyncrl.utils.pacer import Pacer
 
 if TYPE_CHECKING:
     from aiohttp import web
 
 MAX_REQUEST_BYTES = 32 << 20
+_PACE = 2, 0.005  # a client takes tens of milliseconds to create, and several for each turn
 _APIS: dict[str, type[Request]] = {
     "chat/completions": ChatCompletion,
     "completions": TextCompletion,
@@ -41,6 +43,7 @@ class Endpoints:
         self._listener: socket.socket | None = None
         self._asked = asyncio.Event()
         self._lock = threading.Lock()  # an agent may ask from a thread
+        self._starts, self._responses = Pacer(*_PACE), Pacer(*_PACE)
 
     async def run(self) -> None:
         await self._asked.wait()
@@ -56,6 +59,11 @@ class Endpoints:
             await asyncio.Future()
         finally:
             await runner.cleanup()
+
+    async def wait_to_start(self) -> None:
+        """Once an episode has asked for its URL, the others are taken to be agents too."""
+        if self._listener:
+            await self._starts.wait()
 
     def begin(self, policy: Policy) -> None:
         self._episodes[policy] = Episode(policy)
@@ -91,6 +99,7 @@ class Endpoints:
                 return _error(404, f"this endpoint serves {', '.join(_APIS)} and models")
             request = _read(body, _APIS[route], episode.policy)
             response = await request.respond(episode)
+            await self._responses.wait()
             if request.stream:
                 return web.Response(text="".join(request.events(response)), content_type="text/event-stream")
             return web.json_response(response)
