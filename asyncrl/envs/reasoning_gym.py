@@ -23,6 +23,8 @@ with needs_extra("reasoning-gym"):  # here, so that a reward's timeout does not 
 __all__ = ["load", "reward"]
 
 _SIZES = {"train": 1000, "test": 100}
+_EVALUATE_ANSWERS = """binary_matrix countdown intermediate_integration n_queens polynomial_multiplication
+puzzle24 simple_integration spiral_matrix string_insertion""".split()  # their scorers do, with `eval`
 _INSTRUCTION = "Give your final answer between <answer> and </answer>."
 _ANSWER = re.compile(r"(?s).*<answer>(.*?)</answer>")
 
@@ -34,6 +36,7 @@ def load(
     *,
     size: int | None = None,
     seed: int = 0,
+    unsandboxed: bool = False,
     **options: Any,
 ) -> list[dict[str, Any]]:
     """Up to `size` rows of a task, which has `options` of its own. No question is in both splits."""
@@ -42,6 +45,10 @@ def load(
     require_count(0, seed=seed)
     [nearest] = get_close_matches(name, DATASETS, 1, cutoff=0)
     require(name in DATASETS, f"reasoning-gym has no task {name!r}; the nearest is {nearest}")
+    risk = f"reasoning-gym's {name} runs the model's answer as Python, outside any sandbox"
+    require(
+        unsandboxed is True or name not in _EVALUATE_ANSWERS, f"{risk}; to allow it, add unsandboxed=true"
+    )
     known = [field.name for field in fields(DATASETS[name][1])]
     for option in options:
         require(

@@ -52,7 +52,8 @@ class GroupRollout:
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
         engine, limits, url = context.engine, context.limits, context.endpoints.url
         self._policies = [
-            TranscribedPolicy(engine, lease.sampling, seed, limits, url, context.timers, context.pacer) for seed in seeds
+            TranscribedPolicy(engine, lease.sampling, seed, limits, url, context.timers, context.pacer)
+            for seed in seeds
         ]
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]
         self._cancelled = False

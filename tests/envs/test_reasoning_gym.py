@@ -74,6 +74,7 @@ def test_the_last_answer_after_the_reasoning_is_scored():
         ("reasoning-gym:chainsum", "no task 'chainsum'; the nearest is chain_sum"),
         ("reasoning-gym:chain_sum,terms=3", "no option 'terms'; it has min_terms"),
         ("reasoning-gym:chain_sum,size", "cannot read the options"),
+        ("reasoning-gym:countdown", "outside any sandbox; to allow it, add unsandboxed=true"),
         ("reasoning-gym:chain_sum,size=0", "size must be a whole number"),
         ("reasoning-gym:chain_sum --reward math", "--reward would score nothing"),
         pytest.param("reasoning-gym:chain_sum,max_terms=1", "max_terms must be", marks=pytest.mark.slow),
@@ -95,16 +96,16 @@ def test_a_task_with_few_questions_still_holds_some_out():
 @pytest.mark.parametrize("task", ["word_ladder", "list_functions"])
 def test_rows_depend_on_neither_the_hash_seed_nor_the_global_random_state(task, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "1")
-    rows = load(task, size=10)
+    rows = load(task, unsandboxed=True, size=10)
     monkeypatch.setenv("PYTHONHASHSEED", "2")
-    assert fingerprint(load(task, size=10)) == fingerprint(rows)
+    assert fingerprint(load(task, unsandboxed=True, size=10)) == fingerprint(rows)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", sorted(DATASETS.keys() - {"composite"}))
 def test_every_task_scores_its_own_answers(task, monkeypatch):
     monkeypatch.setattr("asyncrl.envs.reasoning_gym._generate", generate)  # saves a process for each
-    for row in pickle.loads(pickle.dumps(load(task, size=3))):
+    for row in pickle.loads(pickle.dumps(load(task, unsandboxed=True, size=3))):
         assert reward("", row) == 0
         if row["answer"] is not None:  # a task with many solutions may give none
             assert reward(f"<answer>{row['answer']}</answer>", row) == 1
