@@ -6,7 +6,7 @@ python examples/lookup.py --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 30
 import random
 import sys
 
-from asyncrl import ToolUse
+from asyncrl import Reward, ToolUse
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.pipelines import Pipeline, parse_flags
 
@@ -30,6 +30,11 @@ async def correct(completion, row):
     return float([city for city in CITIES if city in completion] == [(await find_person(person))["city"]])
 
 
+async def called_twice(completion, row, trajectory):
+    """At first the model is almost never right, so this gives it something to learn from."""
+    return min(trajectory.info.get("tool_calls", 0) - trajectory.info.get("tool_errors", 0), 2) / 2
+
+
 def question(order, role):
     return {"role": "user", "content": f"Where does the {role} of order {order} live?"}
 
@@ -39,25 +44,28 @@ def exchange(name, arguments, result):
     return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]
 
 
-# One worked example, since a model this small has seen few calls.
+# Worked examples, since a model this small has seen few calls.
 SHOWN = [
     question(1207, "buyer"),
     *exchange("find_order", {"order": 1207}, '{"seller": 512, "buyer": 348}'),
     *exchange("find_person", {"person": 348}, '{"city": "Lisbon"}'),
     {"role": "assistant", "content": "In Lisbon."},
+    question(1934, "seller"),
+    *exchange("find_order", {"order": 1934}, '{"seller": 775, "buyer": 160}'),
+    *exchange("find_person", {"person": 775}, '{"city": "Manila"}'),
+    {"role": "assistant", "content": "In Manila."},
 ]
 orders = random.Random(0).sample(range(2000, 10_000), 4000)
 rows = [
     {"prompt": [*SHOWN, question(order, role)], "order": order, "role": role}
     for order, role in zip(orders, ["buyer", "seller"] * 2000, strict=True)
 ]
+env = ToolUse([find_order, find_person], [correct, Reward(called_twice, weight=0.2)])
 
 defaults = "--max-new-tokens 48 --max-turns 4 --groups-per-step 16 --lr 1e-5".split()
 flags = parse_flags([*defaults, *sys.argv[1:]])
 graph = Pipeline()
-generator = graph.add(
-    Generator(flags.model, ToolUse([find_order, find_person], correct), **flags.settings(Generator))
-)
+generator = graph.add(Generator(flags.model, env, **flags.settings(Generator)))
 buffer = graph.add(Buffer(rows, **flags.settings(Buffer)))
 learner = graph.add(Learner(flags.model, **flags.settings(Learner)))
 graph.chain(buffer.leases, generator, buffer, learner, graph.add(Broadcaster()), generator.weights)

@@ -37,6 +37,7 @@ from asyncrl.utils.schema import COUNT, POSITIVE_OR_ZERO, Field, Setting, Settin
 GSM8K, WORD_PROBLEMS = "gsm8k", "word-problems"
 GYM = "reasoning-gym:"
 _DATA = f"a file, folder or hub name, {GSM8K}, {WORD_PROBLEMS} or {GYM}TASK"
+_REWARD = "FILE.py:NAME, MODULE:NAME, gsm8k, math or code"
 
 LossName = Literal["ppo", "decoupled_ppo", "truncated_is", "masked_is", "cispo", "gspo"]
 AdvantageName = Literal["grpo", "dr_grpo", "leave_one_out"]
@@ -62,7 +63,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
     model: Annotated[str, Setting("task", "a hub name or a folder")] = "Qwen/Qwen2.5-0.5B-Instruct"
     data: Annotated[Names, Setting("task", f"{_DATA}; repeat to mix, as NAME@WEIGHT")] = (GSM8K,)
     reward: Annotated[Names,
-        Setting("task", "FILE.py:NAME, MODULE:NAME, gsm8k, math or code; repeat to sum, as NAME@WEIGHT")] = (GSM8K,)
+        Setting("task", f"{_REWARD}; repeat to sum, as NAME@WEIGHT")] = (GSM8K,)
     reward_timeout: Annotated[float | None, Setting("task", "in seconds (default: 30, unless async)")] = None
     reward_on_timeout: Annotated[float | None,
         Setting("task", "the score if a reward times out (default: drop the episode)")] = None
