@@ -88,6 +88,8 @@ class ToolUse(SingleTurn):
             while True:
                 reply = await policy.chat(messages, tools=tools)
                 results = await asyncio.gather(*(self._result(call, policy) for call in reply.tool_calls))
+                for result, call in zip(results, reply.message.get("tool_calls", ()), strict=True):
+                    result["tool_call_id"] = call["id"]
                 if reply.broken_call:
                     policy.info["tool_calls"] += 1
                     policy.info["tool_errors"] += 1

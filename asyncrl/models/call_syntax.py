@@ -66,7 +66,7 @@ def _as_json(text: str, string: str, unquote: Callable[[str], str], changes: dic
 
 
 def _gemma_arguments(text: str) -> Any:
-    bare_keys = {r"([{,])\s*([^{}\[\],:]+):": r'\1"\2":'}
+    bare_keys = {r"([{,])\s*+([^{}\[\],:]+):": r'\1"\2":'}
     return _as_json(text, r'<\|"\|>.*?<\|"\|>', lambda string: string[5:-5], bare_keys)
 
 
@@ -84,11 +84,11 @@ def _python_calls(body: str) -> Calls:
 
     changes = {
         r"\)[\s,]*(?=[\w.-]+\()": "),",
-        r"([\w.-]+)\(": r'["\1",{',
-        r"([\w.-]+)\s*=": r'"\1":',
+        r"(?<![\w.-])([\w.-]+)\(": r'["\1",{',
+        r"(?<![\w.-])([\w.-]+)\s*=": r'"\1":',
         r"\)": "}]",
     }
-    calls = _as_json(f"[{body}]", r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", _python_string, changes)
+    calls = _as_json(f"[{body}]", r""""(?:[^"\\]|\\.?)*+"?|'(?:[^'\\]|\\.?)*+'?""", _python_string, changes)
     return [(name, arguments) for name, arguments in calls]
 
 
@@ -97,19 +97,24 @@ _CONSTANTS = {
     for python, js in [("True", "true"), ("False", "false"), ("None", "null")]
 }
 _TAGGED = r"<tool_call>(.*?)(?:</tool_call>|\Z)"
-_NAME = r"([\w.:-]+)"
+_NAME = r"([\w.:-]++)"
 
 JSON_IN_TAGS = Syntax(_TAGGED, read_json)
 SYNTAXES = {
     "Qwen2.5, Qwen3, Hermes": JSON_IN_TAGS,
     "Qwen3.5, Qwen3-Coder, Nemotron 3": Syntax(
         _TAGGED,
-        _named(rf"<function={_NAME}>(.*)</function>", _tags(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>")),
+        _named(
+            rf"<function={_NAME}>(.*)</function>",
+            _tags(r"<parameter=([^>\n]+)>\n?((?:(?!\n<parameter=).)*?)\n?</parameter>"),
+        ),
         has_types=False,
     ),
     "GLM": Syntax(
-        _TAGGED,
-        _named(rf"{_NAME}(.*)", _tags(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>")),
+        r"<tool_call>(.*?(?:</tool_call>|\Z))",  # only the closing tag shows that no argument is missing
+        _named(
+            rf"{_NAME}(.*)</tool_call>", _tags(r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>")
+        ),
         has_types=False,
     ),
     "Gemma 4": Syntax(

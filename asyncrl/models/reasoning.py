@@ -16,8 +16,9 @@ _MARKERS = {
 _START = re.compile("|".join(map(re.escape, _MARKERS)))
 _END = re.compile("|".join(map(re.escape, _MARKERS.values())))
 # gpt-oss writes a turn as several messages, each in a channel.
-_ANALYSIS = re.compile(r"<\|channel\|>analysis<\|message\|>.*?(<\|end\|>|\Z)", re.DOTALL)
+_ANALYSIS = re.compile(r"(?s)((<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>.*?(<\|end\|>|\Z))+")
 _CHANNELS = re.compile(r"<\|start\|>assistant|<\|channel\|>\w+<\|message\|>|<\|end\|>|<\|return\|>")
+_AROUND = re.compile(rf"\A\s*({_START.pattern})|({_END.pattern})\Z")
 
 # A key of `Trajectory.info`, if the last prompt opened the reasoning: whether the reply closed it.
 REASONING_ENDED = "reasoning_ended"
@@ -29,16 +30,39 @@ def after_reasoning(text: str) -> str:
     return "" if _START.search(rest) else rest
 
 
-def split_reasoning(text: str, *, opened: bool = False) -> tuple[str, str]:
-    """Cuts a turn in two, after its reasoning, which the prompt may have `opened`."""
-    if end := _ANALYSIS.match(text) or (not text.startswith("<|channel|>") and _END.search(text)):
-        return text[: end.end()], text[end.end() :]
-    return (text, "") if opened or _START.match(text.lstrip()) else ("", text)
+def split_reasoning(text: str, opener: str = "") -> tuple[str, str]:
+    """Cuts a turn in two, after the reasoning that it starts with, or that the prompt's `opener` started."""
+    if channels := _ANALYSIS.match(text):
+        return channels[0], text[channels.end() :]
+    opener = opener or (start[0] if (start := _START.match(text.lstrip())) else "")
+    if not opener or opener.startswith("<|channel|>"):
+        return "", text
+    thoughts, end, said = text.partition(_MARKERS[opener])
+    return thoughts + end, said
 
 
-def without_markers(text: str, *, reasoning: bool = True) -> str:
-    text = _CHANNELS.sub("", text) if "<|" in text else text
-    return _END.sub("", _START.sub("", text, 1), 1) if reasoning else text
+def is_closed(thoughts: str) -> bool:
+    return thoughts.endswith((*_MARKERS.values(), "<|end|>"))
+
+
+def without_markers(thoughts: str) -> str:
+    return _AROUND.sub("", without_channels(thoughts.replace("<|end|>", "\n"))).strip()
+
+
+def without_channels(text: str) -> str:
+    return _CHANNELS.sub("", text) if "<|" in text else text
+
+
+def opener_in(prompt: str, prefill: str = "") -> str:
+    """Returns the marker that opens the reasoning of the turn that this prompt starts, if there is one."""
+    before = prompt.removesuffix(prefill).rstrip()
+    in_prefill = start[0] if (start := _START.search(prefill)) else ""
+    return next(filter(before.endswith, _MARKERS), in_prefill)
+
+
+def opener_closed_in(text: str, among: str) -> str:
+    """Returns the marker whose closing one is in both texts, if there is one."""
+    return next((start for start, end in _MARKERS.items() if end in text and end in among), "")
 
 
 def opens_reasoning(prompt: str, prefill: str = "") -> bool:

@@ -7,11 +7,18 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from asyncrl.models.argument_types import typed
 from asyncrl.models.call_syntax import JSON_IN_TAGS, SYNTAXES, Calls, Syntax, read_json
-from asyncrl.models.reasoning import ends_reasoning, split_reasoning, without_markers
+from asyncrl.models.reasoning import (
+    is_closed,
+    opener_closed_in,
+    split_reasoning,
+    without_channels,
+    without_markers,
+)
 from asyncrl.models.template import Template
 from asyncrl.models.tool_calls import ToolCall, Tools, function_of
 
@@ -55,18 +62,20 @@ class ReplyParser:
     def __init__(self, tokenizer: Any, template: Template) -> None:
         self._tokenizer, self._template = tokenizer, template
 
-    def parse(self, text: str, tools: Tools, *, in_reasoning: bool) -> ParsedReply:
-        """Without `tools`, nothing is a call. `in_reasoning` is whether the prompt opened the reasoning."""
-        thoughts, said = split_reasoning(text, opened=in_reasoning)
+    def parse(self, text: str, tools: Tools, opener: str = "", *, is_cut: bool = False) -> ParsedReply:
+        """Without `tools`, nothing is a call. `opener` is the marker of reasoning that the prompt opened."""
+        thoughts, said = split_reasoning(text, opener)
         found = Found(said)
-        if tools and (said or ends_reasoning(thoughts)):
+        if tools and (said or is_closed(thoughts)):
             found = self._find(said, tools)
-        elif tools and (within := self._find(thoughts, tools)).calls:  # models do call without ending it
-            return ParsedReply(without_markers(within.words).strip(), "", within)
-        answer = without_markers(found.words, reasoning=False)
+        elif tools and not is_cut and (within := self._find(thoughts, tools)).calls:
+            return ParsedReply(
+                without_markers(within.words), "", within
+            )  # it called, and left the reasoning open
+        answer = without_channels(found.words)
         answer = answer.strip() if thoughts or found.calls else answer
         words = (thoughts + found.words).strip() if found.calls else text
-        return ParsedReply(without_markers(thoughts).strip(), answer, Found(words, found.calls, found.broken))
+        return ParsedReply(without_markers(thoughts), answer, Found(words, found.calls, found.broken))
 
     @property
     def fault(self) -> str | None:
@@ -107,7 +116,7 @@ class ReplyParser:
         same = os.path.commonprefix([prompt, whole])  # noqa: RUF071 (they are no paths)
         start = len(same) if same == prompt else max(same.rfind("<"), 0)  # or it would be inside a token
         turn = whole[start:].rstrip().removesuffix(getattr(self._tokenizer, "eos_token", None) or "")
-        return split_reasoning(turn)[1]
+        return split_reasoning(turn, opener_closed_in(turn, turn))[1]
 
     def _find_by_response_template(self, text: str, tools: Tools) -> Found:
         try:
@@ -140,12 +149,16 @@ def find_json(text: str, tools: Tools) -> Found:
         with suppress(*_MALFORMED):
             bare = read_json(_CALL_TOKENS.sub("", text), needs_arguments=True)
             return Found("", _checked(bare, tools, has_types=True)) if bare else found
+        return Found(
+            text, broken=found.broken or text.lstrip().startswith(("<|python_tag|>", "[TOOL_CALLS]"))
+        )
     return found
 
 
 def _checked(calls: Calls, tools: Tools, *, has_types: bool) -> tuple[ToolCall, ...]:
     if not all(isinstance(name, str) and isinstance(arguments, dict) for name, arguments in calls):
         raise TypeError("a call has a name and named arguments")
+    msgspec.json.encode(calls)  # which refuses half a surrogate pair, as the tokenizer would
     schemas = {function["name"]: function.get("parameters") for function in map(function_of, tools)}
     return tuple(
         ToolCall(name, typed(given, schemas.get(name), has_types=has_types)) for name, given in calls

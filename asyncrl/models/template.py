@@ -10,7 +10,14 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
-from asyncrl.models.reasoning import ends_reasoning, opens_reasoning, split_reasoning, without_markers
+from asyncrl.models.reasoning import (
+    ends_reasoning,
+    opener_closed_in,
+    opens_reasoning,
+    split_reasoning,
+    without_channels,
+    without_markers,
+)
 from asyncrl.models.tool_calls import (
     REASONING,
     REASONING_KEYS,
@@ -28,6 +35,8 @@ _MARK, _OTHER_MARK = "m7310594", "m2846017"
 _USER: Message = {"role": "user", "content": "?"}
 _SYSTEM: Message = {"role": "system", "content": _MARK}
 _CALL = {"id": "123456789", "type": "function", "function": {"name": _MARK, "arguments": {}}}
+_FUNCTION = {"name": "f", "description": "F.", "parameters": {"type": "object", "properties": {}}}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
 _TOOL_USE: list[Message] = [
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "name": "f", "tool_call_id": _CALL["id"], "content": _OTHER_MARK},
@@ -88,37 +97,52 @@ class Template:
         tools, sample = json.loads(dumped), [_SYSTEM, _USER] if has_system else [_USER]
         functions = [function_of(tool) for tool in tools]
         names, without = [function["name"] for function in functions], self._try(sample, [])
-        for form in (tools, [{"type": "function", "function": each} for each in functions]):
+        nested = [{"type": "function", "function": each} for each in functions]
+        described = [each | {"function": {"description": "", **each["function"]}} for each in nested]  # type: ignore[dict-item]
+        for form in (tools, nested, described):
             text = self._try(sample, form)
             if all(text.count(name) > without.count(name) for name in names):
                 return list(form)
         return []
 
     def _place_reasoning(self, message: Message) -> Message:
-        """Moves the reasoning to the key that the template reads it from, if there is one."""
-        thoughts, said = split_reasoning(message["content"])
-        answer = without_markers(said, reasoning=False)
-        if not (said or ends_reasoning(thoughts) or "tool_calls" in message):
-            return message  # it was cut off while reasoning
-        if (answer == message["content"] and REASONING not in message) or not self._reasoning_key:
+        """Moves reasoning that has the template's own markers to the key that the template reads."""
+        content, has_calls = message["content"], "tool_calls" in message
+        has_channels = content.startswith("<|channel|>")
+        if not (has_calls or has_channels or REASONING in message or ends_reasoning(content)):
             return message
-        reasoning = message.get(REASONING) or without_markers(thoughts).strip()
-        return message | {"content": answer.lstrip(), self._reasoning_key: reasoning}
+        key, sample = self._reasoning
+        if not key:
+            return message
+        opener = opener_closed_in(content, sample)
+        thoughts, said = split_reasoning(content, opener) if opener or has_channels else ("", content)
+        reasoning, answer = message.get(REASONING) or without_markers(thoughts), without_channels(said)
+        if has_calls and not self._shows_words_before_calls:
+            reasoning, answer = "\n".join(filter(None, [reasoning, answer.strip()])), ""
+        if (reasoning, answer) == ("", content):
+            return message
+        return message | {"content": answer.lstrip(), key: reasoning}
 
     @cached_property
-    def _reasoning_key(self) -> str | None:
-        """Some templates show the reasoning only of a turn with calls, or only of the last turn."""
+    def _reasoning(self) -> tuple[str, str]:
+        """The key, and a sample of what it gives. Some templates show it only with calls, or at the end."""
         for key in REASONING_KEYS:
-            turns = [
-                each | {key: _OTHER_MARK} for each in (_TOOL_USE[0], {"role": "assistant", "content": "."})
-            ]
-            if any(_OTHER_MARK in self._try([_USER, turn], [], prompts=False) for turn in turns):
-                return key
-        return None
+            for turn in (_TOOL_USE[0], {"role": "assistant", "content": "."}):
+                if _OTHER_MARK in (
+                    text := self._try([_USER, turn | {key: _OTHER_MARK}], _TOOLS, prompts=False)
+                ):
+                    return key, text
+        return "", ""
+
+    @cached_property
+    def _shows_words_before_calls(self) -> bool:
+        """Gemma 4 would put them after the results and end the turn, and gpt-oss would raise."""
+        called = _TOOL_USE[0] | {"content": "Some words.", self._reasoning[0]: "Why."}
+        return "Some words." in self._try([_USER, called, _TOOL_USE[1]], _TOOLS).partition(_OTHER_MARK)[0]
 
     @cached_property
     def _shows_lone_results(self) -> bool:
-        return _OTHER_MARK in self._try([_USER, {"role": "assistant", "content": "."}, _TOOL_USE[1]], [])
+        return _OTHER_MARK in self._try([_USER, {"role": "assistant", "content": "."}, _TOOL_USE[1]], _TOOLS)
 
     @cached_property
     def _shows_system(self) -> bool:

@@ -37,7 +37,10 @@ class Reply(Struct, frozen=True):
         """The whole turn as an assistant message, to append to the conversation."""
         if not self.tool_calls:
             return {"role": "assistant", "content": self.prefill + self.text}
-        calls = [{"type": "function", "function": call.as_dict()} for call in self.tool_calls]
+        calls = [
+            {"id": f"call{n:05}", "type": "function", "function": call.as_dict()}
+            for n, call in enumerate(self.tool_calls)
+        ]
         return {"role": "assistant", "content": self._without_calls, "tool_calls": calls}
 
 

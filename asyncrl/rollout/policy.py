@@ -13,7 +13,7 @@ from msgspec import structs
 from asyncrl.config.generator import Limits
 from asyncrl.engines import Engine, Request, Sample
 from asyncrl.models.chat import Messages, as_messages
-from asyncrl.models.reasoning import REASONING_ENDED, ends_reasoning, opens_reasoning
+from asyncrl.models.reasoning import REASONING_ENDED, ends_reasoning, opener_in, opens_reasoning
 from asyncrl.models.replies import MISREAD
 from asyncrl.models.template import split_prefill
 from asyncrl.models.tool_calls import normalise
@@ -133,7 +133,7 @@ class Policy:
         if self._at_limit and made:
             made[-1] = structs.replace(made[-1], finish="length")
         self.info.pop(REASONING_ENDED, None)
-        if made and self._starts_in_reasoning((last := self._turns[-1]).prompt, last.asked):
+        if made and opens_reasoning(*self._prompt_text((last := self._turns[-1]).prompt, last.asked)):
             self.info[REASONING_ENDED] = ends_reasoning(last.reply.text)
         text = "\n".join(turn.reply.text for turn in self._turns)
         runs = text_versions(self._turns, self._engine.chat)
@@ -145,10 +145,11 @@ class Policy:
         """Includes turns that are still in flight."""
         return sum(request.progress for request in self._requests)
 
-    def _starts_in_reasoning(self, prompt: tuple[int, ...], asked: Asked | None) -> bool:
+    def _prompt_text(self, prompt: tuple[int, ...], asked: Asked | None) -> tuple[str, str]:
+        """Returns the prompt's text, or at least its end, and the prefill that it ends with."""
         if asked:
-            return opens_reasoning(asked.rendered, split_prefill(asked.messages)[1])
-        return opens_reasoning(self._engine.chat.decode(prompt[-_PROMPT_END:]))
+            return asked.rendered, split_prefill(asked.messages)[1]
+        return self._engine.chat.decode(prompt[-_PROMPT_END:]), ""
 
     def _is_limit(self, error: BaseException | None) -> bool:
         """Whether this is LimitReached after some turns, or a cut-off turn, as a client raises it."""
@@ -233,10 +234,9 @@ class Policy:
         if ends := [(text.index(string) + len(string), string) for string in stop if string in text]:
             end, stopped_by = min(ends)
             text = text[:end]
-        prefill, tools = (split_prefill(asked.messages)[1], asked.tools) if asked else ("", ())
-        parsed = chat.replies.parse(
-            prefill + text, tools, in_reasoning=self._starts_in_reasoning(prompt, asked)
-        )
+        rendered, prefill = self._prompt_text(prompt, asked)
+        tools, opener = asked.tools if asked else (), opener_in(rendered, prefill)
+        parsed = chat.replies.parse(prefill + text, tools, opener, is_cut=sample.finish == "length")
         return Reply(
             text=text,
             tokens=[*sample.tokens],

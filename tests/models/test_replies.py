@@ -10,7 +10,7 @@ from asyncrl import ToolUse
 from asyncrl.models.argument_types import typed
 from asyncrl.models.chat import Chat
 from asyncrl.models.tool_calls import ToolCall
-from tests.helpers.canned import serving
+from tests.helpers.canned import conversation, serving
 from tests.helpers.runs import pipeline
 from tests.helpers.templates import TEMPLATES, chat_for
 from tests.helpers.tiny_models import make_tokenizer
@@ -84,7 +84,7 @@ def test_every_published_template_is_read_back_or_its_fault_is_named(name):
 def test_any_arguments_are_read_back(name, arguments):
     chat, call = chat_for(name), ToolCall("look-up", arguments)
     tools = [tool(call.name, **{key: KINDS[type(value)] for key, value in arguments.items()})]
-    found = chat.replies.parse(chat.replies._written(call), tools, in_reasoning=False).found
+    found = chat.replies.parse(chat.replies._written(call), tools).found
     assert (found.calls, found.broken) == ((call,), False)
     assert {key: type(value) for key, value in found.calls[0].arguments.items()} == {
         key: type(value) for key, value in arguments.items()
@@ -134,7 +134,7 @@ async def test_a_call_that_is_cut_short_is_reported_to_the_model_and_never_run(n
     ],
 )
 def test_a_turn_may_have_words_and_several_calls(name, text):
-    parsed = chat_for(name).replies.parse(text, [ADD], in_reasoning=False)
+    parsed = chat_for(name).replies.parse(text, [ADD])
     assert (parsed.answer, parsed.found.calls) == ("Both.", (ToolCall("add", {"a": 2}),) * 2)
 
 
@@ -148,11 +148,15 @@ def test_a_turn_may_have_words_and_several_calls(name, text):
         (f"Maybe {JSON}</think>No.", True, f"Maybe {JSON}", "No.", 0),
         (f"Now {JSON}", True, "Now", "", 1),
         ("a</think>b</think>c", True, "a", "b</think>c", 0),
+        ("a</thinking>b</think>c", True, "a</thinking>b", "c", 0),
+        ("<q>x</q> <think>a</think>", False, "", "<q>x</q> <think>a</think>", 0),
+        (JSON.replace("2", '"</think>"'), False, "", "", 1),
+        (f"{HARMONY}analysis<|message|>So.<|end|><|channel|>final<|message|>Hi", False, "Why.\nSo.", "Hi", 0),
         ("<|channel|>final<|message|>Hi", False, "", "Hi", 0),
     ],
 )
 def test_reasoning_is_kept_apart(text, opened, reasoning, answer, calls):
-    parsed = chat_for("qwen3").replies.parse(text, [ADD], in_reasoning=opened)
+    parsed = chat_for("qwen3").replies.parse(text, [ADD], "<think>" * opened)
     assert (parsed.reasoning, parsed.answer, len(parsed.found.calls)) == (reasoning, answer, calls)
 
 
@@ -179,6 +183,60 @@ def test_arguments_get_their_schemas_types(schema, text, value):
     assert (result, type(result)) == (value, type(value))
 
 
+def test_a_call_in_reasoning_that_was_cut_off_is_not_made():
+    assert not chat_for("qwen3").replies.parse(f"<think>Or {JSON}, but", [ADD], is_cut=True).found.calls
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("glm4_7", "<tool_call>add<arg_key>a</arg_key><arg_value>2</arg_value>"),
+        ("qwen3_coder", XML.replace("2\n", "2\n<parameter=b>\n3\n")),
+        ("qwen2_5", JSON.replace("2", '"\\ud83d"')),
+        ("llama3_1", '<|python_tag|>{"name": "add", "par'),
+        ("olmo3_instruct", '<function_calls>add(a="' + 'a\\"' * 10**5),
+        ("olmo3_instruct", "<function_calls>add(a=" + "a" * 10**6),
+    ],
+    ids=range(6),
+)
+def test_a_malformed_call_is_broken(name, text):
+    found = chat_for(name).replies.parse(text, [ADD]).found
+    assert (found.calls, found.broken) == ((), True)
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "words"),
+    [
+        ("gemma4", "<|tool_call>", "On it."),
+        (
+            "gptoss",
+            "<|channel|>commentary to",
+            "<|channel|>commentary<|message|>On it.<|end|><|start|>assistant",
+        ),
+    ],
+)
+async def test_words_before_a_call_change_nothing_after_it(name, before, words):
+    _, call, answer = FAMILIES[name]
+    _, plain = await play(name, call, answer)
+    _, prompt = await play(name, call.replace(before, words + before), answer)
+    assert prompt == plain.replace(call, call.replace(before, words + before))
+
+
+async def test_each_result_is_named_after_its_own_call():
+    calls = "<|tool_call>call:add{a:2}<tool_call|><|tool_call>call:other{}<tool_call|>"
+    _, prompt = await play("gemma4", calls, "So 3.")
+    assert [prompt.count(f"response:{name}{{") for name in ("add", "other")] == [1, 1]
+
+
+def test_a_history_keeps_what_its_template_can_show():
+    def render(name, said, tools=()):
+        return chat_for(name).render(conversation("Hi.", said, "Go on."), tools)
+
+    assert "<thinking>plan</thinking>Hi" in render("qwen3", "<thinking>plan</thinking>Hi")
+    assert render("gptoss", "<|channel|>analysis<|message|>Cut") == render("gptoss", "")
+    assert "namespace functions" in render("gptoss", "Hi", [{"name": "f", "parameters": {}}])
+
+
 def test_a_tokenizers_response_template_reads_a_syntax_that_is_unknown_here():
     tokenizer = make_tokenizer(TEMPLATES["inkling"])
     function = {"name": "{content.name}", "arguments": "{content.args}"}
@@ -188,8 +246,8 @@ def test_a_tokenizers_response_template_reads_a_syntax_that_is_unknown_here():
     replies = Chat(tokenizer).replies
     assert replies.fault is None
     text = 'add<|content_invoke_tool_json|>{"name":"add","args":{"a":2}}<|end_message|>'
-    assert replies.parse(text, [ADD], in_reasoning=False).found.calls == (ToolCall("add", {"a": 2}),)
-    assert replies.parse(text[:-20], [ADD], in_reasoning=False).found.broken
+    assert replies.parse(text, [ADD]).found.calls == (ToolCall("add", {"a": 2}),)
+    assert replies.parse(text[:-20], [ADD]).found.broken
 
 
 async def test_calls_that_cannot_be_read_back_are_named_at_the_first_turn_with_tools():

@@ -166,6 +166,14 @@ async def test_template_options_hold_for_one_request_and_an_ignored_parameter_is
     assert "ignores 'temperature'" in warning
 
 
+async def test_instructions_and_a_developers_message_are_joined():
+    async with serving("a", **QWEN) as engine, openai_client(engine) as client:
+        await client.responses.create(
+            model="m", instructions="A.", input=[{"role": "developer", "content": "B."}, *ASKED]
+        )
+    assert "system\nA.\n\nB." in engine.chat.decode(engine.requests[0].prompt)
+
+
 async def test_what_cannot_be_served_is_refused_by_name():
     image = {"role": "user", "content": [{"type": "image", "source": {"type": "url", "url": "x"}}]}
     async with serving() as engine:

@@ -96,7 +96,7 @@ def test_a_tool_that_fails_is_the_models_to_read():
     ],
 )
 def test_tool_calls_are_read(text, words, calls):
-    found = Chat(Bytes()).replies.parse(text, [ADD], in_reasoning=False).found
+    found = Chat(Bytes()).replies.parse(text, [ADD]).found
     assert (found.words, found.calls) == (words, tuple(ToolCall(*each) for each in calls))
 
 

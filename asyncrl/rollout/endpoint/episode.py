@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from asyncrl.models.reasoning import opener_in
 from asyncrl.models.tool_calls import Message, ToolCall, Tools
 from asyncrl.rollout.conversation import Reply
 from asyncrl.rollout.policy import Policy
@@ -63,9 +64,10 @@ class Episode:
         """Returns the reasoning and the answer as the APIs give them: without prefill and stop string."""
         parts = reply.reasoning, reply.answer
         if reply.prefill:
-            given = self.policy._engine.chat.replies.parse(reply.prefill, (), in_reasoning=False)
+            [turn] = (each for each in self.policy._turns if each.reply is reply)
+            opener = opener_in(*self.policy._prompt_text(turn.prompt, turn.asked))
+            given = self.policy._engine.chat.replies.parse(reply.prefill, (), opener)
             parts = _after(reply.reasoning, given.reasoning), _after(reply.answer, given.answer)
-            parts = _after(parts[0], given.answer), parts[1]  # if the prompt opened the reasoning
         return parts[0].removesuffix(reply.stop or ""), parts[1].removesuffix(reply.stop or "")
 
     def end(self) -> None:

@@ -1,10 +1,11 @@
 """OpenAI's Responses API."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from asyncrl.models.tool_calls import REASONING, Message
+from asyncrl.models.tool_calls import REASONING, Message, normalise
 from asyncrl.rollout.conversation import Reply
 from asyncrl.rollout.endpoint.episode import (
     Episode,
@@ -45,7 +46,9 @@ class Response(Request, kw_only=True):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         offered = () if self.tool_choice == "none" else self.tools or ()
         tools = [function_tool(tool, "parameters") for tool in offered]
-        [reply] = await episode.chat(self, [*system, *history], tools, self.max_output_tokens)
+        [reply] = await episode.chat(
+            self, _one_system_message([*system, *history]), tools, self.max_output_tokens
+        )
         response = self._response(reply, episode)
         if self.store is not False:
             episode.stored[response["id"]] = history + _messages(response["output"])
@@ -123,6 +126,13 @@ def _messages(items: list[Json]) -> list[Message]:
                     f"an input item must be a message, reasoning, a call or its output: {item!r:.80}"
                 )
     return messages
+
+
+def _one_system_message(messages: list[Message]) -> list[Message]:
+    """Joins the instructions and the developer's first messages, since many templates show only one."""
+    first = list(itertools.takewhile(lambda each: each["role"] in ("system", "developer"), messages))
+    joined = {"role": "system", "content": "\n\n".join(normalise(each)["content"] for each in first)}
+    return [joined, *messages[len(first) :]] if first else messages
 
 
 def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
