@@ -10,7 +10,7 @@ from unittest import mock
 import device_time
 import torch
 import workload
-from workload import Workload
+from workload import QUESTION_TOKENS, Workload
 
 from asyncrl import Group, Lease, Policy
 from asyncrl.actors import Learner
@@ -22,7 +22,6 @@ from asyncrl.training.step import count_forward_tokens, split_batch, train_share
 from asyncrl.wire import Batch, GroupResult
 
 GPU = torch.cuda.is_available()
-QUESTION_TOKENS = 200  # the mean length of SmolLM2-360M's answers to GSM8K
 
 
 class _RandomEngine:

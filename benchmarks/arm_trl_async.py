@@ -17,7 +17,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import AsyncGRPOConfig, AsyncGRPOTrainer
 from trl.trainer import async_grpo_trainer
-from workload import BLOCK, Workload, reward, speed, tail_request, tail_reward
+from workload import BLOCK, QUESTION_TOKENS, Workload, reward, speed, tail_request, tail_reward
 
 # All in TRL's favour: bf16 weights, nothing recomputed, only the sampled token's logprob, and a
 # staleness bound so loose that long completions are trained on instead of dropped.
@@ -30,7 +30,7 @@ TRAINER = {
     "max_staleness": 16,
 }
 SERVER = {"gpu-memory-utilization": 0.3, "max-num-seqs": 1024}
-MEAN_LENGTH = {"tail": 800, "questions": 200}  # TRL sizes a step in tokens
+MEAN_LENGTH = {"tail": 800, "questions": QUESTION_TOKENS}  # TRL sizes a step in tokens
 
 
 class TailLoop(async_grpo_trainer.AsyncRolloutLoop):

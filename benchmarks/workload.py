@@ -19,6 +19,7 @@ from asyncrl.types import Row
 
 BLOCK = 3  # steps; asynchronous batches finish in waves of 1 + run_ahead
 TAIL_PROMPT = 128
+QUESTION_TOKENS = 200  # the mean length of SmolLM2-360M's answers to GSM8K
 TURNS, TASK_WORDS, TOOL_WORDS, KEPT_WORDS = 10, 400, 60, 7
 TOOL_SECONDS = 0.5  # the median
 

@@ -26,11 +26,6 @@ def to_device(array: Array, device: torch.device) -> Tensor:
     return torch.tensor(array).to(device, non_blocking=True)
 
 
-def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """Goes through fp32, since adding up the gradients of a row's copies in bf16 is slow and inexact."""
-    return x.float().index_select(0, rows).to(x.dtype)
-
-
 class MaskedAttention:
     """Uses a dense mask per block of segments, since one for the whole pack is quadratic in its length."""
 

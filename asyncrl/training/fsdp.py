@@ -48,9 +48,8 @@ class FsdpTrainer:
         model = self._logprob_model.model
         budget = _plain_budget(model, settings) if why_plain else settings.token_budget
         shared_cost = copy_cost(model) if settings.gpu and not why_plain else 0
-        grows = not (
-            settings.gpu or why_plain or spec.token_budget
-        )  # on a CPU, memory has not set the budget
+        # On a CPU, memory has not set the budget.
+        grows = not (settings.gpu or why_plain or spec.token_budget)
         self.path = TrainerPath(budget, why_plain, dtype == torch.float32, shared_cost, grows)
         self._exporter = Exporter(model, spec, settings.rank)
         self._reference = None  # under LoRA the base model serves as the reference

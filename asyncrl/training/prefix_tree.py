@@ -8,6 +8,7 @@ import itertools
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -33,16 +34,15 @@ def cut(
     A shared token counts `copy_cost` for each further sequence, since a recurrent layer copies it.
     """
     sizes = np.subtract(lengths, (1 - copy_cost) * np.array(shared))
-    runs = _cheapest_runs(sizes, np.array(lengths), budget)
+    runs_within = partial(_cheapest_runs, sizes, np.array(lengths))
+    runs = runs_within(budget)
     if ranks == 1:
         return runs
     # Every rank runs as many micro-batches as the others, and waits for them. So make those even.
     count = ranks * math.ceil(len(runs) / ranks)
     smaller = [budget * step / _BUDGET_STEPS for step in range(1, _BUDGET_STEPS + 1)]
-    first = bisect_left(
-        smaller, True, key=lambda b: len(_cheapest_runs(sizes, np.array(lengths), b)) <= count
-    )
-    return _cheapest_runs(sizes, np.array(lengths), smaller[first])
+    first = bisect_left(smaller, True, key=lambda each: len(runs_within(each)) <= count)
+    return runs_within(smaller[first])
 
 
 def _cheapest_runs(sizes: Array, lengths: Array, budget: float) -> list[range]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from asyncrl.training.attention import has_flash, take_rows, to_device
+from asyncrl.training.attention import has_flash, to_device
 from asyncrl.training.packing import Pack
 
 
@@ -45,8 +45,13 @@ class PackedRecurrence:
 
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> Tensor:
         """Starting branches from saved states would take a call for each level of the tree."""
-        inputs = tuple(take_rows(each, self._keys)[None] for each in (q, k, v, decay, beta))
-        return take_rows(_kernel(inputs, *self._ends)[0], self._own)
+        inputs = tuple(_take_rows(each, self._keys)[None] for each in (q, k, v, decay, beta))
+        return _take_rows(_kernel(inputs, *self._ends)[0], self._own)
+
+
+def _take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """Goes through fp32, since adding up the gradients of a row's copies in bf16 is slow and inexact."""
+    return x.float().index_select(0, rows).to(x.dtype)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

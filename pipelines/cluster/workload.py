@@ -11,7 +11,6 @@ USUAL_PROMPT = 512  # tokens
 
 class BatchShape(Struct, frozen=True):
     groups: int = 64
-    group_size: int = 8
     prompt: int = USUAL_PROMPT
     completion: int = 512  # at most
 
@@ -19,7 +18,7 @@ class BatchShape(Struct, frozen=True):
     def of(cls, generator: Generator, buffer: Buffer) -> Self:
         completion = generator.limits.tokens or buffer.sampling.max_new_tokens
         prompt = buffer.max_prompt_tokens or USUAL_PROMPT
-        return cls(buffer.groups_per_step, buffer.group_size, prompt, completion)
+        return cls(buffer.groups_per_step, prompt, completion)
 
     @property
     def longest(self) -> int:

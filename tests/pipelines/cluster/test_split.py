@@ -117,9 +117,9 @@ def test_an_engine_that_shrinks_its_weights_is_not_refused_or_starved(placed):
 
 
 def test_the_measured_placements_on_one_gpu_are_chosen(placed):
-    long = placed("1.5B", 1, 79, batch=BatchShape(4, 8, 2048, 2048))
+    long = placed("1.5B", 1, 79, batch=BatchShape(4, 2048, 2048))
     assert (long.generators, long.token_budget, long.activation_checkpointing) == (1, 5632, False)
-    longer = placed("7B", 1, 79, batch=BatchShape(2, 2, 14336, 2048), lora=Lora())
+    longer = placed("7B", 1, 79, batch=BatchShape(2, 14336, 2048), lora=Lora())
     assert (longer.generators, longer.activation_checkpointing, longer.takes_turns) == (1, True, False)
     small = placed("1.5B", 1, 24e9 / GIB, offload_optimizer=True)
     assert (small.takes_turns, small.activation_checkpointing) == (True, False)
