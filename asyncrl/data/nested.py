@@ -10,8 +10,9 @@ from typing import Any
 
 from asyncrl.data.text import Numbered
 
-# numpy prints an array's items with no commas. Strings are matched so that their contents are skipped.
-_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
+# numpy prints an array's items with no commas, and Python would join two strings into one.
+# Strings are matched so that their contents are skipped.
+_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=[})'"])\s+(?=[{'"]|array\()""")
 
 
 def parse_cell(cell: str) -> Any:

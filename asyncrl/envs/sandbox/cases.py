@@ -65,9 +65,6 @@ def _cell(row: Row, name: str) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         cell, value = value, parse_cell(value)
         require(value is not None, f"{name!r} looks like JSON, but cannot be read: {cell!r:.60}")
-        # numpy prints strings with no commas between them, and Python would read them as one.
-        joined = isinstance(value, list) and len(value) == 1 and ("'\n '" in cell or "' 'assert" in cell)
-        require(not joined, f"{name!r} is a printed numpy array; save it as JSON")
     return value
 
 

@@ -1,9 +1,10 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from asyncrl import ConfigError
+from asyncrl import ConfigError, load_rows
 from asyncrl.envs.sandbox import CodeReward
 from asyncrl.envs.sandbox.cases import InputOutput
 from asyncrl.envs.sandbox.cases import tests_in as read_tests
@@ -159,13 +160,29 @@ def test_asserts_are_read_in_each_shape(write):
 
 
 @pytest.mark.parametrize(
+    "row",
+    [
+        MBPP | {"test_imports": ["import math", "import re"]},
+        {"test_list": ["assert f('a') == 1", "assert f('b') == \"c' 'd\"", "assert f(1) == 2" + " " * 80]},
+        PAIRS,
+        {"public_tests": {"input": PAIRS["inputs"], "output": PAIRS["outputs"]}},
+        {"inputs": [[1, 2], [3, -4]], "outputs": ["a", "b"], "fn_name": "f"},
+    ],
+)
+def test_tests_survive_parquet_and_the_csv_file_that_pandas_makes_of_it(row, tmp_path):
+    pd.DataFrame([row]).to_parquet(parquet := tmp_path / "rows.parquet")
+    pd.read_parquet(parquet).to_csv(csv := tmp_path / "rows.csv", index=False)
+    assert [read_tests(load_rows(path)[0]) for path in (parquet, csv)] == [read_tests(row)] * 2
+
+
+@pytest.mark.parametrize(
     ("row", "cause"),
     [
         ({"prompt": "Why?", "solution": RIGHT}, "no tests in 'prompt', 'solution'"),
         ({"test_list": "[]", "input_output": ""}, "no tests"),
         ({"public_tests": {"input": [], "output": []}}, "no tests"),
         ({"test_list": '["assert f(1)'}, "cannot be read"),
-        ({"test_list": str(np.array(MBPP["test_list"]))}, "printed numpy array"),
+        ({"inputs": str(np.array(["1"] * 1001)), "outputs": ["1"] * 6}, "cannot be read"),  # it has "..."
         ({"test_list": ["assert f(1) =="]}, "not Python"),
         ({"test_list": ["f(1) == 2"]}, "run no assert"),
         ({"test": HUMAN_EVAL["test"]}, "run no assert"),
