@@ -100,10 +100,12 @@ def _pairs(column: str, value: Any) -> list[tuple[Any, Any]]:
 
 def _programs(column: str, cases: list[tuple[Any, Any]]) -> InputOutput:
     def text(value: Any) -> str:
-        lines = value if isinstance(value := as_list(value), list | tuple) else [value]
+        is_list = isinstance(value := as_list(value), list | tuple)
+        lines = value if is_list else [value]
         if not all(isinstance(line, str | int | float) for line in lines):
             raise ConfigError(f"without a fn_name, the cases in {column!r} must be text, not {value!r:.60}")
-        return "\n".join(map(str, lines))
+        joined = "\n".join(map(str, lines)).replace("\r\n", "\n")  # input() would keep the \r
+        return joined.removesuffix("\n") + "\n" if is_list else joined
 
     texts = [(text(given), text(expected)) for given, expected in cases]
     require(any(expected.strip() for _, expected in texts), f"{column!r} has no case that expects output")

@@ -32,6 +32,7 @@ _ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join(site.getsitepackages()),
     "PYTHONHASHSEED": "0",  # so that a program gets the same score each time
     "PYTHONUTF8": "1",
+    "PYTHONINTMAXSTRDIGITS": "0",  # contests ask for numbers of any length
     "OMP_NUM_THREADS": "1",  # threads count as processes
     "MALLOC_ARENA_MAX": "1",  # or each thread reserves 64 MB of the address space
 }
