@@ -18,7 +18,8 @@ from asyncrl.types import Row
 
 _COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output")
 _CONTEST_COLUMNS = ("public_tests", "private_tests", "generated_tests")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 
 # APPS wraps some expected values in a list, and as JSON it has no tuples and only text as keys.
 _CALLS = """
@@ -143,7 +144,8 @@ def _asserts(column: str, tests: str, row: Row) -> Asserts:
     }
     modules = free & dotted & sys.stdlib_module_names
     names = free - modules - helpers
-    names = names - vars(builtins).keys() or names  # one of MBPP's functions is named `sum`
+    # One of MBPP's functions is named `sum`. Tests that define functions may hold their own solution.
+    names = names - vars(builtins).keys() or (names & {entry_point} if _defined(tree) else names)
     require(names, f"the tests in {column!r} use nothing from the solution")
     setup = [ast.unparse(node) for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     setup += [f"import {name}" for name in sorted(modules)]
@@ -170,14 +172,16 @@ def _defined(tree: ast.Module) -> set[str]:
 
 
 def _runs_an_assert(tree: ast.Module) -> bool:
-    """Whether the top level has one, or names a function that has one."""
-
-    def asserts(node: ast.AST) -> bool:
-        return any(isinstance(each, ast.Assert) for each in ast.walk(node))
-
-    checks = {node.name for node in tree.body if isinstance(node, _DEFINITIONS) and asserts(node)}
-    top = (each for node in tree.body if not isinstance(node, _DEFINITIONS) for each in ast.walk(node))
-    return any(isinstance(n, ast.Assert) or (isinstance(n, ast.Name) and n.id in checks) for n in top)
+    """Whether the top level leads to one through functions. Not through classes: unittest hides failures."""
+    functions = {node.name: node for node in tree.body if isinstance(node, _FUNCTIONS)}
+    reached = [node for node in tree.body if not isinstance(node, _DEFINITIONS)]
+    while reached:
+        for node in ast.walk(reached.pop()):
+            if isinstance(node, ast.Assert):
+                return True
+            if isinstance(node, ast.Name) and node.id in functions:
+                reached.append(functions.pop(node.id))
+    return False
 
 
 def _free_names(code: str) -> set[str]:

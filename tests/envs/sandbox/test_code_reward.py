@@ -19,6 +19,21 @@ HUMAN_EVAL = {
     "test": "METADATA = {}\n\ndef check(candidate):\n    assert half(candidate(3)) == 3\n",
     "entry_point": "double",
 }
+PLUS = """
+import numpy as np
+def assertion(out, expected):
+    assert np.allclose(out, expected)
+def check(candidate):
+    for x in range(4):
+        assertion(candidate(x), 2 * x)
+"""
+RUNNER = """
+import unittest
+class Test(unittest.TestCase):
+    def test(self):
+        assert double(2) == 4
+unittest.TextTestRunner().run(Test("test"))
+"""
 PAIRS = {"inputs": ["2\n", "3\n"], "outputs": ["4\n", "6\n"]}
 CALLS = {"input_output": json.dumps({"fn_name": "double", "inputs": [[2], [3]], "outputs": [4, [6]]})}
 
@@ -33,6 +48,7 @@ def reward():
     [
         (MBPP, RIGHT + "if __name__ == '__main__':\n    input()", WRONG),
         (HUMAN_EVAL, RIGHT, WRONG + "def half(x):\n    return 3"),
+        (HUMAN_EVAL | {"test": PLUS}, RIGHT, WRONG),
         (HUMAN_EVAL, " \n    return 2 * x", "    pass"),
         (PAIRS, "print(2 * int(input())); exit()", "print(4)"),
         ({"inputs": ["ab\r\nc\r\n"], "outputs": ["2\r\n"]}, "print(len(input()))", "print(3)"),
@@ -190,6 +206,8 @@ def test_tests_survive_parquet_and_the_csv_file_that_pandas_makes_of_it(row, tmp
         ({"test_list": ["f(1) == 2"]}, "run no assert"),
         ({"test": HUMAN_EVAL["test"]}, "run no assert"),
         ({"test": "def test_f():\n    assert f(1) == 2", "entry_point": "f"}, "run no assert"),
+        ({"test": RUNNER}, "run no assert"),  # it catches failures, so any solution would pass
+        ({"test": RIGHT + "assert abs(double(2)) == 4"}, "use nothing from the solution"),
         ({"test": "assert True"}, "use nothing from the solution"),
         ({"tests": 3}, "must hold asserts, or inputs and outputs"),
         ({"inputs": ["1", "2"], "outputs": ["1"]}, "as many outputs as inputs"),
