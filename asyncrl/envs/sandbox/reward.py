@@ -16,8 +16,11 @@ from asyncrl.types import Row, Trajectory
 
 _SECONDS = 10.0
 _HARNESS = Path(__file__).with_name("harness.py").read_text()
-# The groups are the indent, the language, the code and the closing fence.
-_BLOCK = re.compile(r"^( *+)[^`\n]*+```([^`\n]*)\n(.*?)(^ *```|```[ \r]*$|\Z)", re.MULTILINE | re.DOTALL)
+_BLOCK = re.compile(
+    r"(?ms)^(?P<before>(?:(?!```)[^\n])*+)`{3,}(?P<language>[^`\n]*)\n(?P<code>.*?)"
+    # It ends where another block opens, at its closing fence, or with the reply.
+    r"(?:(?=^ *`{3,}\w+[ \r]*\n)|(?P<fence>^ *`{3,}|`{3,}[ \r]*$)|\Z)"
+)
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][+-]?\d+)?")
 _TOLERANCE = 1e-6
 
@@ -80,15 +83,22 @@ def named(name: str, seconds: float | None) -> CodeReward:
 def _code_in(reply: str, names: list[str]) -> str:
     """The last Python block. One that defines one of `names` is preferred to a later example of its use."""
     blocks = [
-        (language.strip().lower(), re.sub(rf"(?m)^ {{0,{len(indent)}}}", "", code))
-        for indent, language, code, closed in _BLOCK.findall(reply)
-        if code.strip() and (closed or language.strip())
+        (language.strip().lower(), _unindented(code, before, fence))
+        for before, language, code, fence in _BLOCK.findall(reply)
+        if code.strip() and (fence or language.strip())
     ]
     python = [code for language, code in blocks if language in ("python", "python3", "py")]
     codes = python or [code for language, code in blocks if not language]
     defining = [c for c in codes if any(re.search(rf"\b(def|class) {name}\b", c) for name in names)]
     # With no block, the prompt may have opened one.
     return (defining or codes or [reply.partition("```")[0]])[-1]
+
+
+def _unindented(code: str, before: str, fence: str) -> str:
+    """A block in a list is indented as far as both of its fences."""
+    closing = fence or before
+    indent = min(len(before), len(closing) - len(closing.lstrip(" ")))
+    return re.sub(rf"(?m)^ {{0,{indent}}}", "", code)
 
 
 def _same_output(output: str, expected: str) -> bool:
