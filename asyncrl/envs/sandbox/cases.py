@@ -7,6 +7,7 @@ import symtable
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -44,6 +45,9 @@ class InputOutput(Struct, frozen=True):
 
 def tests_in(row: Row) -> Asserts | InputOutput:
     """Raises ConfigError if the row has no tests that a wrong solution could fail."""
+    with suppress(ConfigError):  # --answer-column puts its choice here, but it may also be a solution
+        if value := _cell(row, "answer"):
+            return _read("answer", value, row)
     for name in _COLUMNS:
         if value := _cell(row, name):
             return _read(name, value, row)

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from asyncrl import ConfigError, load_rows
+from asyncrl import ConfigError, SingleTurn, load_rows
 from asyncrl.envs.sandbox import CodeReward
 from asyncrl.envs.sandbox.cases import InputOutput
 from asyncrl.envs.sandbox.cases import tests_in as read_tests
@@ -171,6 +171,14 @@ async def test_tests_that_cannot_start_are_an_error(reward):
 )
 def test_inputs_and_outputs_are_read_in_each_shape(row):
     assert read_tests(row) == InputOutput([("2\n", "4\n"), ("3\n", "6\n")])
+
+
+def test_the_answer_column_chooses_among_a_rows_tests():
+    row = MBPP | {"test": "assert double(5) == 10", "prompt": "Double it."}
+    chosen = SingleTurn(answer_column="test")._with_answer(row)
+    assert read_tests(chosen) == read_tests({"test": row["test"]})
+    for answer in (RIGHT, RIGHT + "assert abs(double(1)) == 2", "[4", 4):
+        assert read_tests(row | {"answer": answer}) == read_tests(MBPP)
 
 
 @pytest.mark.parametrize("write", [json.dumps, str, np.array, "\n".join])
