@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -132,6 +133,11 @@ def _asserts(column: str, tests: str, row: Row) -> Asserts:
     lines = [imports] if isinstance(imports, str) else imports
     tests = "\n".join([*map(str, lines), _text(row, "test_setup_code"), tests])
     entry_point = _text(row, "entry_point")
+    return _parse_asserts(column, tests, entry_point, _text(row, "prompt") if entry_point else "")
+
+
+@lru_cache(maxsize=256)  # each of a group's episodes asks, on the generator's event loop
+def _parse_asserts(column: str, tests: str, entry_point: str, prompt: str) -> Asserts:
     try:
         if entry_point and "check" in _defined(_parse(tests)):
             tests += f"\ncheck({entry_point})"
@@ -142,7 +148,7 @@ def _asserts(column: str, tests: str, row: Row) -> Asserts:
     require(_runs_an_assert(tree), f"the tests in {column!r} run no assert; a test function must be called")
 
     # The solution must not supply what checks it: a builtin, `math`, or a helper from HumanEval's prompt.
-    starter, helpers = _starter(row, entry_point)
+    starter, helpers = _starter(prompt, entry_point)
     dotted = {
         n.value.id for n in ast.walk(tree) if isinstance(n, ast.Attribute) and isinstance(n.value, ast.Name)
     }
@@ -156,9 +162,8 @@ def _asserts(column: str, tests: str, row: Row) -> Asserts:
     return Asserts(tests, sorted(names), "\n".join([starter, *setup]), starter)
 
 
-def _starter(row: Row, entry_point: str) -> tuple[str, set[str]]:
+def _starter(prompt: str, entry_point: str) -> tuple[str, set[str]]:
     """Returns the prompt if it is code that defines the entry point, and the other names that it defines."""
-    prompt = _text(row, "prompt") if entry_point else ""
     try:
         defined = _defined(_parse(prompt))
     except (SyntaxError, ValueError):

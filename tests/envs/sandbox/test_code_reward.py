@@ -181,6 +181,11 @@ def test_the_answer_column_chooses_among_a_rows_tests():
         assert read_tests(row | {"answer": answer}) == read_tests(MBPP)
 
 
+def test_a_group_parses_its_asserts_once():
+    """Long tests take a second, on the generator's event loop."""
+    assert read_tests(HUMAN_EVAL) is read_tests(json.loads(json.dumps(HUMAN_EVAL)))
+
+
 @pytest.mark.parametrize("write", [json.dumps, str, np.array, "\n".join])
 def test_asserts_are_read_in_each_shape(write):
     assert read_tests({"test_list": write(MBPP["test_list"])}) == read_tests(MBPP)
