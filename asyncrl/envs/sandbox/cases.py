@@ -7,7 +7,6 @@ import symtable
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -46,10 +45,9 @@ class InputOutput(Struct, frozen=True):
 
 def tests_in(row: Row) -> Asserts | InputOutput:
     """Raises ConfigError if the row has no tests that a wrong solution could fail."""
-    with suppress(ConfigError):  # --answer-column puts its choice here, but it may also be a solution
-        if value := _cell(row, "answer"):
-            return _read("answer", value, row)
-    for name in _COLUMNS:
+    # --answer-column puts the cell that it names in "answer". Any other answer may be a solution.
+    chosen = [name for name in _COLUMNS if name in row and row[name] is row.get("answer")]
+    for name in (*chosen, *_COLUMNS):
         if value := _cell(row, name):
             return _read(name, value, row)
     parts = [(name, value) for name in _CONTEST_COLUMNS if (value := _cell(row, name))]

@@ -177,7 +177,7 @@ def test_the_answer_column_chooses_among_a_rows_tests():
     row = MBPP | {"test": "assert double(5) == 10", "prompt": "Double it."}
     chosen = SingleTurn(answer_column="test")._with_answer(row)
     assert read_tests(chosen) == read_tests({"test": row["test"]})
-    for answer in (RIGHT, RIGHT + "assert abs(double(1)) == 2", "[4", 4):
+    for answer in (RIGHT, "n = int(input())\nassert n > 0\nprint(2 * n)", "[4", 4):
         assert read_tests(row | {"answer": answer}) == read_tests(MBPP)
 
 
