@@ -159,9 +159,10 @@ class RunFolder:
 
     def _sizes_at(self, checkpoint: Checkpoint | None) -> dict[Path, int]:
         """An evaluation of a version that is kept stays in the log, even if it ended after the save."""
-        size, evaluated = self._evaluated(checkpoint.version) if checkpoint else (0, [])
+        version = checkpoint.version if checkpoint else 0
+        size, evaluated = self._evaluated(version) if checkpoint else (0, [])
         sizes = {**checkpoint.logs, "evals": size} if checkpoint else {}
-        transcripts = self.transcripts.sizes_at(sizes.get("transcripts", 0), evaluated)
+        transcripts = self.transcripts.sizes_at(sizes.get("transcripts", 0), version, evaluated)
         return {self._log(log): sizes.get(log, 0) for log in get_args(Log)} | transcripts
 
     def _evaluated(self, version: int) -> tuple[int, list[tuple[str, int]]]:

@@ -4,6 +4,7 @@ import heapq
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +92,19 @@ class Transcripts:
         atomic.sync(*self.path.glob("*.jsonl"))
         return self._training.stat().st_size if self._training.exists() else 0
 
-    def sizes_at(self, mark: int, evaluated: Collection[tuple[str, int]]) -> dict[Path, int]:
-        """The sizes to cut files back to, given the name and version of each evaluation that stays."""
+    def sizes_at(self, mark: int, version: int, evaluated: Collection[tuple[str, int]]) -> dict[Path, int]:
+        """The sizes to cut files back to, for a checkpoint and the evaluations that stay."""
         kept = {self._evaluation(name, version) for name, version in evaluated}
         sizes = {path: 0 for path in self._evaluations() if path not in kept}
-        return sizes | {self._training: mark} if self._training.exists() else sizes
+        if self._training.exists():  # if it was deleted since, the mark belongs to another file
+            sizes[self._training] = 0 if self._begins_after(version) else mark
+        return sizes
+
+    def _begins_after(self, version: int) -> bool:
+        try:
+            return all(first.step > version for first in islice(jsonl.read(self._training, Transcript), 1))
+        except ConfigError:  # damage here must not stop a resume
+            return False
 
     def _evaluations(self) -> list[Path]:
         return sorted(self.path.glob("eval-*.jsonl"))

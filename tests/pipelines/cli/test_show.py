@@ -132,6 +132,19 @@ def test_a_torn_last_line_is_left_out_and_a_damaged_one_is_named(out, tmp_path):
         show(tmp_path / "run")
 
 
+async def test_deleted_transcripts_start_afresh_however_often_their_checkpoint_resumes(tmp_path):
+    await Run(agent_pipeline(), tmp_path / "run", steps=1)
+    shutil.rmtree(tmp_path / "run/transcripts")
+    shutil.copytree(tmp_path / "run/checkpoints", tmp_path / "saved")
+    for _ in range(2):
+        await Run(agent_pipeline(), tmp_path / "run", steps=4)
+        shutil.rmtree(tmp_path / "run/checkpoints")  # as if it was killed before its next save
+        shutil.copytree(tmp_path / "saved", tmp_path / "run/checkpoints")
+    titles = re.findall(r"^=== .*", show(tmp_path / "run", "--last", 0)[0], re.MULTILINE)
+    assert len(titles) == len(set(titles))
+    assert {title.split()[2] for title in titles if title.endswith(", trained")} == {"2,", "3,", "4,"}
+
+
 def test_a_run_without_transcripts_shows_the_models_text():
     text, note = show(STORED / "run", "--step", 2, "--row", 2)
     assert text.count("=== step 2, train row 2, episode") == text.count("\nassistant:\n") == 4
