@@ -95,7 +95,7 @@ def check_tool_calls(graph: Graph, progress: Progress) -> None:
         return Chat(load_tokenizer(model, options), template_options).replies.fault
 
     if fault := call_in_subprocess(find_fault, f"the tokenizer of {model} cannot be loaded"):
-        progress.warn(MISREAD.format(fault))
+        progress.warn_early(MISREAD.format(fault))
 
 
 def keep_expert_adapters(graph: Graph, folder: RunFolder) -> None:

@@ -22,6 +22,7 @@ class Progress:
         self._quiet = quiet
         self._loggers = Loggers(loggers, self.warn)
         self._bottleneck = Bottleneck()  # of the steps that were printed
+        self._warned_early: set[str] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -54,6 +55,11 @@ class Progress:
     def warn(self, text: str) -> None:
         print(f"warning: {escape_control_chars(text)}", file=sys.stderr, flush=True)
 
+    def warn_early(self, text: str) -> None:
+        """Warns before the run of something that it will report too, which is then not repeated."""
+        self._warned_early.add(text)
+        self.warn(text)
+
     def show(self, news: News) -> None:
         if news[0] != "warning":
             self._loggers.log(*news)
@@ -62,7 +68,8 @@ class Progress:
     def _tell(self, news: News) -> None:
         kind, item = news
         if kind == "warning":
-            self.warn(item)
+            if item not in self._warned_early:
+                self.warn(item)
         elif kind == "evals":
             self.say(evaluation_line(item))
         elif kind == "metrics":

@@ -10,6 +10,8 @@ from asyncrl import ToolUse
 from asyncrl.models.argument_types import typed
 from asyncrl.models.chat import Chat
 from asyncrl.models.tool_calls import ToolCall
+from asyncrl.monitoring.progress import Progress
+from asyncrl.pipelines.preflight import check_tool_calls
 from tests.helpers.canned import conversation, serving
 from tests.helpers.runs import pipeline
 from tests.helpers.templates import TEMPLATES, chat_for
@@ -261,5 +263,11 @@ async def test_calls_that_cannot_be_read_back_are_named_at_the_first_turn_with_t
 def test_and_before_a_run_whose_rows_have_tools(tiny, tmp_path, capsys):
     model = shutil.copytree(tiny(max_position_embeddings=4096), tmp_path / "model")
     (model / "chat_template.jinja").write_text(TEMPLATES["inkling"])
-    pipeline([{"prompt": "hi", "tools": [ADD]}], model=str(model)).run(out=tmp_path / "run", dry_run=True)
-    assert "tool calls may be misread: its chat template writes them in an unknown" in capsys.readouterr().err
+    graph = pipeline([{"prompt": "hi", "tools": [ADD]}], model=str(model))
+    graph.run(out=tmp_path / "run", dry_run=True)
+    warning = capsys.readouterr().err
+    assert "tool calls may be misread: its chat template writes them in an unknown" in warning
+
+    check_tool_calls(graph._graph, progress := Progress(None, quiet=True))
+    progress.show(("warning", warning.strip().rpartition("warning: ")[2]))  # as an episode then reports it
+    assert capsys.readouterr().err.count("may be misread") == 1
