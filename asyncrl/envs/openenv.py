@@ -9,7 +9,6 @@ from typing import Any
 from asyncrl.envs.extras import needs_extra
 from asyncrl.errors import ConfigError, one_line, require, require_positive
 from asyncrl.models.chat import Messages, as_messages
-from asyncrl.models.reasoning import after_reasoning
 from asyncrl.rollout.policy import Policy
 from asyncrl.types import Row, Score
 
@@ -56,7 +55,7 @@ class OpenEnv:
                 while not result.done:
                     reply = await policy.chat(messages)
                     try:
-                        result = await self._step(client, after_reasoning(reply.text).strip())
+                        result = await self._step(client, reply.answer.strip())
                     except _InvalidAction as error:
                         policy.info["invalid_actions"] += 1
                         messages += [reply.message, {"role": "user", "content": f"Error: {error}"}]
@@ -106,6 +105,8 @@ class OpenEnv:
             action = {self._action: text} if isinstance(self._action, str) else self._action(text)
         except ValueError as error:
             raise _InvalidAction(error) from error
+        if isinstance(action, str | int | float | list | None):  # json.loads gives these too
+            raise _InvalidAction("an action must be an object with named fields")
         try:
             return await client.step(action)
         except RuntimeError as error:

@@ -8,6 +8,7 @@ import pytest
 
 from asyncrl import ConfigError, Limits, Policy, Reply, Sampling
 from asyncrl.envs import OpenEnv
+from tests.helpers.canned import serving as canned
 from tests.helpers.libraries import blocks, run_block, trained
 from tests.helpers.paths import ROOT
 from tests.helpers.servers import refusing, serving
@@ -34,7 +35,8 @@ class Saying(Policy):
 
     async def chat(self, messages):
         self.asked.set()
-        return Reply(await self.texts.get(), [], [], "stop", 1, None, ())
+        text = await self.texts.get()
+        return Reply(text, [], [], "stop", 1, answer=text)
 
 
 def count_up(messages):
@@ -69,6 +71,20 @@ def test_an_invalid_action_goes_back_to_the_model_and_a_limit_keeps_the_rewards(
     assert seen[0] == '{"hint": "Guess."}'
     assert seen[1].startswith("Error: Expecting value")
     assert seen[2:] == ["Error: that is not a valid action", '{"hint": "No."}']
+
+
+async def test_json_that_is_no_object_is_an_invalid_action(url):
+    policy = Saying("1", '"one"', "[1]", "null", '{"guess": 1}')
+    assert await OpenEnv(url, json.loads).rollout({"seed": 1}, policy) == 1
+    assert policy.info["invalid_actions"] == 4
+
+
+async def test_reasoning_that_the_prompt_opened_is_no_action(url):
+    turns = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    template = turns + "{{ '<think>' * add_generation_prompt }}"
+    async with canned("1", "No, 2.</think>1", template=template) as engine:
+        assert await OpenEnv(url, "guess").rollout({"seed": 1}, engine.policy) == 1
+    assert engine.policy.info["invalid_actions"] == 1
 
 
 async def test_a_step_that_hangs_or_fails_costs_only_its_episode(url):
