@@ -135,6 +135,10 @@ def test_the_public_surface_is_as_recorded():
     assert "\n".join(surface()).splitlines() == RECORDED.read_text().splitlines()
 
 
+def test_no_private_name_is_recorded():
+    assert [line for line in RECORDED.read_text().splitlines() if line.lstrip().startswith("_")] == []
+
+
 def test_the_docs_and_examples_import_only_what_is_public():
     imports = [
         line.split(maxsplit=3)[1::2]

@@ -11,6 +11,7 @@ from msgspec import Struct
 from asyncrl.engines import Sample
 from asyncrl.models.chat import Chat
 from asyncrl.models.reasoning import ends_reasoning
+from asyncrl.models.replies import find_json
 from asyncrl.models.template import split_prefill
 from asyncrl.models.tool_calls import REASONING, Message, ToolCall, Tools, calls_of
 from asyncrl.types import Finish, Spans, TokenSequence, merge_spans
@@ -30,7 +31,6 @@ class Reply(Struct, frozen=True):
     reasoning: str = ""  # of the whole turn, without its markers
     answer: str = ""  # the whole turn, without its reasoning and its calls
     broken_call: bool = False  # the model started a call that cannot be read
-    _without_calls: str = ""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -42,6 +42,16 @@ class Reply(Struct, frozen=True):
             for n, call in enumerate(self.tool_calls)
         ]
         return {"role": "assistant", "content": self._without_calls, "tool_calls": calls}
+
+    @property
+    def _without_calls(self) -> str:
+        return find_json(self.prefill + self.text, ()).words.strip()
+
+
+class SampledReply(Reply, frozen=True):
+    """Keeps what the model's own syntax leaves around its calls, which is no part of Reply's signature."""
+
+    _without_calls: str = ""
 
 
 class Asked(Struct, frozen=True):

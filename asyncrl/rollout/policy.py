@@ -20,6 +20,7 @@ from asyncrl.models.tool_calls import normalise
 from asyncrl.rollout.conversation import (
     Asked,
     Reply,
+    SampledReply,
     Turn,
     ask,
     extend_prefix,
@@ -237,7 +238,7 @@ class Policy:
         rendered, prefill = self._prompt_text(prompt, asked)
         tools, opener = asked.tools if asked else (), opener_in(rendered, prefill)
         parsed = chat.replies.parse(prefill + text, tools, opener, is_cut=sample.finish == "length")
-        return Reply(
+        return SampledReply(
             text=text,
             tokens=[*sample.tokens],
             logprobs=sample.logprobs,

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncrl import ToolUse
+from asyncrl import Reply, ToolUse
 from asyncrl.models.argument_types import typed
 from asyncrl.models.chat import Chat
 from asyncrl.models.tool_calls import ToolCall
@@ -250,6 +250,11 @@ def test_a_tokenizers_response_template_reads_a_syntax_that_is_unknown_here():
     text = 'add<|content_invoke_tool_json|>{"name":"add","args":{"a":2}}<|end_message|>'
     assert replies.parse(text, [ADD]).found.calls == (ToolCall("add", {"a": 2}),)
     assert replies.parse(text[:-20], [ADD]).found.broken
+
+
+def test_a_reply_that_a_user_makes_keeps_its_words_beside_its_calls():
+    reply = Reply(f"Adding.\n{JSON}", [], [], "stop", 1, None, (ToolCall("add", {"a": 2}),))
+    assert reply.message["content"] == "Adding."
 
 
 async def test_calls_that_cannot_be_read_back_are_named_at_the_first_turn_with_tools():
