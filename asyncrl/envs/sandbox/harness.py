@@ -43,6 +43,15 @@ class Remote:
     def __getitem__(self, key: Any) -> Any:
         return self._solution.call(operator.getitem, self, key)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._solution.call(operator.setitem, self, key, value)
+
+    def __str__(self) -> str:
+        return str(self._solution.call(str, self))
+
+    def __repr__(self) -> str:
+        return str(self._solution.call(repr, self))
+
     def __bool__(self) -> bool:
         return bool(self._solution.call(bool, self))
 

@@ -69,6 +69,9 @@ async def test_asserts_can_use_what_a_solution_returns_raises_and_changes(reward
 import collections, fractions, re
 class Node:
     def __init__(self, value): self.value, self.next = value, None
+    def __repr__(self): return f"Node({self.value})"
+    def __str__(self): return str(self.value)
+    def __setitem__(self, _, value): self.value = value
 def second(node): return node.next
 def same(value=None): print("passed"); return value
 def count(text): return collections.Counter(text)
@@ -86,6 +89,8 @@ assert find("ba") and find("ba")[0] == "a" and not find("b")
 assert list(upto(3)) == [0, 1, 2]
 head.next = Node(2)
 assert second(head) is head.next and second(head).value == 2
+head[0] = 3
+assert (str(head), repr(head)) == ("3", "Node(3)")
 items = [2, 1]
 order(items)
 assert items == [1, 2]
