@@ -16,10 +16,12 @@ import numpy as np
 import reasoning_gym
 
 _TEST_EVERY = 10
+_SEED_GAP = 10_000_019  # the library makes entry n from seed + n, so close seeds share their entries
 
 
 def generate(name: str, test: bool, size: int, seed: int, options: dict[str, Any]) -> list[dict[str, Any]]:
     """A question's hash decides its split. Two seeds would not do: small tasks repeat their questions."""
+    seed = seed * _SEED_GAP % 2**31
     random.seed(seed)
     np.random.seed(seed)
     tries = 2 * size * (_TEST_EVERY if test else 1) + 200

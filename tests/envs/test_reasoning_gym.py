@@ -55,6 +55,11 @@ def test_the_guides_command_brings_rows_and_scoring_to_a_mix():
     assert [(each["rows"], each["reward_mean"]) for each in history.evals] == [(100, 1), (100, 1)]
 
 
+def test_another_seed_gives_other_questions():
+    first, second = ({row["question"] for row in generate("gcd", False, 20, seed, {})} for seed in (0, 1))
+    assert first & second == set()
+
+
 def test_the_last_answer_after_the_reasoning_is_scored():
     page = run_block(*blocks("reasoning-gym"))
     row = page["rows"][0]
