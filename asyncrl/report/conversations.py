@@ -7,6 +7,7 @@ from asyncrl.monitoring.transcript_layout import Block, blocks, title
 from asyncrl.report.digest import sample_transcripts
 from asyncrl.storage.plain_data import shorten
 from asyncrl.storage.transcripts import Transcript
+from asyncrl.utils.terminal import escape_control_chars
 
 BLOCKS, LENGTH, LABEL_LENGTH = 120, 24_000, 200  # the most of one conversation; the lengths are characters
 
@@ -26,7 +27,8 @@ def _conversation(transcript: Transcript) -> str:
         parts[BLOCKS // 2 : -BLOCKS // 2] = [Block("heading", f"[... {extra:,} messages and headings ...]")]
     length = _longest_allowed([len(each.text) for each in parts])
     body = "".join(_block(each, length) for each in parts)
-    return f'<details class="conversation"><summary>{escape(title(transcript))}</summary>{body}</details>'
+    html = f'<details class="conversation"><summary>{escape(title(transcript))}</summary>{body}</details>'
+    return escape_control_chars(html)  # a browser would hide them, or let them reverse the text
 
 
 def _longest_allowed(lengths: list[int]) -> int:

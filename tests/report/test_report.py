@@ -9,6 +9,7 @@ from msgspec import structs
 from asyncrl import ConfigError, Evaluation
 from asyncrl.actors import Map
 from asyncrl.report import timeline_svg, write_report
+from asyncrl.report.conversations import conversations
 from asyncrl.report.graph import graph
 from tests.helpers.agents import HOSTILE, agent_pipeline, transcripts
 from tests.helpers.commands import call
@@ -190,3 +191,10 @@ async def test_a_browser_finds_no_error_no_request_and_markup_as_text(tmp_path):
         assert await page.title() == "asyncrl report"
         assert requests == [address]
         assert complaints == []
+
+
+async def test_a_conversations_control_characters_are_shown_and_do_not_reorder_its_text(tmp_path):
+    await Run(agent_pipeline(), tmp_path)
+    shown = conversations(tmp_path, "run")
+    assert r"\x1b[2J" in shown
+    assert not set(shown) & set("\x1b\r\u202e")
