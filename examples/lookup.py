@@ -6,7 +6,7 @@ python examples/lookup.py --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 30
 import random
 import sys
 
-from asyncrl import Reward, ToolUse
+from asyncrl import ToolUse
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.pipelines import Pipeline, parse_flags
 
@@ -30,11 +30,6 @@ async def correct(completion, row):
     return float([city for city in CITIES if city in completion] == [(await find_person(person))["city"]])
 
 
-async def called_twice(completion, row, trajectory):
-    """At first the model is almost never right, so this gives it something to learn from."""
-    return min(trajectory.info.get("tool_calls", 0) - trajectory.info.get("tool_errors", 0), 2) / 2
-
-
 def question(order, role):
     return {"role": "user", "content": f"Where does the {role} of order {order} live?"}
 
@@ -44,7 +39,7 @@ def exchange(name, arguments, result):
     return [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]
 
 
-# Worked examples, since a model this small has seen few calls.
+# Without worked examples, a model this small never makes the second call, so it has nothing to learn from.
 SHOWN = [
     question(1207, "buyer"),
     *exchange("find_order", {"order": 1207}, '{"seller": 512, "buyer": 348}'),
@@ -60,7 +55,7 @@ rows = [
     {"prompt": [*SHOWN, question(order, role)], "order": order, "role": role}
     for order, role in zip(orders, ["buyer", "seller"] * 2000, strict=True)
 ]
-env = ToolUse([find_order, find_person], [correct, Reward(called_twice, weight=0.2)])
+env = ToolUse([find_order, find_person], correct)
 
 defaults = "--max-new-tokens 48 --max-turns 4 --groups-per-step 16 --lr 1e-5".split()
 flags = parse_flags([*defaults, *sys.argv[1:]])

@@ -199,6 +199,15 @@ def test_a_short_example_runs(tiny, tmp_path, name, metric):
 
 
 @pytest.mark.slow
+def test_the_lookup_example_runs(tiny, tmp_path):
+    flags = ["--model", tiny(max_position_embeddings=4096), "--steps", "2", "--groups-per-step", "2"]
+    done = call([sys.executable, EXAMPLES / "lookup.py", *flags, "--out", tmp_path / "run"], tmp_path)
+    assert done.returncode == 0, done.stderr
+    audit(tmp_path / "run")
+    assert [line["episodes_lost"] for line in read(tmp_path / "run", "metrics")] == [0, 0]
+
+
+@pytest.mark.slow
 def test_the_distillation_example_moves_the_student_towards_its_teacher(tiny, tmp_path):
     teacher = tiny(initializer_range=0.02)
     done = call([sys.executable, EXAMPLES / "distillation.py", tiny(), teacher, "100"], tmp_path)
