@@ -9,6 +9,7 @@ from typing import Any, cast
 from asyncrl.actors.address import node_address
 from asyncrl.actors.base import describe_path
 from asyncrl.actors.engine_base import EngineActor
+from asyncrl.actors.model_client import ModelClient
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.router import Router
 from asyncrl.actors.weight_receiver import WeightReceiver
@@ -32,7 +33,7 @@ class GeneratorActor(EngineActor):
 
     async def start(self, peers: Peers) -> str | None:
         await super().start(peers)
-        self._router = Router(peers)
+        self._router, self._models = Router(peers), ModelClient(peers)
         self._endpoints = Endpoints()
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
         if self._settings.sleeps:
@@ -45,7 +46,8 @@ class GeneratorActor(EngineActor):
 
     async def run(self) -> None:
         loops = self._engine.run(), self._router.run(), self._endpoints.run()
-        await gather_or_cancel(*loops, self._take_leases(), self._await_failure())
+        with self._models.serving():
+            await gather_or_cancel(*loops, self._take_leases(), self._await_failure())
 
     async def close(self) -> None:
         for rollout in self._rollouts.values():
@@ -61,12 +63,14 @@ class GeneratorActor(EngineActor):
 
     async def rewire(self, peers: Peers) -> None:
         self._router.rewire(peers)
+        self._models.rewire(peers)
 
     def describe(self) -> str:
         if not hasattr(self, "_engine"):
             return "is loading its engine"
         waits = f"the episodes of {len(self._rollouts)} groups" if self._rollouts else "a lease"
-        return f"holds version {self._engine.version} and waits for {waits}; {self._router.describe()}"
+        queues = self._router.describe() + self._models.describe()
+        return f"holds version {self._engine.version} and waits for {waits}; {queues}"
 
     async def depths(self) -> Depths:
         return {"outbox": self._router.depth}

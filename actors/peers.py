@@ -10,7 +10,7 @@ from asyncrl.storage.checkpoints import Digest
 from asyncrl.training import Rendezvous
 from asyncrl.training.metrics import Totals
 from asyncrl.training.step import Share
-from asyncrl.types import Array, Group
+from asyncrl.types import Array, Group, Sampling
 from asyncrl.weights import Address, Ipc, Layout, Sources, Weights
 from asyncrl.wire import Batch, Grant, GroupResult
 
@@ -62,6 +62,11 @@ class GeneratorPeer(Protocol):
     async def running_leases(self) -> list[int]: ...
 
 
+class ModelPeer(Protocol):
+    async def chat(self, messages: Any, sampling: Sampling, seed: int, options: Mapping[str, Any]) -> Any: ...
+    async def score(self, tokens: list[int]) -> Array: ...
+
+
 class Route(Struct, frozen=True):
     """An edge for groups, to the replicas of one node."""
 
@@ -76,3 +81,4 @@ class Peers(Struct, frozen=True):
     generators: Mapping[int, GeneratorPeer]
     routes: Sequence[Route]  # this actor's own, with the default last
     name: str  # of this actor's node in the graph
+    models: Mapping[tuple[str, str], Sequence[ModelPeer]] = {}  # the replicas of each Model

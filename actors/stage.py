@@ -5,11 +5,13 @@ import inspect
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any
 
 from asyncio_throttle import Throttler
 
 from asyncrl.actors.base import Actor
+from asyncrl.actors.model_client import ModelClient
 from asyncrl.actors.peers import Peers
 from asyncrl.actors.router import Router
 from asyncrl.config.stage import Filter, Map, unwrapped
@@ -36,27 +38,30 @@ class StageActor(Actor):
 
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
-        self._router = Router(peers)
+        self._router, self._models = Router(peers), ModelClient(peers)
         self._name = peers.name
         self._function = self._spec.function
         if isinstance(unwrapped(self._function), type):
             self._function = await asyncio.to_thread(self._function)
 
     async def run(self) -> None:
-        await gather_or_cancel(self._router.run(), *(self._work() for _ in range(self._spec.concurrency)))
+        with self._models.serving():
+            await gather_or_cancel(self._router.run(), *(self._work() for _ in range(self._spec.concurrency)))
 
     async def put(self, results: list[GroupResult]) -> None:
         await self._inbox.put(results)
 
     async def rewire(self, peers: Peers) -> None:
         self._router.rewire(peers)
+        self._models.rewire(peers)
 
     async def depths(self) -> Depths:
         return {"inbox": (len(self._inbox), self._inbox.capacity), "outbox": self._router.depth}
 
     def describe(self) -> str:
         inbox = f"{len(self._inbox)} of {self._inbox.capacity} groups"
-        return f"waits for {self._busy} calls; its inbox holds {inbox}; {self._router.describe()}"
+        queues = self._router.describe() + self._models.describe()
+        return f"waits for {self._busy} calls; its inbox holds {inbox}; {queues}"
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -108,5 +113,5 @@ class StageActor(Actor):
     async def _call(self, group: Group) -> Any:
         if is_async(self._function):
             return await self._function(group)
-        result = await asyncio.wrap_future(self._threads.submit(self._function, group))
+        result = await asyncio.wrap_future(self._threads.submit(copy_context().run, self._function, group))
         return await result if inspect.isawaitable(result) else result

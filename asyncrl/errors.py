@@ -16,6 +16,10 @@ class Explained(RunError):
     """The message says all that there is to know, so the actors' output is not worth a mention."""
 
 
+class NotStarted(RuntimeError):
+    """A Model was called in the trial before the run, which can therefore tell nothing."""
+
+
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".removesuffix(": ")
 

@@ -4,40 +4,26 @@ python examples/distillation.py [STUDENT] [TEACHER] [STEPS]    # the two must sh
 """
 
 import sys
-from functools import partial
 
 from msgspec.structs import replace
 
 from asyncrl import Loss, Sampling, SingleTurn
-from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map, Model
 from asyncrl.envs.arithmetic import word_problems
 from asyncrl.pipelines import Pipeline
 
 student = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-teacher = sys.argv[2] if len(sys.argv) > 2 else "HuggingFaceTB/SmolLM2-360M-Instruct"
+teacher = Model(sys.argv[2] if len(sys.argv) > 2 else "HuggingFaceTB/SmolLM2-360M-Instruct")
 steps = int(sys.argv[3]) if len(sys.argv) > 3 else 12
 
 
-class Teacher:
-    """Built inside its actor. With Map(..., gpus=1), that actor gets its own GPU."""
-
-    def __init__(self, name):
-        import torch
-        from transformers import AutoModelForCausalLM
-
-        device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).requires_grad_(False)
-
-    def __call__(self, group):
-        marked = [replace(t, sequences=tuple(map(self.mark, t.sequences))) for t in group.trajectories]
-        return replace(group, trajectories=tuple(marked))
-
-    def mark(self, sequence):
-        import torch
-
-        tokens = torch.tensor(sequence.tokens, dtype=torch.long, device=self.model.device)
-        logprobs = self.model(tokens[None]).logits[0, :-1].float().log_softmax(-1).gather(1, tokens[1:, None])
-        return sequence.with_extras(teacher=[0, *logprobs[:, 0].tolist()])
+async def teach(group):
+    """Adds the teacher's logprob of each token."""
+    scored = []
+    for trajectory in group.trajectories:
+        sequences = [s.with_extras(teacher=await teacher.score(s.tokens)) for s in trajectory.sequences]
+        scored.append(replace(trajectory, sequences=tuple(sequences)))
+    return replace(group, trajectories=tuple(scored))
 
 
 def reverse_kl(logprobs, batch):
@@ -49,7 +35,8 @@ def reverse_kl(logprobs, batch):
 
 graph = Pipeline()
 generator = graph.add(Generator(student, SingleTurn()))  # no reward, so group_size can be 1
-teaching = graph.add(Map(partial(Teacher, teacher), concurrency=1))
+graph.add(teacher)  # it has no edges; on one GPU, it shares that with the student
+teaching = graph.add(Map(teach, concurrency=64))
 buffer = graph.add(Buffer(word_problems(1000), 16, group_size=1, sampling=Sampling(max_new_tokens=16)))
 learner = graph.add(Learner(student, lr=2e-5, loss=Loss(reverse_kl, needs=()), checkpoint_every=0))
 graph.chain(buffer.leases, generator, teaching, buffer, learner, graph.add(Broadcaster()), generator.weights)

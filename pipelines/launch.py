@@ -3,11 +3,12 @@
 import asyncio
 import signal
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from asyncrl.actors import Buffer, Generator, Learner, Map
+from asyncrl.actors import Buffer, Generator, Learner, Map, Model
 from asyncrl.config.graph import Graph
 from asyncrl.config.job import Job
 from asyncrl.models.hub import ModelShape
@@ -15,7 +16,8 @@ from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster import nodes, ray_cluster
 from asyncrl.pipelines.cluster.actor_logs import actor_logs
 from asyncrl.pipelines.cluster.breakdown import Breakdown
-from asyncrl.pipelines.cluster.placement import Placement, TooFewGpus, place, require_installed
+from asyncrl.pipelines.cluster.placement import Placement, Share, TooFewGpus, require_installed
+from asyncrl.pipelines.cluster.shares import place_graph
 from asyncrl.pipelines.cluster.workload import BatchShape
 from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan, can_add_engines
 from asyncrl.pipelines.runtime.supervisor import Supervisor
@@ -38,19 +40,24 @@ def launch(
     address: str | None,
     progress: Progress,
     began: float,
+    shapes: Mapping[Model, ModelShape],
 ) -> None:
     progress.phase("starting Ray")
     too_early = signals.handled(lambda _: None, signals.SAVE)  # there is nothing to save yet
     with too_early, progress.watching(), ray_cluster.connect(address) as can_grow, actor_logs(folder):
         progress.phase("finding room for the models")
-        placement = _wait_for_placement(graph, shape, job.node_timeout if can_grow else 0, progress)
+        placement = _wait_for_placement(graph, shape, job.node_timeout if can_grow else 0, progress, shapes)
         learner = graph.the(Learner)
         progress.say(f"starting {learner.model}: {placement.summary(placement.ranks(learner))}")
         record["settings"]["placement"] = msgspec.to_builtins(placement)
         if placement.takes_turns:
             record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0
         learner_gpus = placement.ranks(learner) * int(placement.learner_gpus)
-        with ray_cluster.host(learner_gpus, job.stall_timeout, graph.all(Map), progress.warn) as host:
+        shares = {node: placement.shares.get(name, Share()) for node, name in graph.names.items()}
+        for model in graph.all(Model):
+            require_installed(placement.model_settings(model, shares[model]).spec.engine)
+            progress.say(f"serving {model.model}: {shares[model].summary(model.replicas)}")
+        with ray_cluster.host(learner_gpus, job.stall_timeout, shares, progress.warn) as host:
             plan = Plan(graph, job, placement, folder, left_out, _disk_needs(learner, shape))
             exit_code = run_to_end(_until_stopped(Supervisor(plan, host, record, progress), progress, began))
     if exit_code:
@@ -60,10 +67,13 @@ def launch(
 
 
 def _wait_for_placement(
-    graph: Graph, shape: ModelShape | None, seconds: float, progress: Progress
+    graph: Graph,
+    shape: ModelShape | None,
+    seconds: float,
+    progress: Progress,
+    shapes: Mapping[Model, ModelShape] = {},
 ) -> Placement:
     """Polls, since Ray has no event for a node that joins."""
-    stage_gpus = sum(stage.gpus * stage.replicas for stage in graph.all(Map))
     generator, learner = graph.the(Generator), graph.the(Learner)
     batch = BatchShape.of(generator, graph.the(Buffer))
     deadline, said = time.monotonic() + seconds, ""
@@ -72,14 +82,15 @@ def _wait_for_placement(
         try:
             if seconds and generator.engine == "vllm" and not hardware.gpus:
                 raise TooFewGpus({"vLLM and the learner": 1}, 0)
-            placement = place(generator, learner, stage_gpus, shape, hardware, batch.longest, batch=batch)
+            placement, left = place_graph(graph, shape, shapes, hardware)
             require_installed(placement.engine)
             if (generator.max_replicas or 0) > placement.generators and not can_add_engines(placement):
                 progress.warn("--max-generators has no effect, since the engines share the learner's GPU")
-            if idle := _left_idle(hardware.gpus - stage_gpus - placement.gpus(learner), placement, generator):
+            spare = hardware.gpus - placement.set_aside - placement.gpus(learner)
+            if idle := _left_idle(spare, placement, generator):
                 advice = "see --generators and --learners"
                 progress.warn(f"{idle} of Ray's {hardware.gpus} GPUs will be idle; {advice}")
-            if shape and (risk := Breakdown(placement, generator, learner, shape, hardware, batch).risk()):
+            if shape and (risk := Breakdown(placement, generator, learner, shape, left, batch).risk()):
                 progress.warn(risk)
             return placement
         except TooFewGpus as error:
@@ -91,11 +102,12 @@ def _wait_for_placement(
 
 
 def _least_bundles(graph: Graph) -> tuple[list[int], list[int]]:
-    """The GPUs of each rank and stage, and of each engine, that the settings need for a start."""
+    """The GPUs of each rank, stage and model, and of each engine, that the settings need for a start."""
     generator = graph.the(Generator)
-    stages = [stage.gpus for stage in graph.all(Map) if stage.gpus for _ in range(stage.replicas)]
+    others: list[Map | Model] = [*graph.all(Map), *graph.all(Model)]
+    whole = [gpus for each in others if (gpus := int(each.gpus or 0)) for _ in range(each.replicas)]
     engines = [generator.options.get("tensor_parallel_size", 1)] * (generator.replicas or 1)
-    return [1] * (graph.the(Learner).ranks or 1) + stages, engines
+    return [1] * (graph.the(Learner).ranks or 1) + whole, engines
 
 
 def _left_idle(spare: int, placement: Placement, generator: Generator) -> int:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from asyncrl.actors import Buffer, Generator, Learner
+from asyncrl.actors import Buffer, Generator, Learner, Model
 from asyncrl.config.changes import changes
 from asyncrl.config.graph import Condition, Graph
 from asyncrl.config.job import Job, OnCollapse
@@ -100,6 +100,7 @@ class Pipeline:
         preflight.check_job(self._graph, job)
         preflight.keep_expert_adapters(self._graph, folder)
         shape = preflight.check_model(self._graph)
+        shapes = preflight.check_frozen_models(self._graph)
         if dry_run and not address:
             preflight.check_vllm(self._graph)
         left_out = preflight.check_rows(self._graph, shape, progress)
@@ -116,7 +117,7 @@ class Pipeline:
         if finished := is_finished(stored, job):
             _require_same_settings(folder, stored, record)
         if dry_run or not finished:
-            preflight.try_envs(self._graph.tasks())
+            preflight.try_envs(self._graph.tasks(), self._graph.all(Model))
             preflight.check_tool_calls(self._graph, progress)
         check_loggers(loggers)
         if dry_run:
@@ -130,7 +131,7 @@ class Pipeline:
             from asyncrl.pipelines.launch import launch  # Ray is slow to import
 
             with folder.locked():
-                launch(self._graph, job, shape, left_out, folder, record, address, progress, began)
+                launch(self._graph, job, shape, left_out, folder, record, address, progress, began, shapes)
         return Result(folder.path, folder.read("metrics"), folder.read("evals"))
 
 

@@ -2,13 +2,15 @@
 
 import shutil
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
 from msgspec import structs
 
-from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Model
+from asyncrl.actors.model_node import calls_go_to
 from asyncrl.config.generator import check_env
 from asyncrl.config.graph import Graph, Task
 from asyncrl.config.job import Job
@@ -17,7 +19,7 @@ from asyncrl.data.memory import enough_memory
 from asyncrl.data.rows import Rows, name_of
 from asyncrl.data.sources import iterators_of
 from asyncrl.engines import EngineSettings
-from asyncrl.errors import ConfigError, require
+from asyncrl.errors import ConfigError, NotStarted, require
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.models.hub import ModelShape, read_shape
 from asyncrl.models.prompt_lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes, tools_of
@@ -65,6 +67,12 @@ def check_model(graph: Graph) -> ModelShape | None:
     if learner.trainer:  # it may train what the built-in one cannot
         return read_shape(learner.model, learner.options, trains=False)
     return read_shape(learner.model, learner.options, learner.lora)
+
+
+def check_frozen_models(graph: Graph) -> dict[Model, ModelShape]:
+    """Returns the shapes of those whose engines are not fakes."""
+    real = (each for each in graph.all(Model) if isinstance(each.engine, str))
+    return {each: read_shape(each.model, each.options, trains=False) for each in real}
 
 
 def check_vllm(graph: Graph) -> None:
@@ -131,11 +139,19 @@ def without_row_tools(
     return {name: numbers for name, numbers in found.items() if numbers}
 
 
-def try_envs(tasks: Iterable[Task]) -> None:
+def try_envs(tasks: Iterable[Task], models: Iterable[Model] = ()) -> None:
+    async def refuse(*_: Any) -> None:
+        raise NotStarted
+
+    async def attempt(try_out: Any, rows: list[Row]) -> None:
+        with calls_go_to(callers), suppress(NotStarted):
+            await try_out(rows)
+
+    callers = {each._key: refuse for each in models}
     for task in tasks:
         if try_out := getattr(task.env, "try_out", None):
             spread = sorted({len(task.rows) * number // TRIAL_ROWS for number in range(TRIAL_ROWS)})
-            run_to_end(try_out([task.rows[number] for number in spread]))
+            run_to_end(attempt(try_out, [task.rows[number] for number in spread]))
 
 
 def inspect_rows(name: str, rows: Sequence[Row], env: Any) -> int:

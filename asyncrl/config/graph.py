@@ -44,6 +44,9 @@ class Graph:
     def add(self, node: Node) -> None:
         require(isinstance(node, Node), f"{node!r} is not a node; wrap a function in Map or Filter")
         require(node not in self.names, f"{node.label} is in the pipeline already")
+        # Calls find such a node by its label.
+        twin = not _has_edges(node) and any(not _has_edges(n) and n.label == node.label for n in self.names)
+        require(not twin, f"the pipeline has a {type(node).__name__} named {node.label}; give one a name=")
         name, copy = node.label, 1
         while name in self.names.values():
             name = f"{node.label}-{(copy := copy + 1)}"
@@ -73,6 +76,8 @@ class Graph:
         defaults = {edge.source for edge in self.edges if edge.when is None}
         targets = {edge.target for edge in self.edges}
         for node, name in self.names.items():
+            if not _has_edges(node):
+                continue
             inward, outward = Port(node, node.takes, True), Port(node, node.gives, False)
             require(inward in targets, f"loose end: nothing gives {name} its {node.takes}")
             unless = " when no condition holds" if self.routes(node) else ""
@@ -114,7 +119,12 @@ class Graph:
         node = end.node if isinstance(end, Port) else end
         require(isinstance(node, Node), f"{node!r} is not a node; wrap a function in Map or Filter")
         require(node in self.names, f"{node.label} is not in this pipeline; add it first")
+        require(_has_edges(node), f"{node.label} has no edges; call it from an environment, reward or stage")
         port = end if isinstance(end, Port) else Port(node, node.takes if inward else node.gives, inward)
         what = f"{self.names[node]}.{port.edge_type} is {'an input' if port.inward else 'an output'}"
         require(port.inward == inward, f"{what}; the edge is the wrong way round")
         return port
+
+
+def _has_edges(node: Node) -> bool:
+    return hasattr(node, "takes")

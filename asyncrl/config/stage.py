@@ -2,7 +2,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-from asyncrl.config.node import EdgeType, Node
+from asyncrl.config.node import EdgeType, Node, require_gpus
 from asyncrl.errors import require, require_count, require_positive
 
 
@@ -21,13 +21,14 @@ class Map(Node, frozen=True, eq=False):
     retries: int = 0
     rate_limit: float | None = None
     timeout: float = 600.0
-    gpus: int = 0
+    gpus: float = 0
     name: str | None = None
 
     def __post_init__(self) -> None:
         require(callable(self.function), f"a stage must be a function or a class, not {self.function!r}")
         require_count(1, concurrency=self.concurrency, replicas=self.replicas)
-        require_count(0, retries=self.retries, gpus=self.gpus)
+        require_count(0, retries=self.retries)
+        require_gpus(self.gpus)
         require_positive(rate_limit=self.rate_limit, timeout=self.timeout)
 
     @property

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.errors import ConfigError, one_line
+from asyncrl.errors import ConfigError, NotStarted, one_line
 from asyncrl.models.chat import Messages
 from asyncrl.rewards.reward import Reward
 from asyncrl.types import ACCURACY_KEY, Row, TokenSequence, Trajectory, as_reward
@@ -69,7 +69,8 @@ class Rewards:
                 for row, prompt in rows:
                     made_up = [_made_up() for _ in range(2 if reward.per_group else 1)]
                     result = (await self._apply(reward, made_up, row, prompt))[0]
-                    if not isinstance(result, RewardError):
+                    # The traceback names NotStarted also where it was wrapped, or is one of a group.
+                    if not isinstance(result, RewardError) or NotStarted.__name__ in str(result):
                         break
                     errors.append(result)
                 else:

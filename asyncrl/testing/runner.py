@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Struct, json, structs
 
-from asyncrl.actors import Generator
+from asyncrl.actors import Generator, Model
 from asyncrl.config.job import Job
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.errors import require
@@ -61,7 +61,7 @@ def run_scripted(
     graph, progress = pipeline._graph, Progress(steps, quiet=True)
     preflight.check_wiring(graph)
     preflight.check_rows(graph, None, progress)
-    preflight.try_envs(graph.tasks())
+    preflight.try_envs(graph.tasks(), graph.all(Model))
     generators = graph.the(Generator).replicas or 1
     placement = Placement(engine="auto", generators=generators, token_budget=CPU_TOKEN_BUDGET)
     threshold = gc.get_threshold()

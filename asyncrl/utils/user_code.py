@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import closing
+from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -44,7 +45,7 @@ class OwnThread:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         result: Future[T] = Future()
-        self._calls.put((result, partial(function, *arguments)))
+        self._calls.put((result, partial(copy_context().run, function, *arguments)))
         return asyncio.wrap_future(result)
 
     def close(self) -> None:

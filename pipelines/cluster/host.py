@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from asyncrl.actors import Generator, Map
+from asyncrl.actors import Generator, Map, Model
 from asyncrl.actors.base import Actor
 from asyncrl.config.node import Node
 
@@ -17,11 +17,12 @@ class ActorSpec(Struct, frozen=True):
     arguments: tuple[Any, ...]
     gpus: float = 0
     generator: int | None = None  # its id; one that replaces it gets another
+    shared_gpu: int | None = None  # see `Share.shared_gpus`
 
     @property
     def replaceable(self) -> bool:
         """Whether the run can replace it without going back to a checkpoint."""
-        return isinstance(self.node, Generator | Map)
+        return isinstance(self.node, Generator | Map | Model)
 
 
 class Host(Protocol):

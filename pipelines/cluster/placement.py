@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 from msgspec import Struct, field, structs
 
-from asyncrl.actors import Generator, Learner
+from asyncrl.actors import Generator, Learner, Model
 from asyncrl.config.automatic import given
 from asyncrl.engines import MAX_ENGINES_PER_GPU, EngineSettings
 from asyncrl.errors import require, require_count
@@ -29,8 +29,24 @@ from asyncrl.training import TrainerSettings
 CPU_TOKEN_BUDGET = 1024
 CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs its share
 TURNS = {"auto": None, "always": True, "never": False}  # from --take-turns
+RAY_UNITS = 10_000  # in a GPU
+PREFILL_TOKENS = 2048  # of a Model's engine, in one step
 _ASKED = "as asked"
 _USUAL_BATCH = BatchShape()
+
+
+class Share(Struct, frozen=True):
+    """The GPUs of each replica of a stage or a Model."""
+
+    gpus: float = 0
+    # For a fraction, which of the GPUs that hold fractions each replica is on. None is the learner's.
+    shared_gpus: tuple[int | None, ...] = ()
+    cache_bytes: int | None = None
+
+    def summary(self, replicas: int) -> str:
+        whole = f"{self.gpus:g} GPU{'s' * (self.gpus > 1)}" if self.gpus else "the CPU"
+        where = f"{self.gpus:.0%} of a GPU" if self.shared_gpus else whole
+        return f"{replicas} replicas, each on {where}" if replicas > 1 else f"1 replica, on {where}"
 
 
 class Placement(Struct, frozen=True, kw_only=True):
@@ -47,6 +63,8 @@ class Placement(Struct, frozen=True, kw_only=True):
     shards: int | None = None  # the ranks that share one copy of the model; by default, all
     receives_on_gpu: bool = False  # an engine's GPUs have room for the next version, beside the live one
     tensor_parallel: int = 1  # the GPUs, or on a CPU the workers, of each engine
+    shares: dict[str, Share] = {}  # by the names of the stages and models that have GPUs
+    set_aside: int = 0  # the GPUs that only those use
 
     def ranks(self, learner: Learner) -> int:
         return self.learners or int(learner.ranks)
@@ -80,6 +98,21 @@ class Placement(Struct, frozen=True, kw_only=True):
             receives_on_gpu=self.receives_on_gpu,
         )
 
+    def model_settings(self, model: Model, share: Share) -> EngineSettings:
+        spec, gpu = model._as_generator(), share.gpus > 0
+        engine = engine_name(spec, gpu=gpu)
+        require(engine == "vllm" or share.gpus <= 1, f"only vLLM can run {model.label} on several GPUs")
+        if engine == "vllm" and gpu:
+            spec = structs.replace(spec, options={"max_num_batched_tokens": PREFILL_TOKENS} | spec.options)
+        return EngineSettings(
+            spec=with_engine(spec, engine, math.ceil(share.gpus)),
+            dtype=model.dtype,
+            gpu=gpu,
+            threads=None if gpu else self.threads,
+            cache_bytes=share.cache_bytes,
+            trains=False,
+        )
+
     def trainer_settings(self, learner: Learner, rank: int, seed: int) -> TrainerSettings:
         return TrainerSettings(
             spec=structs.replace(learner, ranks=self.ranks(learner)),
@@ -111,7 +144,7 @@ def place(
     """
     gpus = hardware.gpus - stage_gpus
     if gpus < 0:
-        raise TooFewGpus({"stages": stage_gpus}, hardware.gpus)
+        raise TooFewGpus({"stages and models": stage_gpus}, hardware.gpus)
     parallel = _checked_parallel(generator, shape)
     single_gpu = _least_ranks(learner) == 1 and parallel == 1
     could_take_turns = single_gpu and generator.replicas in (None, 1)
@@ -141,7 +174,7 @@ def place(
                 raise
             why_turns = f"side by side, {error.estimate}"
     if not gpus:
-        raise TooFewGpus({"engine and learner": 1, "stages": stage_gpus}, hardware.gpus)
+        raise TooFewGpus({"engine and learner": 1, "stages and models": stage_gpus}, hardware.gpus)
     return fit(partial(_in_turns, generator, learner, hardware, why_turns), turns=True)
 
 
@@ -229,7 +262,7 @@ def _colocated(
     spare = memory.spare(hardware.gpu_bytes, engines)
     least_cache = engines * MIN_CACHE_TOKENS * memory.cache
     budget = learner.token_budget or memory.token_budget(min(spare / 2, spare - least_cache))
-    share = (10_000 // (engines + 1)) / 10_000  # Ray counts in ten-thousandths
+    share = (RAY_UNITS // (engines + 1)) / RAY_UNITS
     return Placement(
         engine=engine_name(generator, gpu=True),
         generators=engines,

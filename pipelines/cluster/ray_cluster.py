@@ -8,7 +8,7 @@ import secrets
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,13 +16,13 @@ import psutil
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map, remote
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, remote
 from asyncrl.config.node import Node
 from asyncrl.errors import ConfigError, require
 from asyncrl.pipelines.cluster import nodes, reaper
 from asyncrl.pipelines.cluster.host import ActorSpec
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
-from asyncrl.pipelines.cluster.placement import Hardware
+from asyncrl.pipelines.cluster.placement import Hardware, Share
 from asyncrl.pipelines.cluster.ray_compat import find_node, find_process, start_private_ray
 from asyncrl.utils import processes, signals
 
@@ -85,21 +85,25 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 
 class RayHost:
-    def __init__(self, learner_group: Any = None, stage_groups: Mapping[Node, Any] = {}) -> None:
-        self._learner_group, self._stage_groups = learner_group, stage_groups
+    def __init__(
+        self, learner_group: Any = None, own_groups: Mapping[Node, Any] = {}, shared_group: Any = None
+    ) -> None:
+        self._learner_group, self._own_groups, self._shared_group = learner_group, own_groups, shared_group
         self._not_spot = nodes.not_spot()
         self._colocated_learner: Any = None
 
     def spawn(self, spec: ActorSpec) -> Any:
         where: Any = "DEFAULT"
         labels = {}
-        group = self._learner_group if isinstance(spec.node, Learner) else self._stage_groups.get(spec.node)
+        group = self._learner_group if isinstance(spec.node, Learner) else self._own_groups.get(spec.node)
         # On the driver's node: the buffer reads its files, and neither should be lost with an engine's node.
         if isinstance(spec.node, Buffer | Broadcaster):
             where = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         elif group:
             where = PlacementGroupSchedulingStrategy(group)
-        elif not isinstance(spec.node, Generator):
+        elif spec.shared_gpu is not None:
+            where = PlacementGroupSchedulingStrategy(self._shared_group, spec.shared_gpu)
+        elif not isinstance(spec.node, Generator) and not (spec.gpus and spec.replaceable):
             labels = self._not_spot
         elif self._colocated_learner and (node := find_node(self._colocated_learner._handle)):
             where = NodeAffinitySchedulingStrategy(node, soft=False)  # not on a GPU that has joined since
@@ -143,9 +147,12 @@ async def _on_its_process(actor: Any, function: Callable[[psutil.Process], Any])
 
 @contextmanager
 def host(
-    learner_gpus: int, seconds: float, stages: Sequence[Map] = (), warn: Callable[[str], None] | None = None
+    learner_gpus: int,
+    seconds: float,
+    shares: Mapping[Any, Share] = {},
+    warn: Callable[[str], None] | None = None,
 ) -> Iterator[RayHost]:
-    """Reserves the learner's GPUs on as few nodes as possible, and the stages', before an engine can."""
+    """Reserves the learner's GPUs, on as few nodes as possible, and the `shares`, before an engine can."""
     with ExitStack() as stack:
 
         def reserve(bundles: list[int], who: str) -> Any:
@@ -159,11 +166,14 @@ def host(
 
         learner = reserve([1] * learner_gpus, "the learner") if learner_gpus else None
         groups: dict[Node, Any] = {
-            each: reserve([each.gpus] * each.replicas, f"the stage {each.label}")
-            for each in stages
-            if each.gpus
+            node: reserve([int(share.gpus)] * node.replicas, node.label)
+            for node, share in shares.items()
+            if share.gpus >= 1
         }
-        yield RayHost(learner, groups)
+        shared = {index for share in shares.values() for index in share.shared_gpus} - {None}
+        yield RayHost(
+            learner, groups, reserve([1] * len(shared), "what has a fraction of a GPU") if shared else None
+        )
 
 
 def _why_not_free(gpus: int, who: str) -> str:

@@ -97,7 +97,7 @@ class Splitter:
         ranks, parallel = self._given_ranks or self._learner.shards or 1, self._given_parallel or 1
         engines = self._generator.replicas or 1
         needs = {"learner ranks": ranks, f"{engines} engines x {parallel}": engines * parallel}
-        needs["stages"] = self._stage_gpus
+        needs["stages and models"] = self._stage_gpus
         if sum(needs.values()) > hardware.gpus:
             raise TooFewGpus(needs, hardware.gpus)
         if (missing := ranks + self._stage_gpus - hardware.lasting_gpus) > 0:

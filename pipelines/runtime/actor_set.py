@@ -10,11 +10,12 @@ from typing import Any, get_args
 
 from msgspec import Struct, structs
 
-from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map
+from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map, Model
 from asyncrl.actors.broadcaster import BroadcasterActor
 from asyncrl.actors.buffer import BufferActor
 from asyncrl.actors.generator import GeneratorActor
 from asyncrl.actors.learner import LearnerActor
+from asyncrl.actors.model import ModelActor
 from asyncrl.actors.peers import Peers, Route
 from asyncrl.actors.stage import StageActor
 from asyncrl.config.graph import Graph
@@ -24,7 +25,7 @@ from asyncrl.config.node import Node
 from asyncrl.data import Source
 from asyncrl.data.sources import RowIterator, iterators_of
 from asyncrl.pipelines.cluster.host import ActorSpec
-from asyncrl.pipelines.cluster.placement import Placement
+from asyncrl.pipelines.cluster.placement import Placement, Share
 from asyncrl.pipelines.runtime.actor_pool import ActorPool
 from asyncrl.scheduling.ledger import Rules
 from asyncrl.scheduling.row_sampler import SourceRows, count_rows
@@ -105,6 +106,7 @@ class ActorSet:
             generators={} if spec.replaceable else self.generators,
             routes=[Route(edge.when, self._replicas(edge.target.node)) for edge in graph.routes(spec.node)],
             name=self.node_name(name),
+            models={each._key: self._replicas(each) for each in graph.all(Model) if spec.replaceable},
         )
 
     def peers_of(self, actor: Any) -> Peers:
@@ -129,7 +131,8 @@ class ActorSet:
     def _specs(self) -> dict[str, ActorSpec]:
         plan, graph = self._plan, self._plan.graph
         replicas = [
-            *([ActorSpec(each, StageActor, (each,), each.gpus)] * each.replicas for each in graph.all(Map)),
+            *map(self._stage_or_model, graph.all(Map)),
+            *map(self._stage_or_model, graph.all(Model)),
             [self._rank(rank) for rank in range(plan.placement.ranks(graph.the(Learner)))],
             [self._generator() for _ in range(plan.most_generators)],
             [ActorSpec(graph.the(Buffer), BufferActor, (_scheduling(plan), plan.folder, self._checkpoint))],
@@ -140,6 +143,16 @@ class ActorSet:
             for specs in replicas
             for index, spec in enumerate(specs)
         }
+
+    def _stage_or_model(self, node: Map | Model) -> list[ActorSpec]:
+        graph, placement = self._plan.graph, self._plan.placement
+        share = placement.shares.get(graph.names[node], Share())
+        if isinstance(node, Model):
+            policy = structs.replace(graph.the(Generator), env=None)
+            spec = ActorSpec(node, ModelActor, (placement.model_settings(node, share), policy), share.gpus)
+        else:
+            spec = ActorSpec(node, StageActor, (node,), share.gpus)
+        return [structs.replace(spec, shared_gpu=n) for n in share.shared_gpus or [None] * node.replicas]
 
     def _generator(self) -> ActorSpec:
         graph, placement = self._plan.graph, self._plan.placement

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from msgspec import Struct, field
 
+from asyncrl.actors import Map
 from asyncrl.actors.peers import PeerLost
 from asyncrl.config.job import Job
 from asyncrl.errors import RunError
@@ -162,10 +163,12 @@ class Driver:
                 await self._replace(name, cause)
 
     async def _replace(self, name: str, cause: RunError) -> None:
-        """Replaces a stage. The other actors are told of the new one only once it has started."""
+        """Replaces a stage or a Model's replica. The others are told of the new one once it has started."""
         actor = self._set.actors[name]
+        # A Model holds no groups, and its callers try again.
+        reissue = self._reissue if isinstance(self._set.specs[name].node, Map) else lambda: asyncio.sleep(0)
         while True:
-            await asyncio.gather(self._reissue(), self._pool.close(actor), return_exceptions=True)
+            await asyncio.gather(reissue(), self._pool.close(actor), return_exceptions=True)
             if self._requests.stop.is_set():  # the same signal may have ended it
                 await asyncio.Future()
             if node := await self._pool.lost_node(actor):
@@ -185,7 +188,7 @@ class Driver:
         stages = (self._set.actors[each] for each in self._others if self._set.specs[each].replaceable)
         await self._set.rewire(*stages, *self._set.generators.values())
         with suppress(PeerLost):
-            await self._reissue()  # again, for what was sent to the old one meanwhile
+            await reissue()  # again, for what was sent to the old one meanwhile
 
     async def _reissue(self) -> None:
         """Leases again all that had left the generators. It has no deadline, or those rows could be lost."""

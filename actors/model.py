@@ -1,0 +1,91 @@
+"""One replica of a `Model`: an engine whose weights never change."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from asyncrl.actors.engine_base import EngineActor
+from asyncrl.actors.peers import PeerLost, Peers
+from asyncrl.config.generator import Generator
+from asyncrl.engines import Engine, EngineSettings
+from asyncrl.models.chat import Messages, load_tokenizer
+from asyncrl.rollout.conversation import Reply
+from asyncrl.rollout.policy import Policy
+from asyncrl.types import Array, Sampling
+from asyncrl.utils.queues import Depths
+
+FAILURE_SECONDS = 5  # within which an engine that has broken a call ends its `run`
+
+
+class ModelActor(EngineActor):
+    def __init__(self, settings: EngineSettings, policy: Generator) -> None:
+        """`policy` names the model whose tokens are scored."""
+        super().__init__(settings)
+        self._policy = policy
+        self._has_failed = asyncio.Event()
+        self._foreign: dict[int, str] = {}
+
+    async def start(self, peers: Peers) -> None:
+        await super().start(peers)
+        await self._build()
+        if isinstance(self._settings.spec.engine, str) and isinstance(self._policy.engine, str):
+            self._foreign = await asyncio.to_thread(_foreign_tokens, self._policy, self._settings.spec)
+
+    async def run(self) -> None:
+        try:
+            await self._engine.run()
+        finally:
+            self._has_failed.set()
+
+    async def chat(
+        self, messages: str | Messages, sampling: Sampling, seed: int, options: Mapping[str, Any]
+    ) -> Reply:
+        policy = Policy(cast(Engine, self._watched), sampling, seed)
+        reply: Reply = await self._unless_broken(policy.chat(messages, **options))
+        return reply
+
+    async def score(self, tokens: list[int]) -> Array:
+        vocabulary, most = self._engine.vocab_size, self._engine.context_length - 1
+        if not 0 < len(tokens) <= most:
+            raise ValueError(f"it can score 1 to {most} tokens, and was given {len(tokens)}")
+        for token in tokens:
+            if token in self._foreign:
+                raise ValueError(f"its tokenizer is not the policy's: token {token} {self._foreign[token]}")
+            if not 0 <= token < vocabulary:
+                raise ValueError(f"token {token} is outside its vocabulary of {vocabulary}")
+        scored = await self._unless_broken(self._watched.score(tokens)) if tokens[1:] else []
+        return np.array([0, *scored], np.float32)
+
+    async def depths(self) -> Depths:
+        return {}
+
+    def describe(self) -> str:
+        return "serves calls" if hasattr(self, "_engine") else "is loading its engine"
+
+    async def _unless_broken(self, call: Any) -> Any:
+        """If the engine is at fault, the caller should try another replica."""
+        try:
+            return await call
+        except (ValueError, TypeError):
+            raise
+        except Exception as error:
+            try:
+                await asyncio.wait_for(self._has_failed.wait(), FAILURE_SECONDS)
+            except TimeoutError:
+                raise error from None
+            raise PeerLost("its engine has failed") from error
+
+
+def _foreign_tokens(policy: Generator, own: Generator) -> dict[int, str]:
+    """Returns the ids that stand for other text in the two tokenizers, each with the difference."""
+    theirs, ours = (
+        {number: text for text, number in load_tokenizer(each.model, each.options).get_vocab().items()}
+        for each in (policy, own)
+    )
+    return {
+        number: f"is {text!r} to the policy, and {repr(ours[number]) if number in ours else 'unknown'} to it"
+        for number, text in theirs.items()
+        if ours.get(number) != text
+    }
