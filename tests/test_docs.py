@@ -71,3 +71,14 @@ def test_the_environments_guide_runs():
 def test_the_agents_guide_runs(name):
     agent = run_page("docs/agents.md")[name]
     assert [mean_reward(agent, reply) for reply in ("7", "<think>7</think>6")] == [1, 0]
+
+
+@pytest.mark.parametrize("name", ["env", "dialogue"])
+@pytest.mark.parametrize(("reply", "reward"), [("Yes", 1), ("No", 0)])
+def test_the_frozen_models_guide_runs(name, reply, reward):
+    page = run_page("docs/frozen-models.md")
+    graph = pipeline([{"question": "3 + 4?"}] * 2, env=page[name], retries=0)
+    graph.add(page["judge"])
+    graph.add(page["user"])
+    [line] = run_scripted(graph, [reply]).metrics
+    assert (line["reward_mean"], line["episodes_lost"]) == (reward, 0)

@@ -51,7 +51,7 @@ def test_what_cannot_fit_is_refused_with_the_memory_estimates():
         placed(LARGE, 1)
     with pytest.raises(ConfigError, match=r"ranks +2\n +3 engines x 1 +3\n +needed +5\n +available +4"):
         placed(SMALL, 4, ranks=2, replicas=3)
-    with pytest.raises(ConfigError, match=r"needs 1 GPUs, and Ray has 0\n +stages +1"):
+    with pytest.raises(ConfigError, match=r"needs 1 GPUs, and Ray has 0\n +stages and models +1"):
         placed(SMALL, 0, stage_gpus=1)
 
 
