@@ -46,9 +46,9 @@ def run(work: Workload, settings: dict[str, Any]) -> dict[str, Any]:
     resolved: Any = {"gpu": GPU, "threads": None if GPU else 1, "token_budget": spec.token_budget}
     trainer = FsdpTrainer(TrainerSettings(spec=spec, rendezvous=place, **resolved))
     with mock.patch.object(workload, "TOOL_SECONDS", 0):
-        batch = asyncio.run(_batch(work))
+        whole = asyncio.run(_batch(work))
 
-    def step() -> dict[str, float]:
+    def step(batch: Batch = whole) -> dict[str, float]:
         began = time.monotonic()
         [share], _ = split_batch(spec, batch, trainer.path)
         packed = time.monotonic()
@@ -67,7 +67,8 @@ def run(work: Workload, settings: dict[str, Any]) -> dict[str, Any]:
         with mock.patch.object(
             prefix_tree, "sort_by_prefix", _only_first_prompts(prefix_tree.sort_by_prefix)
         ):
-            figures["without_trees"] = [step(), step()][-1]
+            step(Batch(1, 0, whole.results[:2]))  # to warm up
+            figures["without_trees"] = step()
     figures["learner_peak_gib"] = (trainer.peak_memory() or 0) / 2**30
     trainer.close()
     return figures

@@ -25,11 +25,19 @@ TRAINER = {
     "dtype": "bfloat16",
     "gradient_checkpointing": False,
     "score_centering": False,
-    "token_budget": 8192,
-    "max_concurrent_rollouts": 512,
     "max_staleness": 16,
 }
-SERVER = {"gpu-memory-utilization": 0.3, "max-num-seqs": 1024}
+# These divide an H100's memory between the trainer and the server.
+BY_WORKLOAD: dict[str, dict[str, dict[str, Any]]] = {
+    "tail": {
+        "trainer": {"token_budget": 8192, "max_concurrent_rollouts": 512},
+        "server": {"gpu-memory-utilization": 0.3, "max-num-seqs": 1024},
+    },
+    "questions": {
+        "trainer": {"token_budget": 20480, "max_concurrent_rollouts": 1024},
+        "server": {"gpu-memory-utilization": 0.38, "max-num-seqs": 1024, "api-server-count": 4},
+    },
+}
 MEAN_LENGTH = {"tail": 800, "questions": QUESTION_TOKENS}  # TRL sizes a step in tokens
 
 
@@ -75,7 +83,8 @@ class _Clock(TrainerCallback):
 def run(work: Workload, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
     """`settings` has the "trainer"'s config and the "server"'s flags."""
     is_tail, clock = work.kind == "tail", _Clock()
-    used = {"trainer": TRAINER | settings.get("trainer", {}), "server": SERVER | settings.get("server", {})}
+    used = {part: sizes | settings.get(part, {}) for part, sizes in BY_WORKLOAD[work.kind].items()}
+    used["trainer"] = TRAINER | used["trainer"]
     async_grpo_trainer._flash_attn = lambda: varlen
     os.environ["NCCL_HOSTID"] = "trainer"  # or NCCL refuses two ranks on one GPU
     rows = [

@@ -40,6 +40,13 @@ TUNED = {
     "actor_rollout_ref.rollout.engine_kwargs.vllm.stream_interval": 64,
     "actor_rollout_ref.rollout.agent.num_workers": 4,
 }
+# The smaller model has room for larger micro-batches, and its steps have four times the requests.
+FOR_QUESTIONS = {
+    "actor_rollout_ref.actor.ppo_max_token_len_per_gpu": 32768,
+    "actor_rollout_ref.rollout.agent.num_workers": 8,
+    # The Triton head needs a hidden size that is a multiple of 128.
+    "actor_rollout_ref.model.fused_kernel_options.impl_backend": "torch",
+}
 _METRICS = {
     "length_mean": "response_length/mean",
     "seconds": "timing_s/step",
@@ -50,7 +57,7 @@ _METRICS = {
 
 def run(work: Workload, steps: int, settings: dict[str, Any]) -> dict[str, Any]:
     """`settings` are Hydra overrides."""
-    used, lines = TUNED | settings, []
+    used, lines = TUNED | (FOR_QUESTIONS if work.kind == "questions" else {}) | settings, []
     is_synchronous = used["trainer.v1.trainer_mode"] == "sync"
     first = 1 if is_synchronous else BLOCK
     paths = [os.environ.get("VERL_PYTHONPATH"), str(HERE), os.environ.get("PYTHONPATH")]
