@@ -31,11 +31,11 @@ TRAINER = {
 BY_WORKLOAD: dict[str, dict[str, dict[str, Any]]] = {
     "tail": {
         "trainer": {"token_budget": 8192, "max_concurrent_rollouts": 512},
-        "server": {"gpu-memory-utilization": 0.3, "max-num-seqs": 1024},
+        "server": {"gpu-memory-utilization": 0.22, "max-num-seqs": 512, "api-server-count": 2},
     },
     "questions": {
         "trainer": {"token_budget": 20480, "max_concurrent_rollouts": 1024},
-        "server": {"gpu-memory-utilization": 0.38, "max-num-seqs": 1024, "api-server-count": 4},
+        "server": {"gpu-memory-utilization": 0.3, "max-num-seqs": 1024, "api-server-count": 4},
     },
 }
 MEAN_LENGTH = {"tail": 800, "questions": QUESTION_TOKENS}  # TRL sizes a step in tokens
