@@ -1,6 +1,6 @@
-"""Draws reward against wall time from a folder of throughput results. It needs matplotlib.
+"""Draws reward against wall time, from a run's folder or a folder of throughput results. It needs matplotlib.
 
-python benchmarks/plot.py RESULTS PICTURE.svg
+python benchmarks/plot.py FOLDER PICTURE.svg
 """
 
 import json
@@ -9,14 +9,19 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-results, picture = map(Path, sys.argv[1:])
-arms = {path.stem: json.loads(path.read_text()) for path in results.glob("*.json")}
+folder, picture = map(Path, sys.argv[1:])
+if (log := folder / "metrics.jsonl").exists():
+    lines = map(json.loads, log.read_text().splitlines())
+    curves = {"": [(line["elapsed"], line["reward_mean"]) for line in lines]}
+else:
+    names = {"asynchronous": "async.json", "synchronous": "sync.json"}
+    curves = {label: json.loads((folder / name).read_text())["curve"] for label, name in names.items()}
 
 pyplot.rcParams["svg.fonttype"] = "none"
 figure, axes = pyplot.subplots(figsize=(7, 3.2), layout="constrained")
-for label, arm in {"asynchronous": arms["async"], "synchronous": arms["sync"]}.items():
-    axes.plot(*zip(*arm["curve"], strict=True), marker="o", markersize=4, label=label)
-axes.set(xlabel="seconds of training (a dot is a step)", ylabel="mean reward", title=arms["async"]["machine"])
-axes.set(xlim=(0, None), ylim=(0, None))
-axes.legend(frameon=False)
+for label, curve in curves.items():
+    axes.plot(*zip(*curve, strict=True), marker="o", markersize=4, label=label)
+axes.set(xlabel="seconds of training (a dot is a step)", ylabel="mean reward", xlim=(0, None), ylim=(0, None))
+if len(curves) > 1:
+    axes.legend(frameon=False)
 figure.savefig(picture)

@@ -1,6 +1,6 @@
 """Teaches a small model a task of three turns: two calls, of which the second needs the first's result.
 
-python examples/lookup.py --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 30     # and any other flags
+python examples/lookup.py --model HuggingFaceTB/SmolLM2-360M-Instruct --steps 80     # and any other flags
 """
 
 import random
