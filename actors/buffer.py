@@ -71,8 +71,7 @@ class BufferActor(Actor):
 
     async def lease(self, generator: int) -> Grant:
         """Waits until a lease can be granted, on the version that the generator last announced."""
-        grant = partial(self._scheduler.grant, generator)
-        return await self._room[generator].until(lambda: grant(self._now) if self._sampling else None)
+        return await self._room[generator].until(partial(self._grant, generator))
 
     async def join(self, generator: int) -> None:
         self._scheduler.join(generator)
@@ -162,7 +161,9 @@ class BufferActor(Actor):
         self._changed.fire()
 
     async def failed_source(self) -> str | None:
-        return self._scheduler.failures.at_end() if self._scheduler.done else None
+        """Returns why a run that has ended has not done what was asked. Its last save may be the cause."""
+        scheduler = self._scheduler
+        return scheduler.curriculum.failure or (scheduler.failures.at_end() if scheduler.done else None)
 
     async def request_stop(self) -> None:
         """Releases no more batches, so that the learner saves and ends.
@@ -209,6 +210,14 @@ class BufferActor(Actor):
     def _now(self) -> float:
         return round(time.monotonic() - (self._began or 0), 4)
 
+    def _grant(self, generator: int) -> Grant | None:
+        if not self._sampling:
+            return None
+        grant = self._scheduler.grant(generator, self._now)
+        if self._scheduler.curriculum.name:  # it may have failed, or skipped all the rows that there were
+            self._changed.fire()
+        return grant
+
     def _wake(self, generators: Iterable[int] | None = None) -> None:
         """Has these generators try again for a lease. All of them at every change would be quadratic."""
         self._changed.fire()
@@ -229,6 +238,8 @@ class BufferActor(Actor):
 
     async def _write_out(self) -> None:
         scheduler = self._scheduler
+        if scheduler.waits_for_log or (scheduler.curriculum.name and scheduler.trained):
+            self._wake()  # for more rows; or for the last evaluation, which skipped rows may have made due
         lines, scheduler.lines = scheduler.lines, []
         transcripts, scheduler.transcripts.lines = scheduler.transcripts.lines, []
         await self._append(lines, transcripts)

@@ -7,6 +7,7 @@ from asyncrl.advantages import Advantage
 from asyncrl.config.evaluation import Evaluation
 from asyncrl.config.generator import Limits
 from asyncrl.config.lora import Lora
+from asyncrl.curricula import Candidate, Observation, SignalCurriculum
 from asyncrl.data import Source, load_rows
 from asyncrl.envs import Env, Prompt, SingleTurn, Stepwise, ToolUse
 from asyncrl.errors import ConfigError, RunError
@@ -18,6 +19,7 @@ from asyncrl.types import Group, Lease, Sampling, TokenSequence, Trajectory
 
 __all__ = [
     "Advantage",
+    "Candidate",
     "ConfigError",
     "Env",
     "Evaluation",
@@ -28,12 +30,14 @@ __all__ = [
     "Lora",
     "Loss",
     "MicroBatch",
+    "Observation",
     "Policy",
     "Prompt",
     "Reply",
     "Reward",
     "RunError",
     "Sampling",
+    "SignalCurriculum",
     "SingleTurn",
     "Source",
     "Stepwise",

@@ -3,8 +3,10 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import structs
 
+from asyncrl.config.curriculum import OwnSampler, build_sampler
 from asyncrl.config.evaluation import Evaluation
 from asyncrl.config.node import EdgeType, Node, Port
+from asyncrl.curricula import SignalCurriculum
 from asyncrl.data import Source
 from asyncrl.errors import require
 from asyncrl.types import OnStale, Sampling
@@ -42,6 +44,9 @@ class Buffer(Node, frozen=True, eq=False):
     transcripts: Annotated[
         Literal["sample", "all", "none"], Setting("output", "the conversations to keep, for asyncrl show")
     ] = "sample"
+    curriculum: Annotated[
+        str | OwnSampler, Setting("data", "signal skips most rows that were flat; or FILE.py:CLASS, or none")
+    ] = "none"
 
     def __post_init__(self) -> None:
         rows = [self.rows] if isinstance(self.rows, Source) else self.rows
@@ -54,6 +59,8 @@ class Buffer(Node, frozen=True, eq=False):
         require(self.sampling.temperature > 0, "temperature 0 cannot train: a group's samples would be equal")
         whole = self.sampling.top_p == 1 and self.sampling.top_k is None
         require(whole, "top_p and top_k are for evaluation only: they would bias every importance ratio")
+        compares = isinstance(build_sampler(self.curriculum), SignalCurriculum)
+        require(self.group_size > 1 or not compares, "the curriculum signal needs a group_size of 2 or more")
         names = [each.name for each in self.sources] + [each.name for each in self.evaluations]
         distinct = len(set(names)) == len(names)
         require(distinct, f"sources and evaluations need names of their own, not {names}")

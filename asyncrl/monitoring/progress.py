@@ -85,14 +85,18 @@ class Progress:
             f"{line['completion_tokens'] / max(line['seconds'], 1e-4):,.0f} tokens/s",
             f"{line['elapsed']:.0f} s",
         ]
+        if "curriculum" in line:
+            parts.append(f"signal in {line['groups_varied']} of {line['groups']} groups")
         return " | ".join(parts + setbacks(line))
 
 
 def setbacks(line: dict[str, Any]) -> list[str]:
-    """Describes the groups and updates that have been dropped so far."""
+    """Describes the rows, groups and updates that have been dropped so far."""
     parts = [f"{n} {name}" for name in ("filtered", "stale", "failed") if (n := line[f"groups_{name}"])]
     failures = {"reward_errors": "reward errors", "rewards_invalid": "invalid rewards"}
     parts += [f"{line[name]} {words}" for name, words in failures.items() if line.get(name)]
+    if line.get("rows_skipped"):
+        parts.append(f"{line['rows_skipped']} rows skipped")
     if line["groups_stale"]:
         parts.append(f"trained completions {line['drop_shortening']:.0%} shorter than offered")
     if line["skipped"]:

@@ -82,6 +82,10 @@ class Health:
             last = f"{result.verdict}: {result.reason}" + "".join(f". {_show(each)}" for each in shown)
             self.stuck = self.stuck or f"{why}. The last, {row}, was {last}"
 
+    def skipped_all(self, curriculum: str | None, rows: int) -> None:
+        why = f"the curriculum {curriculum} skipped the last {rows:,} rows"
+        self.stuck = self.stuck or f"the data ran out before one group was trained: {why}"
+
     def check_gap(self, line: dict[str, Any], *, is_fp32: bool) -> None:
         gap = line.get("logprob_gap_by_lag", {}).get("0", 0)
         if gap > (STALE_CACHE_GAP if line["lag_max"] else FP32_GAP if is_fp32 else BF16_GAP):

@@ -4,10 +4,11 @@ It enforces the staleness bound (docs/staleness.md), and has no I/O, clock or co
 
            grant            finish             release             end_step
     row ---------> running --------> finished ---------> training ----------> trained
-     ^              |  |
-     +---- fail ----+  +---- filter ----> filtered
-            |
-            +---> failed, when out of retries
+    | ^             |  |
+    | +--- fail ----+  +---- filter ----> filtered
+    |       |
+    |       +---> failed, when out of retries
+    +---- skip ----> skipped, by a curriculum
 
 A group is *open* while it is running or finished. Batches are numbered from 0, so batch n trains on
 version n. A lease granted at version g has the deadline g + max_staleness: the last batch that its
@@ -20,9 +21,11 @@ import itertools
 import sys
 from collections import Counter, deque
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from asyncrl.types import OnStale, Outcome
+
+_NO_LEASE = -sys.maxsize
 
 
 class RowId(NamedTuple):
@@ -43,17 +46,17 @@ class Ticket(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """A row's final outcome, with its last ticket."""
+    """A row's final outcome, with its last ticket. That of a skipped row has only the row."""
 
     ticket: Ticket
-    outcome: Outcome
+    outcome: Outcome | Literal["skipped"]
 
 
 class LedgerState(NamedTuple):
     """A saved ledger. It can be restored under different rules."""
 
     version: int
-    rows_leased: int
+    rows_leased: int  # or skipped: the place in the order of rows
     max_staleness: int
     finished: list[Ticket]
     waiting: list[Ticket]  # rows to retry; `attempt` is the last one that failed, or -1
@@ -69,7 +72,7 @@ class Rules(NamedTuple):
 
 
 class Ledger:
-    """Every method that settles rows returns them, and each leased row is returned exactly once."""
+    """Every method that settles rows returns them, and each row that was taken is returned once."""
 
     def __init__(
         self, rows: Iterable[RowId], rules: Rules, saved: LedgerState | None = None, first_id: int = 0
@@ -80,6 +83,7 @@ class Ledger:
         self.rows_leased = saved.rows_leased if saved else 0
         self._rows = itertools.islice(rows, self.rows_leased, None)
         self._next_row = next(self._rows, None)
+        self._skipping: list[RowId] = []  # skipped since the last new row was leased, and not yet settled
         self._next_id = first_id
         self._retries = deque(saved.waiting if saved else ())
         self._running: dict[int, Ticket] = {}
@@ -109,6 +113,16 @@ class Ledger:
         """The numbers of running and of finished groups."""
         return len(self._running), len(self._finished)
 
+    @property
+    def skipping(self) -> int:
+        """How many rows in a row have been skipped."""
+        return len(self._skipping)
+
+    @property
+    def expects_outcomes(self) -> bool:
+        """Whether groups will move on with no further lease."""
+        return bool(self._running or self._training) or len(self._finished) >= self.rules.groups_per_step
+
     def capacity(self, version: int) -> int:
         """Returns how many groups may be running, including a new lease at `version`."""
         batches = min(version - self.released + 1 + self.rules.run_ahead, self._batches_left)
@@ -119,13 +133,14 @@ class Ledger:
         if not 0 <= version <= self.version:
             raise ValueError(f"version {version} does not exist; the newest is {self.version}")
         deadline = version + self.rules.max_staleness
-        if len(self._running) >= self.capacity(version) or not self._in_time(deadline):
+        if not self._has_room(version):
             return None
 
         if self._retries:
             failed = self._retries.popleft()
             row, attempt = failed.row, failed.attempt + 1
         elif self._next_row is not None:
+            assert not self._skipping, "the rows that were skipped before this one are not settled"
             row, attempt = self._next_row, 0
             self._next_row = next(self._rows, None)
             self.rows_leased += 1
@@ -137,6 +152,26 @@ class Ledger:
         self._running[ticket.id] = ticket
         self._due[deadline] += 1
         return ticket
+
+    def next_row(self, version: int) -> RowId | None:
+        """The row that `grant` would lease now, unless that is a retry, which cannot be skipped."""
+        return self._next_row if not self._retries and self._has_room(version) else None
+
+    def skip(self) -> list[Settled]:
+        """Passes over `next_row`. It is settled when the data runs out, or by `settle_skipped`.
+
+        Until then `save` leaves it untaken, so a curriculum that skips everything uses up no data.
+        """
+        assert self._next_row is not None
+        self._skipping.append(self._next_row)
+        self._next_row = next(self._rows, None)
+        return self.settle_skipped() if self._next_row is None else []
+
+    def settle_skipped(self) -> list[Settled]:
+        """Call it before `grant` leases a new row."""
+        rows, self._skipping = self._skipping, []
+        self.rows_leased += len(rows)
+        return [Settled(Ticket(-1, row, -1, _NO_LEASE), "skipped") for row in rows]
 
     def finish(self, lease: int) -> None:
         """Marks the group ready to train. Like `filter` and `fail`, ignores a lease that is not running."""
@@ -190,6 +225,7 @@ class Ledger:
         waiting = [*self._training, *self._retries]
         self.released = self.version
         self._training, self._retries, self._next_row = [], deque(), None
+        self._skipping = []
         return [Settled(ticket, "unused") for ticket in waiting] + self._settle(self._open(), "unused")
 
     def save(self, failed: Iterable[Ticket] = ()) -> LedgerState:
@@ -216,6 +252,10 @@ class Ledger:
     @property
     def _batches_left(self) -> int:
         return sys.maxsize if self.rules.steps is None else self.rules.steps - self.released
+
+    def _has_room(self, version: int) -> bool:
+        in_budget = len(self._running) < self.capacity(version)
+        return in_budget and self._in_time(version + self.rules.max_staleness)
 
     def _in_time(self, deadline: int) -> bool:
         """Whether one more group with this deadline could be trained."""

@@ -52,6 +52,10 @@ def by_source(sources: Sequence[str], groups: Sequence[Sequence[TrajectorySummar
     }
 
 
+def _is_varied(group: Sequence[TrajectorySummary]) -> bool:
+    return len({t.reward for t in group if is_valid(t.reward)}) > 1
+
+
 def _standard_error(groups: Sequence[Sequence[TrajectorySummary]]) -> float | None:
     """Of the mean reward. Samples of one row are alike, so each group counts once."""
     rewards = ([t.reward or 0 for t in group if is_valid(t.reward)] for group in groups)
@@ -74,10 +78,28 @@ class Counts(Struct):
     reward_errors: int = 0
     rewards_invalid: int = 0
     unproven_sources: dict[str, tuple[int, str]] = {}  # see SourceFailures
+    sampled_tokens: int = 0
+    sampled_groups: int = 0
+    varied_groups: int = 0  # of those
+    skipped: dict[str, int] = {}  # rows, by source
+
+    @property
+    def rows_skipped(self) -> int:
+        return sum(self.skipped.values())
 
     @property
     def rows_settled(self) -> int:
-        return sum(self.outcomes.get(name, 0) for name in _OUTCOMES)
+        return sum(self.outcomes.get(name, 0) for name in _OUTCOMES) + self.rows_skipped
+
+    def length_by_data(self, steps: int, rows: int | None, batch: int) -> float | None:
+        """The length of a run over `rows`, if each step took as many as the `steps` so far did on average.
+
+        So a schedule follows the data when rows are filtered or skipped, or a resume changes the batch size.
+        """
+        if rows is None or not (settled := self.rows_settled):
+            return None
+        left = batch * max(1, math.ceil((rows - settled) / batch))
+        return steps * (settled + left) / settled
 
     @property
     def drop_shortening(self) -> float:
@@ -133,11 +155,17 @@ class StepMetrics:
         self._last_end = elapsed
         self._flat = 0, 0.0
 
-    def arrived(self, result: GroupResult, *, usable: int, training: bool) -> None:
+    def arrived(self, result: GroupResult, usable: Sequence[TrajectorySummary], *, training: bool) -> None:
+        self.counts.varied_groups += _is_varied(usable)
         self._overlapped += result.sampled * training
-        self.counts.episodes_lost += max(0, result.lease.group_size - usable)
+        self.counts.episodes_lost += max(0, result.lease.group_size - len(usable))
         self.counts.reward_errors += result.reward_errors
         self.counts.rewards_invalid += result.rewards_invalid
+
+    def sampled(self, result: GroupResult) -> None:
+        """Counts a training lease's result, whatever becomes of it."""
+        self.counts.sampled_tokens += result.sampled
+        self.counts.sampled_groups += 1
 
     def loaded(self, generator: int, version: int, paused: float, now: float) -> None:
         self._paused = max(self._paused, paused)
@@ -156,8 +184,16 @@ class StepMetrics:
         flat, self._flat = self._flat, (0, 0.0)
         return flat
 
+    def with_flat(self, mean: float, groups: int) -> float:
+        """The mean reward of these groups and those that `take_flat` takes."""
+        count, total = self.take_flat()
+        return (mean * groups + total) / (groups + count)
+
     def settled(self, outcome: Outcome) -> None:
         self.counts.outcomes[outcome] = self.counts.outcomes.get(outcome, 0) + 1
+
+    def skipped(self, source: str) -> None:
+        self.counts.skipped[source] = self.counts.skipped.get(source, 0) + 1
 
     def step(
         self, step: int, groups: Sequence[Sequence[TrajectorySummary]], started: float, ended: float
@@ -172,7 +208,7 @@ class StepMetrics:
         counts = self.counts
         counts.trained_tokens += tokens
         counts.trained_episodes += len(trajectories)
-        varied = sum(len({t.reward for t in group if is_valid(t.reward)}) > 1 for group in groups)
+        varied = sum(map(_is_varied, groups))
 
         line = {
             "step": step,
@@ -193,6 +229,10 @@ class StepMetrics:
             "groups": len(groups),
             "groups_varied": varied,
             **{f"groups_{name}": counts.outcomes.get(name, 0) for name in _OUTCOMES},
+            "rows_skipped": counts.rows_skipped,
+            "sampled_tokens": counts.sampled_tokens,
+            "sampled_groups": counts.sampled_groups,
+            "sampled_groups_varied": counts.varied_groups,
             "episodes_lost": counts.episodes_lost,
             "reward_errors": counts.reward_errors,
             "rewards_invalid": counts.rewards_invalid,

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from asyncrl.data.sources import checksum
 from asyncrl.scheduling.ledger import RowId
-from asyncrl.types import Row
+from asyncrl.types import Array, Row
 from asyncrl.utils.seeds import derive_seed
 
 
@@ -42,7 +42,16 @@ class RowSampler:
         self.drawn: Counter[str] = Counter()  # rows taken from each iterator
         self.checksums: Counter[str] = Counter()  # of those rows
         self.growing = {source.name for source in sources if source.growing and not source.ended}
+        self.sizes = {source.name: source.size for source in sources if not source.growing}  # of the lists
         self._sources, self._epochs, self._seed = sources, epochs, seed
+
+    @property
+    def epoch_length(self) -> int:
+        """About how many rows it takes for every list to complete an epoch. 0 if there is no list."""
+        if rows := count_rows(self._sources, 1):
+            return rows
+        longest = max(self.sizes.get(source.name, 0) / (source.weight or 1) for source in self._sources)
+        return round(longest * sum(source.weight or 1 for source in self._sources))
 
     @property
     def waits_for(self) -> list[str]:
@@ -50,7 +59,7 @@ class RowSampler:
         return [name for name in self.growing if len(self.rows[name]) <= self.drawn[name]]
 
     def __iter__(self) -> Iterator[RowId]:
-        lists = {source.name: source.size for source in self._sources if not source.growing}
+        lists = self.sizes
         by_size = len(lists) == len(self._sources) and all(source.weight is None for source in self._sources)
         turns = (
             _keyed(self._stream(s) if s.growing else self._cycle(s), s.size if by_size else s.weight or 1)
@@ -63,12 +72,17 @@ class RowSampler:
             if left and due and not (left := left - 1):
                 return
 
+    def order(self, name: str, epoch: int) -> Array:
+        """The numbers of a list's rows, as they come in this epoch."""
+        source = next(each for each in self._sources if each.name == name)
+        numbers = np.delete(np.arange(len(source.rows), dtype=np.int32), list(source.left_out))
+        if self._seed is not None:
+            np.random.default_rng(derive_seed(self._seed, name, epoch)).shuffle(numbers)
+        return numbers
+
     def _cycle(self, source: SourceRows) -> Iterator[RowId]:
         for epoch in itertools.count():
-            numbers = np.delete(np.arange(len(source.rows), dtype=np.int32), list(source.left_out))
-            if self._seed is not None:
-                np.random.default_rng(derive_seed(self._seed, source.name, epoch)).shuffle(numbers)
-            for number in numbers:
+            for number in self.order(source.name, epoch):
                 yield RowId(epoch, int(number), source.name)
 
     def _stream(self, source: SourceRows) -> Iterator[RowId]:

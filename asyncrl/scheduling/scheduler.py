@@ -5,7 +5,6 @@ Like the ledger, the scheduler has no I/O. Callers pass the current time, so tes
 
 import copy
 import itertools
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -14,19 +13,24 @@ from msgspec import Struct
 
 from asyncrl.config.buffer import Buffer
 from asyncrl.config.job import Job
+from asyncrl.scheduling.curriculum import Curriculum
 from asyncrl.scheduling.evaluation import EvalRun, Evaluator, missed
 from asyncrl.scheduling.generator_tracker import GeneratorTracker
+from asyncrl.scheduling.group_log import GroupLog
 from asyncrl.scheduling.health import Health, SourceFailures
 from asyncrl.scheduling.ledger import Ledger, Rules, Settled
 from asyncrl.scheduling.metrics import Counts, StepMetrics, StepTimes, by_source
 from asyncrl.scheduling.row_sampler import RowSampler, SourceRows, count_rows
-from asyncrl.scheduling.state import LeaseState, SavedGroup, SchedulerState, group_line
+from asyncrl.scheduling.state import LeaseState, SavedGroup, SchedulerState
 from asyncrl.scheduling.transcripts import TranscriptSampler
+from asyncrl.scheduling.verdicts import FLAT, judge, usable_of
 from asyncrl.storage.run_folder import Log
-from asyncrl.types import Lease, is_valid
+from asyncrl.types import Lease
 from asyncrl.utils.queues import Depths
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.wire import Batch, Grant, GroupResult, TrajectorySummary
+
+MOST_LINES = 50_000  # of skipped rows, at which leasing waits for the caller to take them
 
 
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
@@ -63,23 +67,22 @@ class Scheduler:
         self.evaluator = Evaluator(spec.evaluations, spec.retries, config.left_out, evaluated)
         self.transcripts = TranscriptSampler(spec)
         self._config = config
-        self._ledger = Ledger(self.row_sampler, config.rules, saved.ledger if saved else None, first_id)
+        place = (saved.curriculum, saved.ledger.rows_leased, saved.ledger.version) if saved else (None, 0, 0)
+        self.curriculum = Curriculum(spec.curriculum, self.row_sampler, self.health, *place)
+        self._ledger = Ledger(self.curriculum.rows, config.rules, saved.ledger if saved else None, first_id)
         self._generators = GeneratorTracker(self.evaluator)
         groups = saved.groups if saved else {}
         rows = self.row_sampler.rows
         self._leased = {t.id: groups[t.id].restore(rows, t.deadline) for t in self._ledger.finished}
         counts = saved.counts if saved else Counts(unproven_sources=dict.fromkeys(rows, (0, "")))
         self._metrics = StepMetrics(counts, saved.elapsed if saved else 0)
-        sizes = {source.name: source.size for source in config.sources if not source.growing}
-        self.failures = SourceFailures(sizes, patience, counts.unproven_sources)
+        self.failures = SourceFailures(self.row_sampler.sizes, patience, counts.unproven_sources)
         self._rows = count_rows(config.sources, job.epochs)
         self._times = StepTimes()
         self._evaluation_ids = itertools.count(-1, -1)  # the ledger's count up
         self._dropped: set[int] = set()  # cancelled as stale, and have not yet reported their tokens
         self._step_started: float | None = None
-        # Each source's last rows, if they failed. They are not logged yet: if the run gives up over them,
-        # the fault is not theirs, and a resume tries them again.
-        self._failing: dict[str, list[tuple[Settled, LeaseState]]] = {}
+        self._log = GroupLog(self._add_group, self._ledger, self._metrics, self.transcripts, self.curriculum)
 
         for name, version in saved.evaluating if saved else ():
             if version < self._ledger.version and (name, version) not in evaluated:
@@ -98,6 +101,10 @@ class Scheduler:
     @property
     def has_lines(self) -> bool:
         return bool(self.lines or self.transcripts.lines)
+
+    @property
+    def waits_for_log(self) -> bool:
+        return bool(self.curriculum.name) and len(self.lines) >= MOST_LINES
 
     def join(self, generator: int) -> None:
         self._generators.join(generator, self._ledger.version)
@@ -153,6 +160,8 @@ class Scheduler:
         """
         leased = self._leased.get(result.lease.id)
         self._times.worked(result.busy, len(self._generators))
+        if result.lease.evaluation is None:
+            self._metrics.sampled(result)
         for warning in sorted(result.warnings):
             self.health.warn(warning, warning)
         if result.lease.id in self._dropped:
@@ -174,7 +183,7 @@ class Scheduler:
             self._receive_training(leased, result)
         # A finished group keeps its place in the ledger. Any other frees it, or may end an evaluation.
         keeps_place = not leased.eval_run and leased.result.verdict == "finished"
-        return [leased.generator] if keeps_place else list(self._generators)
+        return [leased.generator] if keeps_place and not self._ledger.skipping else list(self._generators)
 
     def release(self, now: float) -> Batch | None:
         """Returns the next batch, if any. It waits for an evaluation that has every generator, or that would
@@ -198,25 +207,27 @@ class Scheduler:
                 self._metrics.dropped(leased.result)
         self._write(stale)
         results = [result.for_learner() for ticket in tickets if (result := self._leased[ticket.id].result)]
-        return Batch(self._ledger.released, self._config.rules.max_staleness, results, self._length_by_data())
+        rules = self._config.rules
+        length = self._metrics.counts.length_by_data(self._ledger.version, self._rows, rules.groups_per_step)
+        return Batch(self._ledger.released, rules.max_staleness, results, length)
 
     def end_step(self, learner_metrics: dict[str, Any], now: float, is_fp32: bool = False) -> dict[str, Any]:
         """Returns the step's metrics."""
         assert self._step_started is not None
         settled = self._ledger.end_step()
-        groups = [self._usable(self._leased[ticket.id].trajectories) for ticket, _ in settled]
+        groups = [self._usable(self._leased[ticket.id]) for ticket, _ in settled]
         self._write(settled)
         if self._ledger.done:
-            self._write_failing(*self._failing)
+            self._log.write_failing()
         line = self._metrics.step(self._ledger.version, groups, self._step_started, now)
         if self._config.spec.filter_flat and line["reward_mean"] is not None:
-            count, total = self._metrics.take_flat()
-            line["reward_mean_unfiltered"] = (line["reward_mean"] * len(groups) + total) / (
-                len(groups) + count
-            )
+            line["reward_mean_unfiltered"] = self._metrics.with_flat(line["reward_mean"], len(groups))
         if len(self._config.sources) > 1:
             line |= by_source([ticket.row.source for ticket, _ in settled], groups)
-        line |= {"rows_leased": self._ledger.rows_leased, "max_staleness": self._config.rules.max_staleness}
+            line |= {f"source/{name}/rows_skipped": n for name, n in self._metrics.counts.skipped.items()}
+        line |= self.curriculum.metrics()
+        leased = self._ledger.rows_leased - line["rows_skipped"]
+        line |= {"rows_leased": leased, "max_staleness": self._config.rules.max_staleness}
         line |= {"run_ahead": self._config.rules.run_ahead, **self._times.step()}
         line["generators"] = len(self._generators)
         self._times.wait("saving", now)  # until the learner asks for a batch
@@ -229,7 +240,7 @@ class Scheduler:
         return line
 
     def stop(self) -> None:
-        self._write_failing(*self._failing)
+        self._log.write_failing()
         self._write(self._ledger.stop())
 
     def take_flat_batches(self) -> list[float]:
@@ -239,12 +250,13 @@ class Scheduler:
 
     def save(self, now: float) -> SchedulerState:
         if not self.health.stuck:
-            self._write_failing(*self._failing)
-        saved = self._ledger.save(each.ticket for rows in self._failing.values() for each, _ in rows)
+            self._log.write_failing()
+        saved = self._ledger.save(self._log.failing)
         groups = {ticket.id: SavedGroup.of(self._leased[ticket.id]) for ticket in saved.finished}
         evaluating = [(eval_run.evaluation.name, eval_run.version) for eval_run in self.evaluator.runs]
         counts, drawn = copy.deepcopy(self._metrics.counts), dict(self.row_sampler.drawn)
-        return SchedulerState(saved, groups, counts, now, drawn, evaluating, dict(self.row_sampler.checksums))
+        checksums, curriculum = dict(self.row_sampler.checksums), self.curriculum.save()
+        return SchedulerState(saved, groups, counts, now, drawn, evaluating, checksums, curriculum)
 
     def describe(self) -> str:
         running = [leased for leased in self._leased.values() if leased.result is None]
@@ -267,17 +279,6 @@ class Scheduler:
             "evaluating": (len(self.evaluator.pins.generators), len(self._generators)),
         }
 
-    def _length_by_data(self) -> float | None:
-        """The run's length in steps, if each took as many rows as those so far did on average.
-
-        So a schedule follows the data when groups are filtered, or when a resume changes the batch size.
-        """
-        settled, size = self._metrics.counts.rows_settled, self._config.rules.groups_per_step
-        if self._rows is None or not settled:
-            return None
-        left = size * max(1, math.ceil((self._rows - settled) / size))
-        return self._ledger.version * (settled + left) / settled
-
     def _shortage(self) -> str:
         """Why there is no batch."""
         running, finished = self._ledger.open_counts
@@ -292,7 +293,12 @@ class Scheduler:
         room = self._generators.has_room_to_train(
             generator, self._ledger.capacity(version), config.spec.group_size
         )
-        if not room or self.row_sampler.waits_for or not (ticket := self._ledger.grant(version)):
+        if not room or self.waits_for_log:
+            return None
+        ticket, skipped = self.curriculum.grant(self._ledger, version)
+        if skipped:
+            self._write_skipped(skipped)
+        if not ticket:
             return None
         lease = Lease(
             id=ticket.id,
@@ -319,35 +325,30 @@ class Scheduler:
         return None
 
     def _receive_training(self, leased: LeaseState, result: GroupResult) -> None:
-        lease, needed, filters = leased.lease, self._config.rewards_needed, self._config.spec.filter_flat
-        usable = self._usable(leased.trajectories)
-        self._metrics.arrived(result, usable=len(usable), training=self._step_started is not None)
-        if result.verdict == "finished" and len(usable) < max(1, needed):
-            reason = f"{len(usable)} of {lease.group_size} episodes have a valid reward, and {needed} must"
-            cause = result.reason or "Does the environment or a stage give rewards?"
-            result = result.ended("failed", f"{reason}. {cause}")
-        elif result.verdict == "finished" and filters and len({t.reward for t in usable}) == 1:
-            result = result.ended("filtered", "its rewards have no variance")
+        lease, usable = leased.lease, self._usable(leased)
+        self._metrics.arrived(result, usable, training=self._step_started is not None)
+        result = judge(result, usable, self._config.rewards_needed, filter_flat=self._config.spec.filter_flat)
+        if result.reason == FLAT:
             self._metrics.filtered_as_flat(usable[0].reward or 0)
         leased.result = result
 
         settled: list[Settled] = []
         if result.verdict in ("finished", "filtered"):
-            self._write_failing(lease.source)
+            self._log.write_failing(lease.source)
         if result.verdict == "finished":
             self._ledger.finish(lease.id)
         elif result.verdict == "filtered":
             self._write(settled := self._ledger.filter(lease.id))
         else:
             settled = self._ledger.fail(lease.id)
-            self._failing.setdefault(lease.source, []).extend((each, leased) for each in settled)
+            self._log.hold_failing(settled, leased)
             if not settled:
                 self.transcripts.add(leased, "retried", self._ledger.version + 1, leased.attempt)
         if result.verdict != "finished":
             # A row that waits for a retry keeps no record here; its ticket is enough to settle it.
             self._leased.pop(lease.id, None)
             if self._ledger.done:
-                self._write_failing(*self._failing)
+                self._log.write_failing()
             self._evaluate()
         hopeless = self._ledger.done and not self._ledger.version
         self.health.arrived(result, usable=len(usable), retried=leased.attempt > 1, hopeless=hopeless)
@@ -374,21 +375,19 @@ class Scheduler:
                 self.lines.append(("evals", line))
         self.evaluator.begin(self._ledger.version, self._generators, first=first, last=self._ledger.done)
 
-    def _usable(self, trajectories: Sequence[TrajectorySummary]) -> list[TrajectorySummary]:
-        needed = self._config.rewards_needed
-        return [t for t in trajectories if t.sequences and (is_valid(t.reward) or not needed)]
+    def _usable(self, leased: LeaseState) -> list[TrajectorySummary]:
+        return usable_of(leased.trajectories, self._config.rewards_needed)
 
     def _write(self, settled: list[Settled]) -> None:
-        self._log([(each, self._leased.pop(each.ticket.id, None)) for each in settled])
+        self._log.write([(each, self._leased.pop(each.ticket.id, None)) for each in settled])
 
-    def _write_failing(self, *sources: str) -> None:
-        for source in sources:
-            if failing := self._failing.pop(source, None):
-                self._log(failing)
+    def _write_skipped(self, skipped: list[Settled]) -> None:
+        self._write(skipped)
+        if self._ledger.done:  # they were the last rows
+            self._log.write_failing()
+            if not self._ledger.version:
+                self.health.skipped_all(self.curriculum.name, len(skipped))
+            self._evaluate()
 
-    def _log(self, groups: Sequence[tuple[Settled, LeaseState | None]]) -> None:
-        version = self._ledger.version
-        for settled, leased in groups:
-            self._metrics.settled(settled.outcome)
-            self.lines.append(("groups", group_line(settled, leased, version)))
-        self.transcripts.settled(groups, version)
+    def _add_group(self, line: dict[str, Any]) -> None:
+        self.lines.append(("groups", line))

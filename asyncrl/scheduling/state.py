@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct, field, structs
 
 from asyncrl.data.columns import PROMPTS, find
+from asyncrl.scheduling.curriculum import CurriculumState
 from asyncrl.scheduling.evaluation import EvalRun
 from asyncrl.scheduling.ledger import LedgerState, Settled
 from asyncrl.scheduling.metrics import Counts
@@ -29,7 +30,7 @@ class LeaseState(Struct):
 
 
 def group_line(settled: Settled, leased: LeaseState | None, version: int) -> dict[str, Any]:
-    """Returns a line of groups.jsonl. `leased` is None for a row that was waiting for a new lease."""
+    """Returns a line of groups.jsonl. `leased` is None for a row that was skipped, or awaited a retry."""
     ticket, outcome = settled
     line: dict[str, Any] = {
         "source": ticket.row.source,
@@ -108,6 +109,7 @@ class SchedulerState(Struct, frozen=True):
     drawn: dict[str, int] = {}  # rows taken from each iterator source
     evaluating: list[tuple[str, int]] = []  # (name, version) pairs
     checksums: dict[str, int] = {}  # of the rows that `drawn` counts; the first release saved none
+    curriculum: CurriculumState | None = None
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

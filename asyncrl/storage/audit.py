@@ -1,4 +1,4 @@
-"""Checks a run's logs: the staleness bound holds, and every leased row is settled exactly once."""
+"""Checks a run's logs: the staleness bound holds, and every leased or skipped row is settled once."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -38,13 +38,16 @@ def _check(steps: list[Line], groups: Iterable[Line], ended: bool) -> Counter[st
     seen: set[tuple[str, int, int]] = set()
     outcomes: Counter[str] = Counter()
     batches: Counter[int] = Counter()
+    known = (*get_args(Outcome), "skipped")
     for number, line in enumerate(groups, 1):
         key, outcome = (line["source"], line["epoch"], line["row"]), line["outcome"]
         row = f"line {number} of the groups: {key[0]} row {key[2]} of epoch {key[1]}"
         _expect(key not in seen, f"{row} is settled a second time")
-        _expect(outcome in get_args(Outcome), f"{row} has the unknown outcome {outcome!r}")
+        _expect(outcome in known, f"{row} has the unknown outcome {outcome!r}")
         seen.add(key)
         outcomes[outcome] += 1
+        if outcome == "skipped":
+            _expect(not line["attempts"] and not line["trajectories"], f"{row} is skipped, and was leased")
         if outcome == "trained" and (ended or line["step"] <= len(steps)):
             step = line["step"]
             _expect(1 <= step <= len(steps), f"{row} is trained in step {step}, which never was")
@@ -60,8 +63,10 @@ def _check(steps: list[Line], groups: Iterable[Line], ended: bool) -> Counter[st
             counted = line[f"groups_{outcome}"]
             logged = outcomes[outcome]
             _expect(logged >= counted, f"{counted} groups were {outcome}, and {logged} are logged")
+        counted, logged = line.get("rows_skipped", 0), outcomes["skipped"]
+        _expect(logged >= counted, f"{counted} rows were skipped, and {logged} are logged")
         leased = line["rows_leased"]
-        settled = len(seen)
+        settled = len(seen) - outcomes["skipped"]
         _expect(not ended or settled >= leased, f"{leased} rows were leased, and only {settled} are settled")
     return outcomes
 
