@@ -36,6 +36,17 @@ class Oracle:
         (self.again if self.again else self.fresh).remove(row)
         self.leases[lease_id] = {"row": row, "born": version, "ready": False}
 
+    def bring_forward(self, row):
+        """A ranked row changes places with the next new one, which must be of its source and epoch."""
+        assert row in self.fresh, "taken twice"
+        (epoch, _, source), place = self.fresh[0], self.fresh.index(row)
+        assert (row[0], row[2]) == (epoch, source), "the sources' turns have changed"
+        self.fresh[0], self.fresh[place] = row, self.fresh[0]
+
+    def skip(self, row):
+        self.bring_forward(row)
+        self.outcomes[self.fresh.pop(0)] = "skipped"
+
     def result(self, lease_id, kind):
         lease = self.leases.get(lease_id)
         if lease is None or lease["ready"]:
