@@ -31,6 +31,7 @@ from asyncrl.pipelines.flag_parser import Parser, flags_of, report_plainly
 from asyncrl.pipelines.pipeline import Pipeline, Result
 from asyncrl.rewards import Reward
 from asyncrl.rewards.reward import CODE_REWARDS, SHIPPED
+from asyncrl.scheduling.sampler_file import SamplerFile
 from asyncrl.types import Row, Sampling
 from asyncrl.utils.schema import COUNT, POSITIVE_OR_ZERO, Field, Setting, Settings, declared
 
@@ -143,6 +144,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
             given |= {"limits": Limits(**self.settings(Limits)), "options": options}
         elif issubclass(kind, Buffer):
             given["sampling"] = Sampling(**self.settings(Sampling))
+            if isinstance(self.curriculum, str) and ":" in self.curriculum:
+                given["curriculum"] = SamplerFile(self.curriculum)
         elif issubclass(kind, Learner):
             given |= {"lora": self._lora(), "loss": self._loss(), "advantage": _ADVANTAGES[self.advantage]}
             given |= {"take_turns": TURNS[self.take_turns], "activation_checkpointing": self._checkpointing()}
@@ -170,6 +173,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         values = {name: getattr(self, name) for name in declared(Flags) if name not in ("out", "dry_run")}
         values |= {"activation_checkpointing": self._checkpointing(), "eval_every": self.eval_every or None}
         values |= {"model": _absolute(self.model), "reward": list(map(_absolute, self.reward))}
+        if ".py:" in str(self.curriculum):
+            values["curriculum"] = _absolute(self.curriculum)
         for name in ("data", "eval_data"):
             places = [_weighted(each)[0] for each in values[name]]
             if _names([*map(_absolute, places)], "") == _names(places, ""):  # a source's name seeds its order

@@ -45,7 +45,8 @@ class CollapseDetector:
     def add(self, line: Mapping[str, Any]) -> Collapsed | None:
         """Returns each sign of a collapse once."""
         self._step, reward = line["step"], line.get("reward_mean_unfiltered", line["reward_mean"])
-        if reward is not None:
+        # A user's curriculum may move on to harder rows, so its reward may fall in a healthy run.
+        if reward is not None and line.get("curriculum", "signal") == "signal":
             lowest = line.get("reward_min", min(reward, 0))
             self._reward.add(reward, lowest, line.get("reward_stderr"), line["groups"])
         if line["groups_varied"] or reward is None:  # otherwise the gradient is about zero

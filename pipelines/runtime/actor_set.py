@@ -200,6 +200,7 @@ def planned_steps(buffer: Buffer, job: Job, left_out: LeftOut, last: Mapping[str
     if rows is None:
         return job.steps
     left = rows - sum(last.get(f"groups_{outcome}", 0) for outcome in get_args(Outcome))
+    left -= last.get("rows_skipped", 0)
     steps: int = last.get("step", 0) + math.ceil(left / buffer.groups_per_step)
     return min(steps, job.steps or sys.maxsize)
 

@@ -35,7 +35,8 @@ EVERYTHING = """--steps 3 --epochs 2 --seed 4 --max-restarts 1 --stall-timeout 9
 --token-budget 64 --dtype float32 --no-compile --no-activation-checkpointing --offload-optimizer
 --take-turns never --export-every 2 --checkpoint-every 0 --keep-checkpoints 1 --transport object_store
 --model-options {"revision":"v1"} --no-router-replay --no-fast-path --restart-window 7 --freeze-timeout 8
---stop-timeout 6 --time-limit 99 --on-collapse stop --shards 1 --transcripts all""".split()
+--stop-timeout 6 --time-limit 99 --on-collapse stop --shards 1 --transcripts all
+--curriculum signal""".split()
 
 
 @pytest.fixture(autouse=True)
@@ -218,6 +219,13 @@ def test_paths_are_written_in_full_and_names_are_not(tmp_path):
     for name in ("x/train", "y/train"):
         Path(name).mkdir()
     assert tomllib.loads(Flags(data=("x/train@2", "y/train@1"))._config())["data"][0] == "x/train@2"
+
+
+def test_a_curriculum_is_loaded_from_its_file_whose_path_is_written_in_full(tmp_path):
+    Path("my_rows.py").write_text("class Mine:\n    def rank(self, candidate): return 7")
+    flags = parse_flags(["--curriculum", "my_rows.py:Mine"])
+    assert Buffer([{}], **flags.settings(Buffer)).curriculum().rank(None) == 7
+    assert tomllib.loads(flags._config())["curriculum"] == f"{tmp_path}/my_rows.py:Mine"
 
 
 def test_a_users_own_config_toml_is_never_overwritten(tmp_path):

@@ -281,6 +281,20 @@ async def test_a_sampler_that_waits_for_outcomes_gets_them_before_it_is_asked_on
     assert run.outcomes["skipped"] <= 24
 
 
+async def test_harder_rows_are_no_collapse_and_skipped_rows_shorten_the_plan(tmp_path):
+    class EasyFirst(Evens):
+        def rank(self, candidate):
+            return candidate.index
+
+    async def reward(completion, row):
+        return float(await varied(completion, row) < (0.9 if row["n"] < 80 else 0.05))
+
+    made = graph(EasyFirst, 160, env=SingleTurn(reward), group_size=16, learner={})
+    run = await Run(made, tmp_path, on_collapse="stop")
+    assert run.metrics[-1]["reward_mean"] < 0.2 < 0.7 < run.metrics[0]["reward_mean"]
+    assert run.supervisor._plan.steps == len(run.metrics) == 40
+
+
 def faulty(fault):
     class Faulty:
         heard = 0
