@@ -1,11 +1,12 @@
-"""Lays a transcript out as labelled blocks of unescaped text, for the terminal and the report."""
+"""Lays a transcript out as labelled blocks of unescaped text, which `as_text` escapes for a terminal."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from asyncrl.data.columns import PROMPTS, find
 from asyncrl.storage.transcripts import LoggedTurn, Transcript
+from asyncrl.utils.terminal import escape_control_chars
 
 
 class Block(NamedTuple):
@@ -42,6 +43,15 @@ def blocks(transcript: Transcript) -> Iterator[Block]:
     if notes := {label: text for label, text in notes.items() if text}:
         yield Block("heading", "result")
         yield from (Block("note", label, text) for label, text in notes.items())
+
+
+def as_text(heading: str, content: Iterable[Block]) -> str:
+    """A run's text is indented further than any label, so that it cannot pass for one."""
+    lines = [f"=== {heading}"]
+    for block in content:
+        lines.append(f"--- {block.label}" if block.kind == "heading" else f"{block.label}:")
+        lines += [f"    {line}" for line in block.text.split("\n") if block.text]
+    return "".join(escape_control_chars(line).replace("\n", "\\n") + "\n" for line in lines)
 
 
 def _turn(number: int, turn: LoggedTurn) -> Iterator[Block]:

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 from asyncrl.errors import require, require_count
-from asyncrl.monitoring.transcript_layout import blocks, title
+from asyncrl.monitoring.transcript_layout import as_text, blocks, title
+from asyncrl.pipelines.cli.output import print_text
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.storage.replies import replies
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.storage.transcripts import Transcript
-from asyncrl.utils.terminal import escape_control_chars
 
 _ONLY_REPLIES = "no conversation that was kept matches, so this is the model's text alone, from groups.jsonl"
 
@@ -76,19 +76,10 @@ def _matches(transcript: Transcript, flags: argparse.Namespace) -> bool:
 def _print(transcripts: Iterable[Transcript], flags: argparse.Namespace) -> int:
     """Returns how many match."""
     matching = enumerate((each for each in transcripts if _matches(each, flags)), 1)
-    count, encoding = 0, sys.stdout.encoding or "utf-8"
+    count = 0
     for count, transcript in deque(matching, flags.last) if flags.last else matching:  # noqa: B007
-        print(_text(transcript).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        print_text(as_text(title(transcript), blocks(transcript)))
     return count
-
-
-def _text(transcript: Transcript) -> str:
-    """A run's text is indented further than any label, so that it cannot pass for one."""
-    lines = [f"=== {title(transcript)}"]
-    for block in blocks(transcript):
-        lines.append(f"--- {block.label}" if block.kind == "heading" else f"{block.label}:")
-        lines += [f"    {line}" for line in block.text.split("\n") if block.text]
-    return "".join(escape_control_chars(line).replace("\n", "\\n") + "\n" for line in lines)
 
 
 def _advice(count: int, last: int) -> str:
