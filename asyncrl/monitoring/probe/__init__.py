@@ -1,0 +1,1 @@
+"""What `asyncrl probe` makes of its groups: their statistics, a diagnosis, and the text. It has no I/O."""
