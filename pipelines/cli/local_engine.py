@@ -1,14 +1,11 @@
 """One engine in this process, for the commands that sample with no Ray and no learner."""
 
 import asyncio
-import json
 import os
 from collections.abc import Awaitable, Callable, Iterable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from asyncrl.engines import EngineSettings, build_engine
-from asyncrl.errors import ConfigError
 from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
 from asyncrl.rollout.endpoint import Endpoints
 from asyncrl.rollout.group import RolloutContext
@@ -18,17 +15,6 @@ from asyncrl.utils.tasks import first_completed
 T = TypeVar("T")
 
 EPISODES_AT_ONCE = 512
-
-
-def resolve_model(model: str) -> tuple[str, str | None]:
-    """The base model, and the adapter if that is what `model` is. A run's folder stands for its model."""
-    folder = Path(model, "model") if Path(model, "run.json").is_file() else Path(model)
-    if not (config := folder / "adapter_config.json").is_file():
-        return str(folder) if folder.is_dir() else model, None
-    try:
-        return str(json.loads(config.read_bytes())["base_model_name_or_path"]), str(folder.resolve())
-    except (ValueError, LookupError, TypeError):
-        raise ConfigError(f"{config} does not name the adapter's base model") from None
 
 
 def run_with_engine(

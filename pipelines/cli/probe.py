@@ -14,6 +14,7 @@ from asyncrl.config.graph import Graph
 from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
 from asyncrl.engines import EngineSettings
+from asyncrl.errors import ConfigError
 from asyncrl.models.hub import ModelShape
 from asyncrl.monitoring.probe import layout
 from asyncrl.monitoring.probe.diagnosis import ENOUGH_GROUPS, Setup, diagnose
@@ -21,7 +22,7 @@ from asyncrl.monitoring.probe.samples import Sample, Statistics
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline, preflight
 from asyncrl.pipelines.cli.answer_trial import best_answer_reward
-from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, resolve_model, run_with_engine
+from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, run_with_engine
 from asyncrl.pipelines.cli.output import print_text
 from asyncrl.pipelines.cluster.placement import choose_engine, within_context
 from asyncrl.pipelines.flag_parser import Parser
@@ -52,10 +53,9 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser("asyncrl probe", "[--groups N] [train's flags]", about)
     flags = ProbeFlags(**read_values(parser, argv, declared(ProbeFlags)))
     check("--groups", declared(ProbeFlags)["groups"], flags.groups)
-    model, adapter = resolve_model(flags.model)
-    graph, progress = _graph(flags, model), Progress(None, quiet=flags.quiet)
+    graph, progress = _graph(flags), Progress(None, quiet=flags.quiet)
     shape, left_out = _check(graph, Job(**flags.settings(Job)), progress)
-    leases = first_leases(graph, left_out, flags.groups, flags.seed)
+    leases = _first_leases(graph, left_out, flags.groups, flags.seed)
     sampling = f"{flags.groups} groups of {flags.group_size} from {flags.model}"
     if flags.dry_run:
         progress.say(f"the settings pass the checks; without --dry-run, this samples {sampling}")
@@ -65,10 +65,8 @@ def main(argv: Sequence[str]) -> None:
 
     progress.say(f"sampling {sampling}, at temperature {flags.temperature:g}")
     gpu = bool(shutil.which("nvidia-smi"))
-    spec = choose_engine(graph.the(Generator), gpu=gpu)
-    settings = EngineSettings(
-        spec=spec, adapter=adapter, dtype=flags.dtype, gpu=gpu, fast_path=flags.fast_path
-    )
+    spec, lora = choose_engine(graph.the(Generator), gpu=gpu), graph.the(Learner).lora
+    settings = EngineSettings(spec=spec, lora=lora, dtype=flags.dtype, gpu=gpu, fast_path=flags.fast_path)
     envs = {task.name: task.env for task in graph.tasks()}
     results = run_with_engine(settings, envs.values(), partial(_sample, leases, envs, progress))
     for warning in sorted(frozenset[str]().union(*(result.warnings for result in results))):
@@ -86,20 +84,20 @@ def main(argv: Sequence[str]) -> None:
         raise SystemExit(1)
 
 
-def _graph(flags: Flags, model: str) -> Graph:
+def _graph(flags: Flags) -> Graph:
     """The graph of `asyncrl train`."""
     graph = Pipeline()
-    generator = graph.add(Generator(model, flags.env(), **flags.settings(Generator)))
+    generator = graph.add(Generator(flags.model, flags.env(), **flags.settings(Generator)))
     buffer = graph.add(Buffer(flags.sources(), evaluations=flags.evaluations(), **flags.settings(Buffer)))
-    learner = graph.add(Learner(model, **flags.settings(Learner)))
+    learner = graph.add(Learner(flags.model, **flags.settings(Learner)))
     broadcaster = graph.add(Broadcaster(**flags.settings(Broadcaster)))
     graph.chain(buffer.leases, generator, buffer, learner, broadcaster, generator.weights)
+    preflight.check_wiring(graph._graph)
     return graph._graph
 
 
 def _check(graph: Graph, job: Job, progress: Progress) -> tuple[ModelShape | None, LeftOut]:
     """Refuses what a run would refuse before it starts Ray."""
-    preflight.check_wiring(graph)
     preflight.check_job(graph, job)
     shape = preflight.check_model(graph)
     left_out = preflight.check_rows(graph, shape, progress)
@@ -108,7 +106,7 @@ def _check(graph: Graph, job: Job, progress: Progress) -> tuple[ModelShape | Non
     return shape, left_out
 
 
-def first_leases(graph: Graph, left_out: LeftOut, count: int, seed: int) -> list[Lease]:
+def _first_leases(graph: Graph, left_out: LeftOut, count: int, seed: int) -> list[Lease]:
     """Asks a run's scheduler for one batch of `count` groups, so the rows and seeds are the run's own."""
     spec = structs.replace(graph.the(Buffer), groups_per_step=count, evaluations=())
     config = SchedulerConfig(
@@ -124,8 +122,8 @@ def first_leases(graph: Graph, left_out: LeftOut, count: int, seed: int) -> list
     scheduler = Scheduler(config)
     scheduler.join(0)
     scheduler.announce(0, version=0, paused=0, now=0)
-    grant = scheduler.grant(0, now=0)
-    assert grant is not None
+    if not (grant := scheduler.grant(0, now=0)):
+        raise ConfigError("these settings leave no row to sample")
     return grant.leases
 
 

@@ -84,6 +84,13 @@ def test_truncation_is_only_a_warning_while_groups_have_signal():
         assert kinds(groups(count, lucky) + groups(32 - count, [CUT] * 4)) == [f"{level} truncated"]
 
 
+def test_cut_off_replies_are_compared_with_those_that_ended_only_if_there_are_enough():
+    [found] = findings(groups(16, [CUT, CUT, CUT, RIGHT]))
+    assert "Their mean reward is 0, against 1 for the 16 that ended" in found.text
+    [found] = findings(groups(2, [CUT, CUT, CUT, RIGHT]))
+    assert "mean reward" not in found.text
+
+
 def test_masking_can_take_the_signal_away():
     made = groups(32, [CUT | RIGHT, CUT, CUT, CUT])
     [found] = findings(made, mask=True)
@@ -95,7 +102,7 @@ def test_masking_can_take_the_signal_away():
 @pytest.mark.parametrize(
     ("setup", "sample", "words"),
     [
-        ({"limits": Limits(tokens=8)}, CUT, "Try --max-episode-tokens 32,"),
+        ({"limits": Limits(tokens=8)}, CUT, "Try --max-episode-tokens 64,"),
         ({"limits": Limits(tokens=100)}, CUT, "Try --max-new-tokens 256 --max-episode-tokens 256,"),
         ({"context": 150}, CUT, "Try --max-new-tokens 100,"),
         ({"context": 114}, CUT, "context has no room"),

@@ -21,6 +21,7 @@ WEAK_SIGNAL, SCARCE_SIGNAL = 0.25, 0.15  # shares of the groups; a run can still
 ENOUGH_GROUPS = FLAT_GROUPS_WARNING  # as many as a run waits for before it calls its rewards flat
 LEAST_GROUPS = 4  # to judge one source of a mix
 LEAST_ENDED = 16  # replies that were not cut off, to judge the reward by them alone
+LEAST_TOKENS = 64  # that are advised as a limit
 
 Level = Literal["problem", "warning"]
 
@@ -151,7 +152,7 @@ def _truncation(stats: Statistics, setup: Setup) -> Iterator[Finding]:
         flag, limit = "--max-episode-tokens", setup.limits.tokens
     text = f"{_count(stats.cut_off, stats)} were cut off at {flag} {limit}."
     cut, ended = mean_reward(stats.cut_off), mean_reward(stats.ended)
-    if cut is not None and ended is not None and cut != ended:
+    if cut is not None and ended is not None and cut != ended and len(stats.ended) >= LEAST_ENDED:
         text += f" Their mean reward is {cut:.3g}, against {ended:.3g} for the {len(stats.ended)} that ended."
     if stats.masked:
         text += f" With --mask-truncated they carry no loss, so {stats.masked} groups lose their signal."
@@ -173,7 +174,7 @@ def _truncation(stats: Statistics, setup: Setup) -> Iterator[Finding]:
 
 
 def _more_room(stats: Statistics, setup: Setup, limit: int) -> str:
-    wanted = limit * (4 if stats.share(stats.ended) < SOME else 2)
+    wanted = max(LEAST_TOKENS, limit * (4 if stats.share(stats.ended) < SOME else 2))
     if setup.context:  # more would leave these prompts out as too long
         wanted = min(wanted, setup.context - max(sample.prompt_tokens for sample in stats.samples))
     advice = "Ask for shorter replies with --system-prompt, since the model's context has no room for more."
@@ -258,7 +259,7 @@ def _flat_groups(stats: Statistics, setup: Setup) -> Iterator[Finding]:
         kind, evidence, advice = _CONSTANT[pays]
         text += evidence
         if stats.cut_off and (ended := len(rewards_of(stats.ended))):
-            text += f" The samples include {ended} that were not cut off."
+            text += f" That includes the samples that were not cut off: {ended} of {len(stats.samples)}."
     if stats.signal and not setup.filter_flat:
         advice += " --filter-flat fills each batch with groups that have signal."
     yield Finding("warning" if stats.signal else "problem", kind, text, advice)

@@ -17,10 +17,10 @@ WIDTH = 100
 BLOCK_LENGTH = 1200  # characters of a prompt, a reply or a traceback
 
 _FAILED = {
-    "raised": "reward errors",
-    "timeout": "reward timeouts",
-    "invalid": "invalid rewards",
-    "episode": "episode errors",
+    "raised": "whose reward raised",
+    "timeout": "whose reward timed out",
+    "invalid": "whose reward was not a finite number",
+    "episode": "whose episode failed",
 }
 
 
@@ -50,7 +50,8 @@ def _example(label: str, transcript: Transcript) -> str:
 
 def table(stats: Statistics) -> str:
     rows = len({(sample.source, sample.row) for sample in stats.samples})
-    lines = [f"=== {len(stats.groups)} groups of {len(stats.groups[0])} samples, from {rows} rows"]
+    groups = f"{len(stats.groups)} group{'s' * (len(stats.groups) > 1)}"
+    lines = [f"=== {groups} of {len(stats.groups[0])} samples, from {rows} row{'s' * (rows > 1)}"]
     lines += [f"{label:<9}{_one_line(text)}" for label, text in _rows(stats)]
     return "\n".join(lines) + "\n"
 
@@ -58,7 +59,10 @@ def table(stats: Statistics) -> str:
 def _rows(stats: Statistics) -> Iterator[tuple[str, str]]:
     count, (least, most) = len(stats.groups), stats.signal_interval
     interval = f"95% interval {least:.0%} to {most:.0%}"
-    yield "signal", f"{stats.signal} of {count} groups ({stats.signal_share:.0%}; {interval})"
+    yield (
+        "signal",
+        f"{stats.signal} of {count} groups have rewards that differ ({stats.signal_share:.0%}; {interval})",
+    )
     values = Counter(group[0].reward for group in stats.flat).most_common()
     without = {f"with every reward {value:g}": groups for value, groups in values[:3]}
     without["with other equal rewards"] = sum(groups for _, groups in values[3:])
@@ -73,11 +77,11 @@ def _rows(stats: Statistics) -> Iterator[tuple[str, str]]:
     yield "prompts", _lengths(prompts)
     yield "cut off", f"{len(stats.cut_off)} of {len(stats.samples)} ({stats.share(stats.cut_off):.0%})"
     failures = Counter(sample.failure for sample in stats.failed if sample.failure)
-    yield "errors", ", ".join(f"{n} {_FAILED[kind]}" for kind, n in failures.most_common()) or "none"
+    yield "failed", ", ".join(f"{n} {_FAILED[kind]}" for kind, n in failures.most_common()) or "none"
     if len(sources := stats.by_source()) > 1:
         for name, each in sources.items():
             reward = f"mean reward {mean_reward(each.samples):.3g}" if each.rewards else "no reward"
-            shares = f"{each.share(each.cut_off):.0%} cut off, {each.share(each.failed):.0%} errors"
+            shares = f"{each.share(each.cut_off):.0%} cut off, {each.share(each.failed):.0%} failed"
             yield (
                 "source",
                 f"{name}: signal in {each.signal} of {len(each.groups)} groups, {reward}, {shares}",
