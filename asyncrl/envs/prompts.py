@@ -55,7 +55,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
             more = column.casefold() == "instruction" and find(row, ("input",))  # Alpaca's two columns
             return f"{prompt}\n\n{more[1]}" if more and more[1] else prompt
         prompt = as_list(prompt)
-        messages = [*map(_message, prompt)] if isinstance(prompt, list | tuple) else []
+        messages = [*map(as_message, prompt)] if isinstance(prompt, list | tuple) else []
         if not (messages and all(messages)):
             raise ConfigError(f"{column!r} must be text or a list of messages of text, not {prompt!r:.60}")
         if messages[-1]["role"] == "assistant" and not (messages[:-1] and self._is_prefill(messages[-1])):
@@ -147,7 +147,15 @@ def _parse_messages(column: str, cell: str) -> Any:
     return cell
 
 
-def _message(message: Any) -> Message:
+def looks_like_messages(value: Any) -> bool:
+    """A list does, and so does text that starts as a list of messages, which a CSV cell may hold."""
+    if isinstance(value, str):
+        found = _OBJECTS.match(value)
+        return bool(found and found[1] in ("role", "content", "from", "value", "tool_calls"))
+    return isinstance(as_list(value), list | tuple)
+
+
+def as_message(message: Any) -> Message:
     """Returns a message of plain data, or an empty dict if this is not a message of text."""
     message = parse_cell(message) if isinstance(message, str) else message
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):

@@ -45,6 +45,18 @@ class Chat:
     def render(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         return self._render(_ENCODER.encode([messages, tools]))
 
+    def render_finished(self, messages: Sequence[Message], tools: Tools = ()) -> str:
+        return self._template.render_finished(*json.loads(_ENCODER.encode([messages, tools])))
+
+    @property
+    def eos(self) -> int | None:
+        token: int | None = self._tokenizer.eos_token_id
+        return token
+
+    def is_marker(self, token: int) -> bool:
+        """Whether it is a special token, such as those that end and start turns."""
+        return token in self._not_text or not self._tokenizer.decode([token], skip_special_tokens=True)
+
     def after_reply(
         self, messages: Sequence[Message], place: int, tools: Tools, last_token: int
     ) -> tuple[int, ...] | None:

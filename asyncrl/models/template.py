@@ -69,6 +69,10 @@ class Template:
             text = text[: tag.start()]  # the prefill opens the reasoning itself
         return text + prefill
 
+    def render_finished(self, messages: Sequence[Message], tools: Tools) -> str:
+        """Ends with the last turn."""
+        return self._render_turns(messages, tools, prompts=False)
+
     def shows_tools(self, tools: Tools) -> bool:
         return any(self._native_tools(json.dumps(tools), has_system) for has_system in (False, True))
 
@@ -77,7 +81,7 @@ class Template:
         called = _TOOL_USE[0] | {"tool_calls": [_CALL | {"function": call.as_dict()}]}
         return self._try([_USER], tools), self._try([_USER, called], tools, prompts=False)
 
-    def _render_turns(self, messages: Sequence[Message], tools: Tools) -> str:
+    def _render_turns(self, messages: Sequence[Message], tools: Tools, *, prompts: bool = True) -> str:
         messages = [self._place_reasoning(each) if each["role"] == "assistant" else each for each in messages]
         has_system = bool(messages) and messages[0]["role"] == "system" and self._shows_system
         native = self._native_tools(json.dumps(tools), has_system) if tools else []
@@ -88,9 +92,12 @@ class Template:
             mark in self._try([_USER, *_TOOL_USE], native) for mark in (_MARK, _OTHER_MARK)
         ):
             with suppress(Exception):  # some templates refuse calls without an id, or several at once
-                shown = messages if self._shows_lone_results else spell_out_lone_results(messages)
-                return self._apply(self._place_system(shown), native)
-        return self._apply(self._place_system(spell_out(messages) if has_calls else messages), native)
+                shown: Sequence[Message] = (
+                    messages if self._shows_lone_results else spell_out_lone_results(messages)
+                )
+                return self._apply(self._place_system(shown), native, prompts=prompts)
+        shown = spell_out(messages) if has_calls else messages
+        return self._apply(self._place_system(shown), native, prompts=prompts)
 
     def _find_native_tools(self, dumped: str, has_system: bool) -> Tools:
         """Returns the tools in a form that the template shows, or none if it shows no form."""

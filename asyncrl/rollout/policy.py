@@ -227,6 +227,14 @@ class Policy:
             await self._pacer.wait()
         return reply
 
+    def _record(self, asked: Asked, prompt: tuple[int, ...], tokens: tuple[int, ...]) -> None:
+        """Adds a turn that was given, and not sampled."""
+        if (length := len(prompt) + len(tokens)) > (context := self._engine.context_length):
+            raise ValueError(f"the conversation has {length} tokens, and the model's context only {context}")
+        sample = Sample([*tokens], [0.0] * len(tokens), ((self._engine.version, len(tokens)),), "stop")
+        self._turns.append(Turn(prompt, sample, self._reply(prompt, asked, sample, ()), asked))
+        self._built = None
+
     def _reply(
         self, prompt: tuple[int, ...], asked: Asked | None, sample: Sample, stop: Sequence[str]
     ) -> Reply:

@@ -1,0 +1,116 @@
+"""Reads the rows of supervised training: conversations, or prompts with their completions."""
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from asyncrl.data.columns import find, require_column
+from asyncrl.data.nested import as_list, parse_cell
+from asyncrl.envs.prompts import Prompt, as_message, looks_like_messages, tools_in
+from asyncrl.errors import ConfigError, require
+from asyncrl.models.chat import as_messages
+from asyncrl.models.demonstrations import demonstrate
+from asyncrl.models.tool_calls import Message, Tools, normalise
+from asyncrl.rollout.conversation import Asked
+from asyncrl.rollout.policy import Policy
+from asyncrl.types import Row
+
+CONVERSATIONS = ("messages", "conversations", "conversation")
+COMPLETIONS = ("completion", "response", "output", "answer", "solution", "target")
+_SHARE_GPT = {"human": "user", "gpt": "assistant"}
+_ROLES = ("system", "user", "assistant", "tool")
+_TOKENIZER = ThreadPoolExecutor(1, "tokenizer")  # one thread, so that rows end in the order of their leases
+
+
+class Conversations:
+    """The environment of a pipeline with no Generator. Only the assistant's tokens carry loss.
+
+    A row has `messages`, or else a prompt and a completion, of which only the completion is trained on.
+    A message whose `weight` is 0 is not trained on.
+    """
+
+    def __init__(
+        self,
+        *,
+        prompt: Prompt | None = None,
+        completion_column: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._prompt, self._column = prompt or Prompt(), completion_column
+        self._template_options = template_options
+        self._settings_ = {"prompt": self._prompt, "completion": self._column, "options": template_options}
+
+    def prompt(self, row: Row) -> list[Message]:
+        """The whole conversation, whose length is checked before the run."""
+        messages, places = self._read(row)
+        return messages[: places[-1] + 1]
+
+    async def rollout(self, row: Row, policy: Policy) -> None:
+        chat, tools = policy._engine.chat.with_options(self._template_options), self._tools_for(row)
+        messages, places = self._read(row)
+        turns = demonstrate(chat, messages, tools, places)
+        for turn in await asyncio.get_running_loop().run_in_executor(_TOKENIZER, list, turns):
+            policy._record(Asked(messages[: turn.place], tools, turn.rendered, chat), turn.prompt, turn.reply)
+
+    def _tools_for(self, row: Row) -> Tools:
+        return tools_in(row)
+
+    def _read(self, row: Row) -> tuple[list[Message], list[int]]:
+        """Returns the messages, and the places of those to train on."""
+        names = (self._prompt.column,) if self._prompt.column else CONVERSATIONS
+        found = None if self._column else find(row, names)
+        messages, first = _messages(*found) if found and looks_like_messages(found[1]) else [], 0
+        if any(each["role"] == "assistant" for each in messages):
+            require(self._prompt.template is None, "a prompt template does not apply to a whole conversation")
+            if self._prompt.system is not None and messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": self._prompt.system})
+        else:
+            completion, prompt = self._completion(row), as_messages(self._prompt(row))
+            messages, first = [*map(normalise, prompt), *completion], len(prompt)
+        places = [n for n, each in enumerate(messages) if n >= first and _is_trained(each)]
+        require(places, "it has no message of the assistant to train on")
+        require(places[0], "it starts with the assistant's turn, which has no prompt")
+        return messages, places
+
+    def _completion(self, row: Row) -> list[Message]:
+        names = (self._column,) if self._column else COMPLETIONS
+        advice = "name it with --completion-column, or give `messages` that have the assistant's turns"
+        column, value = require_column(row, names, advice)
+        if looks_like_messages(value):
+            return _messages(column, value)
+        valid = isinstance(value, str | int | float) and str(value).strip()
+        require(valid, f"{column!r} must be text or a list of messages, not {value!r:.60}")
+        return [{"role": "assistant", "content": str(value)}]
+
+
+def _messages(column: str, value: Any) -> list[Message]:
+    listed = as_list(parse_cell(value) if isinstance(value, str) else value)
+    require(
+        isinstance(listed, list | tuple), f"{column!r} cannot be read as a list of messages: {value!r:.60}"
+    )
+    messages = []
+    for number, each in enumerate(listed):
+        if not (message := as_message(_from_share_gpt(parse_cell(each) if isinstance(each, str) else each))):
+            raise ConfigError(f"message {number} of {column!r} is not a message of text: {each!r:.60}")
+        messages.append(message := normalise(message))
+        known = f"its role must be one of {', '.join(_ROLES)}"
+        require(
+            message["role"] in _ROLES, f"message {number} of {column!r} is from {message['role']!r}; {known}"
+        )
+        require(
+            message.get("weight", 1) in (0, 1),
+            f"message {number} of {column!r} has a weight that is not 0 or 1",
+        )
+    return messages
+
+
+def _from_share_gpt(message: Any) -> Any:
+    if not isinstance(message, Mapping) or "from" not in message or "role" in message:
+        return message
+    role = _SHARE_GPT.get(message["from"], message["from"])
+    return {"role": role, "content": message.get("value"), "weight": message.get("weight")}
+
+
+def _is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message.get("weight", 1))
