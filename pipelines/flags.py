@@ -22,6 +22,8 @@ from asyncrl.data.files import is_data_set
 from asyncrl.envs import Prompt, SingleTurn, gsm8k
 from asyncrl.envs.arithmetic import word_problems
 from asyncrl.errors import ConfigError, require, require_count, require_positive
+from asyncrl.models.adapters import stored_lora
+from asyncrl.models.folders import final_model, is_adapter
 from asyncrl.monitoring.loggers import Logger
 from asyncrl.monitoring.wandb import Wandb
 from asyncrl.pipelines.cluster.placement import TURNS
@@ -37,6 +39,7 @@ from asyncrl.utils.schema import COUNT, POSITIVE_OR_ZERO, Field, Setting, Settin
 GSM8K, WORD_PROBLEMS = "gsm8k", "word-problems"
 GYM = "reasoning-gym:"
 _DATA = f"a file, folder or hub name, {GSM8K}, {WORD_PROBLEMS} or {GYM}TASK"
+_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
 _REWARD = "FILE.py:NAME, MODULE:NAME, gsm8k, math or code"
 
 LossName = Literal["ppo", "decoupled_ppo", "truncated_is", "masked_is", "cispo", "gspo"]
@@ -60,7 +63,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
     """The settings of a run and its nodes, and these flags, which name data and code."""
 
     # fmt: off
-    model: Annotated[str, Setting("task", "a hub name or a folder")] = "Qwen/Qwen2.5-0.5B-Instruct"
+    model: Annotated[str,
+        Setting("task", "a hub name, or a folder: a model's, an adapter's or a run's")] = _MODEL
     data: Annotated[Names, Setting("task", f"{_DATA}; repeat to mix, as NAME@WEIGHT")] = (GSM8K,)
     reward: Annotated[Names,
         Setting("task", f"{_REWARD}; repeat to sum, as NAME@WEIGHT")] = (GSM8K,)
@@ -203,12 +207,13 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         return False if asked == "never" else bool(asked) or None
 
     def _lora(self) -> Lora | None:
-        if not self.lora_rank:
-            untouched = self.lora_targets is None and Lora(**self.settings(Lora)) == Lora()
-            require(untouched, "the flags for LoRA need --lora-rank")
-            return None
+        if not (rank := self.lora_rank):
+            if self.lora_targets is None and Lora(**self.settings(Lora)) == Lora():
+                return None
+            require(is_adapter(self.model), "the flags for LoRA need --lora-rank")
+            rank = stored_lora(final_model(self.model)).rank
         targets = tuple(map(str.strip, self.lora_targets.split(","))) if self.lora_targets else None
-        return Lora(self.lora_rank, targets=targets, **self.settings(Lora))
+        return Lora(rank, targets=targets, **self.settings(Lora))
 
     def _loss(self) -> losses.Loss:
         loss: losses.Loss = getattr(losses, self.loss)()
@@ -271,7 +276,7 @@ def read_values(
     preset = dict(PRESETS.get(given.pop("preset", ""), {}))
     if "epochs" in given:  # giving only one limit lifts the other
         preset.pop("steps", None)
-    if given.get("lora_rank") and "lr" in preset:
+    if "lr" in preset and (given.get("lora_rank") or is_adapter((preset | given)["model"])):
         preset["lr"] *= LORA_LR_FACTOR
     if given.get("activation_checkpointing") is False:  # this flag's default, False, means "if needed"
         given["activation_checkpointing"] = "never"

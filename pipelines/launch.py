@@ -19,6 +19,7 @@ from asyncrl.pipelines.cluster.placement import Placement, TooFewGpus, place, re
 from asyncrl.pipelines.cluster.workload import BatchShape
 from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan, can_add_engines
 from asyncrl.pipelines.runtime.supervisor import Supervisor
+from asyncrl.pipelines.starting_model import describe_model
 from asyncrl.storage.disk import DiskNeeds
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils import signals
@@ -45,7 +46,7 @@ def launch(
         progress.phase("finding room for the models")
         placement = _wait_for_placement(graph, shape, job.node_timeout if can_grow else 0, progress)
         learner = graph.the(Learner)
-        progress.say(f"starting {learner.model}: {placement.summary(placement.ranks(learner))}")
+        progress.say(f"starting {describe_model(learner)}: {placement.summary(placement.ranks(learner))}")
         record["settings"]["placement"] = msgspec.to_builtins(placement)
         if placement.takes_turns:
             record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0

@@ -15,10 +15,12 @@ from asyncrl.actors import Buffer, Generator, Learner
 from asyncrl.config.changes import changes
 from asyncrl.config.graph import Condition, Graph
 from asyncrl.config.job import Job, OnCollapse
+from asyncrl.config.lora import StoredLora
 from asyncrl.config.node import Node, Port
 from asyncrl.config.serialize import describe
 from asyncrl.data.sources import fingerprint
 from asyncrl.errors import ConfigError
+from asyncrl.models.adapters import fingerprint_adapter
 from asyncrl.models.hub import fingerprint_model
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
@@ -26,6 +28,7 @@ from asyncrl.pipelines import preflight
 from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL
 from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
 from asyncrl.pipelines.runtime.supervisor import is_finished
+from asyncrl.pipelines.starting_model import resolve_model
 from asyncrl.storage.run_folder import RunFolder
 
 N = TypeVar("N", bound=Node)
@@ -97,27 +100,28 @@ class Pipeline:
         progress = _progress(steps, quiet, loggers)
         progress.phase("checking the settings, rows and rewards")
         preflight.check_wiring(self._graph)
-        preflight.check_job(self._graph, job)
-        preflight.keep_expert_adapters(self._graph, folder)
-        shape = preflight.check_model(self._graph)
+        graph = resolve_model(self._graph)
+        preflight.check_job(graph, job)
+        preflight.keep_expert_adapters(graph, folder)
+        shape = preflight.check_model(graph)
         if dry_run and not address:
-            preflight.check_vllm(self._graph)
-        left_out = preflight.check_rows(self._graph, shape, progress)
-        record = _record(self._graph, job, left_out)
+            preflight.check_vllm(graph)
+        left_out = preflight.check_rows(graph, shape, progress)
+        record = _record(graph, job, left_out)
         try:
             stored = folder.stored(record["identity"]) or {}
         except ConfigError as error:
             try:  # a run from the first release keeps the identity that it has
-                left_out = preflight.without_row_tools(self._graph, shape, left_out, progress)
-                record["identity"] = _identity(self._graph, job, left_out, as_first_release=True)
+                left_out = preflight.without_row_tools(graph, shape, left_out, progress)
+                record["identity"] = _identity(graph, job, left_out, as_first_release=True)
                 stored = folder.stored(record["identity"]) or {}
             except ConfigError:
                 raise error from None
         if finished := is_finished(stored, job):
             _require_same_settings(folder, stored, record)
         if dry_run or not finished:
-            preflight.try_envs(self._graph.tasks())
-            preflight.check_tool_calls(self._graph, progress)
+            preflight.try_envs(graph.tasks())
+            preflight.check_tool_calls(graph, progress)
         check_loggers(loggers)
         if dry_run:
             progress.say(json.dumps(record["settings"], indent=2))
@@ -130,7 +134,7 @@ class Pipeline:
             from asyncrl.pipelines.launch import launch  # Ray is slow to import
 
             with folder.locked():
-                launch(self._graph, job, shape, left_out, folder, record, address, progress, began)
+                launch(graph, job, shape, left_out, folder, record, address, progress, began)
         return Result(folder.path, folder.read("metrics"), folder.read("evals"))
 
 
@@ -169,6 +173,8 @@ def _identity(graph: Graph, job: Job, left_out: LeftOut, *, as_first_release: bo
     if lora:
         targets = ", ".join(sorted(lora.targets or ["all layers"]))
         adapted = f" with LoRA of rank {lora.rank} and alpha {lora.alpha:g} on {targets}"
+    if isinstance(lora, StoredLora):
+        adapted += f", from {fingerprint_adapter(lora.folder)}"
     sources = (
         f"{source.name}: {fingerprint(source.rows, as_first_release=as_first_release)}"
         + (f" at weight {source.weight:g}" if source.weight and len(buffer.sources) > 1 else "")

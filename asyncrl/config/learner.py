@@ -70,7 +70,7 @@ class Learner(Node, frozen=True, eq=False):
     def __post_init__(self) -> None:
         require(self.lora is None or isinstance(self.lora, Lora), f"lora must be a Lora, not {self.lora!r}")
         if self.lr is None:
-            structs.force_setattr(self, "lr", LR * (LORA_LR_FACTOR if self.lora else 1))
+            structs.force_setattr(self, "lr", LR * LORA_LR_FACTOR if self.lora else LR)
         super().__post_init__()
         valid = all(0 <= beta < 1 for beta in self.betas)
         require(valid, f"betas must be from 0 to below 1, not {self.betas}")
@@ -78,6 +78,11 @@ class Learner(Node, frozen=True, eq=False):
         if self.shards and given(self.ranks):
             require(self.ranks % self.shards == 0, f"{self.shards} shards do not divide {self.ranks} ranks")
         objective(self)
+
+
+def with_lora(spec: Learner, lora: Lora) -> Learner:
+    """A learning rate that was left at its default, and so is that very object, becomes LoRA's."""
+    return structs.replace(spec, lora=lora, lr=LR * LORA_LR_FACTOR if spec.lr is LR else spec.lr)
 
 
 def objective(spec: Learner) -> tuple[Advantage, Loss]:

@@ -26,3 +26,9 @@ class Lora(Settings, frozen=True):
         super().__post_init__()
         valid = self.targets is None or (self.targets and not isinstance(self.targets, str))
         require(valid, f"targets must be a tuple of layers' names, not {self.targets!r}")
+
+
+class StoredLora(Lora, frozen=True):
+    """An adapter that is trained further. Its folder decides each layer's rank, scale and first weights."""
+
+    folder: str = ""

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from asyncrl.config.generator import Generator
-from asyncrl.config.lora import Lora
+from asyncrl.config.lora import Lora, StoredLora
 from asyncrl.errors import ConfigError
 from asyncrl.models.chat import Chat
+from asyncrl.models.folders import locate
 from asyncrl.types import Array, Finish, Sampling, Spans
 from asyncrl.weights import Weights
 
@@ -23,7 +24,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     gpu: bool = False
     threads: int | None = None
     cache_bytes: int | None = None  # for the KV cache
-    lora: Lora | None = None  # then each version is an adapter, and version 0 is all zeros
+    lora: Lora | None = None  # then each version is an adapter, and version 0 is all zeros or the stored one
     adapter: str | None = None  # the folder of a fixed adapter to sample from
     slots: int = 0  # for the server's adapters, in place of `lora`
     slot_rank: int = 0  # the highest rank that those may have
@@ -32,6 +33,17 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     fast_path: bool = True
     trains: bool = True  # a learner must be able to compute what it samples
     receives_on_gpu: bool = False  # or else the next version waits in CPU memory
+
+    @property
+    def stored_adapter(self) -> str | None:
+        """The folder of the adapter that it samples from at first."""
+        return self.lora.folder if isinstance(self.lora, StoredLora) else self.adapter
+
+    def on_its_base(self) -> "EngineSettings":
+        """For a `spec` whose model is an adapter's or a run's folder. Without `lora`, that is fixed."""
+        base, adapter = locate(self.spec.model)
+        fixed = self.adapter or (None if self.lora else adapter)
+        return structs.replace(self, spec=structs.replace(self.spec, model=base), adapter=fixed)
 
 
 class Request(Struct, eq=False):
@@ -92,7 +104,7 @@ class Engine(Protocol):
 
 def build_engine(settings: EngineSettings) -> Engine:
     """Blocks while the model loads. Imports are late, because each costs seconds."""
-    kind = settings.spec.engine
+    kind, settings = settings.spec.engine, settings.on_its_base()
     if kind == "vllm":
         from asyncrl.engines.vllm import VllmEngine
 

@@ -8,7 +8,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from asyncrl.models.lora import PREFIX, WEIGHTS_FILE, read_adapter_config
+from asyncrl.models.adapters import WEIGHTS_FILE
+from asyncrl.models.folders import read_adapter_config
+from asyncrl.models.lora import PREFIX
 
 
 class MultiLora:

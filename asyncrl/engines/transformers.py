@@ -46,7 +46,7 @@ class TransformersEngine:
         dtype = loading.compute_dtype(settings.dtype, device)
         self._model = loading.load_model(settings.spec.model, dtype, options).to(device).requires_grad_(False)
         self._weights = _changing_weights(self._model, settings)
-        tokenizer = load_tokenizer(settings.spec.model, options)
+        tokenizer = load_tokenizer(settings.stored_adapter or settings.spec.model, options)
         self._end_tokens = loading.end_tokens(self._model.generation_config.eos_token_id, tokenizer)
 
         self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens)

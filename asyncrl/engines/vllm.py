@@ -32,7 +32,9 @@ from asyncrl.engines.finite import require_finite
 from asyncrl.engines.vllm_options import engine_options, zeroes_blocks
 from asyncrl.errors import ConfigError, first_few, one_line, require
 from asyncrl.models import loading, lora
+from asyncrl.models.adapters import stored_lora
 from asyncrl.models.chat import Chat, load_tokenizer
+from asyncrl.models.folders import read_adapter_config
 from asyncrl.types import Array, Sampling, merge_spans
 from asyncrl.utils.queues import Signal
 from asyncrl.weights import Weights
@@ -50,21 +52,22 @@ class VllmEngine:
     supports_lora = True
 
     def __init__(self, settings: EngineSettings) -> None:
-        spec = settings.spec
+        spec, settings = settings.spec, _with_own_scales(settings)
         model = loading.skeleton(spec.model, torch.float32, spec.options)
         arguments = _arguments(settings, model)
         # A pipeline's adapter is slot 0. Each version replaces it there, so requests in flight move on to it.
         self._live_slot = 0 if settings.lora or settings.adapter else None
-        self._fixed_adapter = settings.adapter
+        self._fixed_adapter, self._stored_adapter = settings.adapter, settings.stored_adapter
         self._adapts_experts = arguments.enable_mixed_moe_lora_format
         where = {_HUB_NAMES.get(name, name): value for name, value in spec.options.items()}
         self._source: bytes | None = pickle.dumps((model.config, spec.model, where))  # until it is sent
         self._trains_whole = settings.trains and not arguments.enable_lora
         if settings.lora:
-            self._lora_config = lora.attach_lora(model, settings.lora, torch.float32)
+            config = lora.attach_lora(model, settings.lora, torch.float32)
+            self._lora_config, self._factors = lora.with_one_scale(model, config)
         replaced = lora.lora_tensors(model) if arguments.enable_lora else loading.text_parameters(model)
         self._shapes = loading.shapes(replaced)
-        tokenizer = load_tokenizer(spec.model, spec.options)
+        tokenizer = load_tokenizer(settings.stored_adapter or spec.model, spec.options)
         # On a large GPU, this usage context raises the default of max_num_batched_tokens.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.OPENAI_API_SERVER)
         listed = self._llm.model_config.try_get_generation_config().get("eos_token_id")
@@ -172,10 +175,10 @@ class VllmEngine:
 
     async def _load_live_adapter(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> float:
         """vLLM reads adapters only from a folder."""
+        factors = self._factors
+        scaled = ((name, each * factors[name] if name in factors else each) for name, each in tensors)
         with tempfile.TemporaryDirectory(prefix="asyncrl-adapter-") as folder:
-            await asyncio.to_thread(
-                lambda: lora.write_adapter(Path(folder), self._lora_config, dict(tensors))
-            )
+            await asyncio.to_thread(lambda: lora.write_adapter(Path(folder), self._lora_config, dict(scaled)))
             return await self._fill_slot(0, folder)
 
     async def _sample(self, request: Request) -> Sample:
@@ -218,6 +221,9 @@ class VllmEngine:
                 await self._llm.collective_rpc("asyncrl_prepare_zeroing")
             if self._fixed_adapter:
                 await self._fill_slot(0, self._fixed_adapter)
+            elif self._starting and self._stored_adapter:
+                stored = await asyncio.to_thread(lora.read_adapter, self._stored_adapter)
+                await self._load_live_adapter((name, each.float()) for name, each in stored.items())
             elif self._starting and self._live_slot is not None:
                 await self._load_live_adapter((name, torch.zeros(s)) for name, s in self._shapes.items())
             self._starting = False
@@ -247,7 +253,19 @@ class VllmEngine:
 
 def check_supported(settings: EngineSettings) -> None:
     """Raises ConfigError if vLLM cannot serve the model like this. It loads no weights."""
+    settings = settings.on_its_base()
     _arguments(settings, loading.skeleton(settings.spec.model, torch.float32, settings.spec.options))
+
+
+def _with_own_scales(settings: EngineSettings) -> EngineSettings:
+    """An older vLLM gives all of an adapter's layers one scale. Loaded as a version, each keeps its own."""
+    config = read_adapter_config(settings.adapter) if settings.adapter else {}
+    differ = (config.get("rank_pattern") or config.get("alpha_pattern")) and not config.get(
+        "target_parameters"
+    )
+    if not (settings.adapter and differ):
+        return settings
+    return msgspec.structs.replace(settings, adapter=None, lora=stored_lora(settings.adapter))
 
 
 def _require_all_taken(left_by_worker: Sequence[Sequence[str]], advice: str) -> None:

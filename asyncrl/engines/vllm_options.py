@@ -10,6 +10,7 @@ from asyncrl.errors import require
 from asyncrl.models import loading, lora
 from asyncrl.models.delta_net import delta_net_layers
 from asyncrl.models.experts import expert_modules
+from asyncrl.models.folders import read_adapter_config, tokenizer_source
 from asyncrl.models.sizes import shape_of
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -34,6 +35,8 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
         settings.adapter and lora.adapts_towers(settings.adapter)
     ):
         chosen["language_model_only"] = True
+    if settings.stored_adapter:
+        chosen["tokenizer"] = tokenizer_source(settings.stored_adapter)
     if settings.cache_bytes and "gpu_memory_utilization" not in options:
         # Profiling free memory goes wrong while other engines start. The fraction is then only a check.
         chosen |= {"kv_cache_memory_bytes": settings.cache_bytes, "gpu_memory_utilization": 0.01}
@@ -96,8 +99,8 @@ def _for_router_replay(settings: EngineSettings, model: Any) -> dict[str, Any]:
 
 
 def _for_lora(settings: EngineSettings, model: Any) -> dict[str, Any]:
-    if settings.adapter:
-        config = lora.read_adapter_config(settings.adapter)
+    if settings.stored_adapter:
+        config = read_adapter_config(settings.stored_adapter)
         rank = max([config["r"], *(config.get("rank_pattern") or {}).values()])
         experts = bool(config.get("target_parameters"))
     elif settings.lora:

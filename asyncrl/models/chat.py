@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from asyncrl.models.folders import tokenizer_source
 from asyncrl.models.replies import ReplyParser
 from asyncrl.models.template import Template
 from asyncrl.models.tool_calls import Message, Tools
@@ -110,4 +111,4 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def load_tokenizer(model: str, options: Mapping[str, Any]) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(model, **hub_options(options))
+    return AutoTokenizer.from_pretrained(tokenizer_source(model), **hub_options(options))

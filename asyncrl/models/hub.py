@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, one_line
+from asyncrl.models.folders import is_adapter, locate
 from asyncrl.models.torch_process import call_in_subprocess
 
 SMALL_MODEL = 7e8  # parameters; below this, one engine's Python cannot keep a GPU busy
@@ -66,6 +67,10 @@ def read_shape(
     checks_weights: bool = True,
 ) -> ModelShape:
     """Raises ConfigError if the model cannot be trained or, without `trains`, cannot be sampled from."""
+    if not trains:
+        model = locate(model)[0]
+    elif is_adapter(model):
+        raise ConfigError(f"{model} holds an adapter, and this needs a whole model, such as its base")
     path = _config_file(model, options)
     try:
         json.loads(path.read_bytes())
@@ -106,4 +111,5 @@ def _config_file(model: str, options: Mapping[str, Any]) -> Path:
     except Exception as error:  # its network errors have no common base
         cause = one_line(error.__cause__ or error)
         fault = f"the model {model} is not a folder, and cannot be downloaded from the hub"
-        raise ConfigError(f"{fault} ({cause})") from error
+        advice = "; an adapter must be downloaded to a folder first" * ("404" in cause)
+        raise ConfigError(f"{fault} ({cause}){advice}") from error

@@ -1,7 +1,6 @@
 """LoRA adapters, built on peft. Tensors are named as in PEFT's files."""
 
 import copy
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,13 +13,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from asyncrl.config.lora import Lora
-from asyncrl.errors import require
+from asyncrl.config.lora import Lora, StoredLora
+from asyncrl.errors import ConfigError, first_few, one_line, require
 from asyncrl.models import loading
+from asyncrl.models.adapters import MERGE_ADVICE, WEIGHTS_FILE, weights_file
 from asyncrl.models.experts import expert_modules
 
 PREFIX = "base_model.model."
-WEIGHTS_FILE = "adapter_model.safetensors"
 # Engines cannot apply LoRA to routers, and they read the weight of latent attention's kv_b_proj directly.
 _NEVER_ADAPTED = {"experts", "gate", "router", "shared_expert_gate", "kv_b_proj"}
 _NOT_IN_MAMBA = ("out_proj", "dt_proj")  # its kernels read these weights directly
@@ -28,23 +27,57 @@ _FUSED_EXPERTS = "gate_up_proj"
 
 
 def attach_lora(model: Any, lora: Lora, dtype: torch.dtype, seed: int = 0) -> Any:
-    """Freezes the model and adds an adapter that starts as a no-op. Returns its peft config."""
+    """Freezes the model and adds an adapter, a no-op unless it is stored. Returns its peft config."""
     from peft import inject_adapter_in_model  # it is slow to import
 
     config = adapter_config(model, lora)
-    inject_adapter_in_model(copy.deepcopy(config), model.requires_grad_(False))
+    stored = None
+    if isinstance(lora, StoredLora):
+        stored = _inject_stored(model.requires_grad_(False), config, lora.folder)
+    else:
+        inject_adapter_in_model(copy.deepcopy(config), model.requires_grad_(False))
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in lora_tensors(model).items():
-        if parameter.is_cpu:
+        if stored:
+            parameter.data = stored[name].to(parameter.device, copy=True)
+        elif parameter.is_cpu:
             parameter.data = initial_value(name, parameter.shape, generator)
         parameter.data = parameter.data.to(dtype)
     model.eval()
     return config
 
 
+def _inject_stored(model: Any, config: Any, folder: str) -> dict[str, Tensor]:
+    """Returns the adapter's weights. Raises ConfigError unless they are exactly those of its new layers."""
+    from peft import inject_adapter_in_model
+
+    stored, allowed = read_adapter(folder), {*adaptable_layers(model), *expert_modules(model)}
+    fault = f"the adapter in {folder} does not fit {model.config.name_or_path}"
+    try:
+        inject_adapter_in_model(copy.deepcopy(config), model)
+    except Exception as error:  # peft raises many kinds
+        raise ConfigError(f"{fault}: {one_line(error)}") from error
+    made = loading.shapes(lora_tensors(model))
+    paths = (name.removeprefix(PREFIX).partition(".lora_")[0].replace(".base_layer", "") for name in made)
+    if others := sorted(set(paths) - allowed):
+        cause = f"it adapts {first_few(others)}, which asyncrl's LoRA does not"
+        raise ConfigError(f"the adapter in {folder} cannot be trained further: {cause}; {MERGE_ADVICE}")
+    found = loading.shapes(stored)
+    if lacking := [name for name, shape in made.items() if found.get(name) != shape]:
+        raise ConfigError(f"{fault}: it lacks {first_few(lacking)}, or holds another shape")
+    if extra := sorted(found.keys() - made.keys()):
+        raise ConfigError(f"{fault}: it also holds {first_few(extra)}, which would be lost; {MERGE_ADVICE}")
+    return stored
+
+
 def adapter_config(model: Any, lora: Lora) -> Any:
     from peft import LoraConfig
 
+    if isinstance(lora, StoredLora):
+        config = LoraConfig.from_pretrained(lora.folder)
+        config.inference_mode = False  # peft saves it as true, and would freeze the adapter
+        config.init_lora_weights = True  # the stored weights replace any others, which may need data
+        return config
     layers, kind = adaptable_layers(model), type(model).__name__
     names = sorted({short_name(path) for path in layers})
     require(names, f"{kind} has no linear layers for LoRA to adapt; train it without LoRA")
@@ -126,6 +159,37 @@ def lora_disabled(model: nn.Module) -> Iterator[None]:
             layer.enable_adapters(True)
 
 
+@contextmanager
+def lora_replaced(model: nn.Module, weights: Mapping[str, nn.Parameter]) -> Iterator[None]:
+    """Runs the model with other weights in its adapter. Its own are untouched: a save may be reading them."""
+    paths = {name: name.removeprefix(PREFIX).removesuffix("weight") + "default" for name in weights}
+    layers = {name: model.get_submodule(path) for name, path in paths.items()}
+    own = {name: layer.weight for name, layer in layers.items()}
+    try:
+        for name, layer in layers.items():
+            layer.weight = weights[name]
+        yield
+    finally:
+        for name, layer in layers.items():
+            layer.weight = own[name]
+
+
+def with_one_scale(model: nn.Module, config: Any) -> tuple[Any, dict[str, float]]:
+    """Returns a config with the same scale for all layers, and the factor that each B matrix then needs."""
+    from peft.tuners.lora import LoraLayer
+
+    layers = ((path, each) for path, each in model.named_modules() if isinstance(each, LoraLayer))
+    scales = {f"{PREFIX}{path}.lora_B.weight": each.scaling["default"] for path, each in layers}
+    if not (config.rank_pattern or config.alpha_pattern) or (
+        set(scales.values()) == {config.lora_alpha / config.r} and not config.use_rslora
+    ):
+        return config, {}
+    plain = copy.deepcopy(config)
+    plain.r = plain.lora_alpha = max([config.r, *config.rank_pattern.values()])
+    plain.rank_pattern, plain.alpha_pattern, plain.use_rslora = {}, {}, False
+    return plain, scales
+
+
 def write_adapter(folder: Path, config: Any, weights: Mapping[str, Tensor]) -> None:
     """Writes the adapter in PEFT's folder format."""
     config.save_pretrained(folder)
@@ -133,9 +197,12 @@ def write_adapter(folder: Path, config: Any, weights: Mapping[str, Tensor]) -> N
     save_file(copies, folder / WEIGHTS_FILE)
 
 
-def read_adapter_config(folder: str) -> Any:
-    """Reads it as plain JSON, so that an engine need not import peft."""
-    return json.loads(Path(folder, "adapter_config.json").read_bytes())
+def read_adapter(folder: str) -> dict[str, Tensor]:
+    path = weights_file(folder)
+    try:
+        return load_file(path) if path.name == WEIGHTS_FILE else torch.load(path, "cpu", weights_only=True)
+    except Exception as error:  # safetensors, pickle and zip each have their own
+        raise ConfigError(f"{path} cannot be read: {one_line(error)}") from error
 
 
 def is_in_tower(name: str) -> bool:

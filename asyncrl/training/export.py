@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from asyncrl.config.learner import Learner
-from asyncrl.config.lora import Lora
+from asyncrl.config.lora import Lora, StoredLora
 from asyncrl.errors import RunError, first_few
 from asyncrl.models import loading
 from asyncrl.models.chat import hub_options, load_tokenizer
@@ -57,7 +57,8 @@ class Exporter:
         else:
             self.write_adapter(spec.lora, trained, folder)
         if self._rank == 0:
-            load_tokenizer(spec.model, spec.options).save_pretrained(folder)
+            source = spec.lora.folder if isinstance(spec.lora, StoredLora) else spec.model
+            load_tokenizer(source, spec.options).save_pretrained(folder)
 
     def write_adapter(self, lora: Lora, trained: Readers, folder: Path) -> None:
         if self._rank == 0:

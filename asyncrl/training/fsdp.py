@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from asyncrl.config.learner import needs_reference
+from asyncrl.config.lora import StoredLora
 from asyncrl.errors import RunError, first_few
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.models import loading
 from asyncrl.models.experts import expert_modules
-from asyncrl.models.lora import PREFIX, is_in_tower, lora_disabled, lora_tensors
+from asyncrl.models.lora import PREFIX, is_in_tower, lora_disabled, lora_replaced, lora_tensors
 from asyncrl.models.sizes import copy_cost, shape_of
 from asyncrl.training import TrainerPath, TrainerSettings, checkpointing
 from asyncrl.training.accumulator import Accumulator
@@ -52,7 +53,7 @@ class FsdpTrainer:
         grows = not (settings.gpu or why_plain or spec.token_budget)
         self.path = TrainerPath(budget, why_plain, dtype == torch.float32, shared_cost, grows)
         self._exporter = Exporter(model, spec, settings.rank)
-        self._reference = None  # under LoRA the base model serves as the reference
+        self._reference = None  # under LoRA the base model serves, with any adapter that was given
         if needs_reference(spec) and not spec.lora:
             self._reference = load_sharded(settings, device, dtype).requires_grad_(False)
             self._reference.take_path(fast=not why_plain)
@@ -67,6 +68,8 @@ class FsdpTrainer:
         for logprob_model in filter(None, (self._logprob_model, self._reference)):
             wrap_forwards(logprob_model, compiled=compiled, recomputed=recomputed)
         self._masters: dict[str, Any] = lora_tensors(model) or loading.text_parameters(model)
+        given = self._masters if isinstance(spec.lora, StoredLora) and needs_reference(spec) else {}
+        self._given_adapter = {name: nn.Parameter(each.data.clone(), False) for name, each in given.items()}
         shards = 1 if spec.lora else settings.shards or spec.ranks  # every rank has the whole adapter
         self._layout = plan_layout(loading.shapes(self._masters), dtype, shards=shards)
         self._writer = checkpointing.ShardWriter(self._store, settings.rank, spec.ranks, shards)
@@ -168,7 +171,8 @@ class FsdpTrainer:
     def _score_reference(self, pack: Pack) -> Tensor:
         if self._reference:
             return _score(self._reference, pack, replay=False)
-        with lora_disabled(self._logprob_model):
+        model = self._logprob_model.model
+        with lora_replaced(model, self._given_adapter) if self._given_adapter else lora_disabled(model):
             return _score(self._logprob_model, pack, replay=False)
 
     def _readers(self) -> Readers:
@@ -178,6 +182,7 @@ class FsdpTrainer:
         for logprob_model in filter(None, (self._logprob_model, self._reference)):
             _reshard(logprob_model)
             yield from logprob_model.parameters()
+        yield from self._given_adapter.values()
         yield from self._optimizer.tensors()
 
     def _state(self) -> dict[str, Any]:

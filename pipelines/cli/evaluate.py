@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from msgspec import structs
@@ -14,7 +13,9 @@ from asyncrl.actors import Generator
 from asyncrl.config.evaluation import resolve_sampling
 from asyncrl.config.graph import Task
 from asyncrl.engines import EngineSettings, build_engine
-from asyncrl.errors import ConfigError, RunError, require
+from asyncrl.errors import RunError, require
+from asyncrl.models.adapters import base_options
+from asyncrl.models.folders import final_model, is_adapter
 from asyncrl.models.hub import read_shape
 from asyncrl.monitoring.progress import Progress, evaluation_line
 from asyncrl.pipelines import preflight
@@ -41,11 +42,13 @@ def main(argv: Sequence[str]) -> None:
     about = "Score a model, an adapter's folder or a run's folder. The last line printed is JSON."
     flags = read_flags(Parser("asyncrl eval", "--model MODEL --eval-data DATA [flags]", about), argv, FLAGS)
     require(flags.eval_data, "name what to score with --eval-data")
-    base, adapter = _resolve(flags.model)
+    model = final_model(flags.model)
     gpu = bool(shutil.which("nvidia-smi"))
-    generator = Generator(base, flags.env(), **flags.settings(Generator))
+    generator = Generator(model, flags.env(), **flags.settings(Generator))
+    if is_adapter(model):
+        generator = structs.replace(generator, options=base_options(model) | generator.options)
     generator = choose_engine(generator, gpu=gpu)
-    sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(base, generator.options, trains=False)
+    sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(model, generator.options, trains=False)
     progress, runs = Progress(None, quiet=False), []
     for each in flags.evaluations():
         task = Task(each.name, each.rows, each.env or generator.env, resolve_sampling(each, sampling))
@@ -55,22 +58,11 @@ def main(argv: Sequence[str]) -> None:
 
     for name, value in LOOPBACK_ONLY.items():
         os.environ.setdefault(name, value)
-    settings = EngineSettings(spec=generator, adapter=adapter, dtype=flags.dtype, gpu=gpu, trains=False)
+    settings = EngineSettings(spec=generator, dtype=flags.dtype, gpu=gpu, trains=False)
     lines = run_to_end(_score(settings, runs, flags.seed, progress))
     print(json.dumps(lines))
     if failed := [line["name"] for line in lines if not line["rows"]]:
         raise RunError(f"every row of {', '.join(failed)} failed")
-
-
-def _resolve(model: str) -> tuple[str, str | None]:
-    """The base model, and the adapter if that is what `model` is. A run's folder stands for its model."""
-    folder = Path(model, "model") if Path(model, "run.json").is_file() else Path(model)
-    if not (config := folder / "adapter_config.json").is_file():
-        return str(folder) if folder.is_dir() else model, None
-    try:
-        return str(json.loads(config.read_bytes())["base_model_name_or_path"]), str(folder.resolve())
-    except (ValueError, LookupError, TypeError):
-        raise ConfigError(f"{config} does not name the adapter's base model") from None
 
 
 async def _score(settings: EngineSettings, runs: list[EvalRun], seed: int, progress: Progress) -> list[Any]:

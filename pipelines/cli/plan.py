@@ -12,6 +12,7 @@ from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.config.automatic import AUTOMATIC, given
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require
+from asyncrl.models.adapters import on_its_base
 from asyncrl.models.hub import ModelShape, read_shape
 from asyncrl.pipelines.cluster.breakdown import Breakdown, ProcessMemory
 from asyncrl.pipelines.cluster.hardware import Hardware, TooFewGpus
@@ -53,10 +54,11 @@ class PlanFlags(Flags, frozen=True, kw_only=True):  # type: ignore[call-arg]
     def nodes(self) -> tuple[Generator, Learner, BatchShape]:
         generator = Generator(self.model, **self.settings(Generator))
         batch = BatchShape.of(generator, Buffer([{}], **self.settings(Buffer)))
-        return generator, Learner(self.model, **self.settings(Learner)), batch
+        return generator, on_its_base(Learner(self.model, **self.settings(Learner))), batch
 
     def shape(self) -> ModelShape:
-        return read_shape(self.model, self.model_options, self.nodes()[1].lora, checks_weights=False)
+        learner = self.nodes()[1]
+        return read_shape(learner.model, learner.options, learner.lora, checks_weights=False)
 
     def place(self, shape: ModelShape) -> Placement:
         generator, learner, batch = self.nodes()
@@ -147,7 +149,7 @@ def _remedies(flags: PlanFlags, shape: ModelShape) -> Iterator[str]:
             yield f"--{name.replace('_', '-')} {values[first]}"
     if not flags.offload_optimizer and fits(offload_optimizer=True):
         yield "--offload-optimizer"
-    if not flags.lora_rank and fits(lora_rank=Lora().rank):
+    if not flags.nodes()[1].lora and fits(lora_rank=Lora().rank):
         yield f"--lora-rank {Lora().rank}"
     for name, default in _CHOSEN.items():
         if given(getattr(flags, name)) != given(default) and fits(**{name: default}):  # type: ignore[arg-type]
