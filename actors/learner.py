@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncrl.actors.address import node_address
 from asyncrl.actors.base import describe_path
+from asyncrl.actors.best_keeper import BestKeeper
 from asyncrl.actors.checkpointer import Checkpointer, write_into
 from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.peers import PeerLost, Peers
@@ -49,6 +50,7 @@ class LearnerActor(TrainerActor[Trainer]):
         self._training = Silence()
         self._weight_rms = 0.0
         self._server: Server | None = None
+        self._best: BestKeeper | None = None
         self._held_by_saves = 0.0  # seconds, up to the last step
 
     async def start(self, peers: Peers) -> str | None:
@@ -65,6 +67,8 @@ class LearnerActor(TrainerActor[Trainer]):
         self._ranks = [self, *peers.learners[1:]]
         keep = self._spec.keep_checkpoints
         self._checkpointer = Checkpointer(self._folder.checkpoints, keep, self._ranks, peers.buffer)
+        if self._spec.keep_best:
+            self._best = BestKeeper(self._folder, peers.buffer, self._state, self._write_export)
         is_silent = self._settings.rank or self._spec.trainer
         return None if is_silent else describe_path("learner", self._path.why_plain)
 
@@ -72,7 +76,8 @@ class LearnerActor(TrainerActor[Trainer]):
         """Rank 0 waits for batches. The other ranks only answer its calls."""
         if self._settings.rank != 0:
             await self.wait_forever()
-        await first_completed(self._lead(), self._checkpointer.watch())
+        follows = [self._best.follow()] if self._best else []
+        await first_completed(self._lead(), self._checkpointer.watch(), *follows)
 
     async def close(self) -> None:
         if hasattr(self, "_checkpointer"):
@@ -174,6 +179,9 @@ class LearnerActor(TrainerActor[Trainer]):
 
     async def _lead(self) -> None:
         buffer, state = self._peers.buffer, self._state
+        if self._best:
+            async with self._in_step:
+                await self._best.begin()
         if self._checkpoint:
             await self._publish(EvalPins())
         try:
@@ -184,10 +192,14 @@ class LearnerActor(TrainerActor[Trainer]):
                 await self._checkpointer.finish()
                 if batch == "trained":  # first: if the disk has room for only one, let it be the model
                     await self._export(self._folder.model)
+                    if self._best:
+                        await self._best.add(self._folder.model)
                 if state.last_checkpoint_due(stopped=batch == "stopped"):
                     await self._begin_checkpoint(*await buffer.save())
                     await self._checkpointer.finish()
                 await self._checkpointer.prune(at_end=batch == "trained")
+            if self._best:
+                await self._best.finish()
         except Diverged as error:
             await self._checkpointer.finish()
             cause = f"training has diverged by step {state.version}: {error}"
@@ -204,8 +216,7 @@ class LearnerActor(TrainerActor[Trainer]):
         pins = await buffer.end_step(metrics, self._path.is_fp32)
         # It is saved before the new weights go out, which makes a synchronous run resume exactly.
         saved = await buffer.save() if state.checkpoint_due() else None
-        if state.export_due():  # first, so that the export exists when its evaluation is logged
-            await self._export(self._folder.exports / f"step-{batch.step:06}")
+        await self._export_step(is_ranked=pins.is_ranked and pins.version == state.version)
         await self._publish(pins)
         await (self._begin_checkpoint(*saved) if saved else self._checkpointer.prune())
 
@@ -226,12 +237,25 @@ class LearnerActor(TrainerActor[Trainer]):
         version = self._state.version
         await self._peers.broadcaster.publish(version, self._snapshots[version].layout, pins)
 
+    async def _export_step(self, *, is_ranked: bool) -> None:
+        """Call it before publishing, so that the export exists when its evaluation is logged."""
+        version, export = self._state.version, None
+        if self._state.export_due():
+            await self._export(export := self._folder.exports / f"step-{version:06}")
+            if keep := self._spec.keep_exports:
+                await self._compute(self._folder.prune_exports, keep, version)
+        if self._best and is_ranked:
+            await self._best.add(export)
+
     async def _export(self, folder: Path) -> None:
+        await self._write_export(folder)
+        await self._peers.buffer.exported(self._state.version, str(folder))
+
+    async def _write_export(self, folder: Path) -> None:
         self._state.check_before_saving()
         draft = await self._compute(self._folder.begin_export, folder)
         await write_into(draft, (rank.export(str(draft)) for rank in self._ranks))
         await self._compute(self._folder.commit_export, draft, folder)
-        await self._peers.buffer.exported(self._state.version, str(folder))
 
     async def _begin_checkpoint(self, scheduler_state: bytes, logs: dict[str, int]) -> None:
         self._state.check_before_saving()

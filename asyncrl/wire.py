@@ -119,3 +119,26 @@ class Batch(Struct, frozen=True):
     max_staleness: int
     results: list[GroupResult]
     length_by_data: float | None = None  # of the run, in steps, if it ends with its epochs
+
+
+class Score(Struct, frozen=True):
+    """A version's figure in the evaluation that ranks versions. It is also the format of best.json."""
+
+    version: int
+    evaluation: str
+    metric: str
+    lower_is_better: bool
+    value: float
+
+    @property
+    def merit(self) -> float:
+        return -self.value if self.lower_is_better else self.value
+
+    def __str__(self) -> str:
+        return f"{self.evaluation}'s {self.metric} of {self.value:.4g} at step {self.version}"
+
+
+class Standings(Struct, frozen=True):
+    scores: tuple[Score, ...]
+    latest: int  # no score is still to come for this version, or for an earlier one
+    is_final: bool

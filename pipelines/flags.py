@@ -53,7 +53,7 @@ offload_optimizer export_every take_turns loss advantage schedule activation_che
 _MORE_NEVER = """replicas engine groups_per_step group_size sampling max_staleness on_stale ranks lr
 checkpoint_every""".split()
 _MORE_WARNS_OF = """stop top_p top_k transport max_restarts stall_timeout node_timeout quiet restart_window
-freeze_timeout stop_timeout time_limit on_collapse""".split()
+freeze_timeout stop_timeout time_limit on_collapse early_stopping best_metric best_mode branch_from""".split()
 
 
 _Declared: Any = flags_of(Job, Buffer, Sampling, Learner, Lora, Generator, Limits, Broadcaster, Evaluation)
@@ -103,6 +103,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
     address: Annotated[str | None, Setting("running", "of a Ray cluster (default: start one)")] = None
 
     out: Annotated[str | None, Setting("output", "the folder to start or resume (default: in runs/)")] = None
+    branch_from: Annotated[str | None,
+        Setting("output", "RUN/checkpoints/step-N: start --out from that state of another run")] = None
     wandb: Annotated[str | None, Setting("output", "also log to this Weights & Biases project")] = None
     quiet: Annotated[bool, Setting("output", "print only warnings")] = False
     dry_run: Annotated[bool, Setting("output", "check and print the settings, and start nothing")] = False
@@ -166,7 +168,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         """Runs the pipeline with these flags, and writes them to config.toml in its folder."""
         pipeline = copy.copy(pipeline)
         pipeline._config = self._config()
-        output = {name: getattr(self, name) for name in ("out", "address", "dry_run", "quiet")}
+        output = {name: getattr(self, name) for name in ("out", "address", "dry_run", "quiet", "branch_from")}
         return pipeline.run(**self.settings(Job), **output, loggers=self.loggers())
 
     def _config(self) -> str:
@@ -174,6 +176,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         values = {name: getattr(self, name) for name in declared(Flags) if name not in ("out", "dry_run")}
         values |= {"activation_checkpointing": self._checkpointing(), "eval_every": self.eval_every or None}
         values |= {"model": _absolute(self.model), "reward": list(map(_absolute, self.reward))}
+        values["branch_from"] = self.branch_from and str(Path(self.branch_from).expanduser().absolute())
         for name in ("data", "eval_data"):
             places = [_weighted(each)[0] for each in values[name]]
             if _names([*map(_absolute, places)], "") == _names(places, ""):  # a source's name seeds its order

@@ -17,6 +17,7 @@ from asyncrl.pipelines.cluster.actor_logs import actor_logs
 from asyncrl.pipelines.cluster.breakdown import Breakdown
 from asyncrl.pipelines.cluster.placement import Placement, TooFewGpus, place, require_installed
 from asyncrl.pipelines.cluster.workload import BatchShape
+from asyncrl.pipelines.ending import where_the_models_are
 from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan, can_add_engines
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.pipelines.starting_model import describe_model
@@ -57,7 +58,9 @@ def launch(
     if exit_code:
         progress.say(f"stopped; to go on, run the same command with --out {folder.path}")
         raise KeyboardInterrupt if exit_code == 128 + signal.SIGINT else SystemExit(exit_code)
-    progress.say(f"done; the model is in {folder.model}")
+    if reason := folder.record().get("stopped_early"):
+        progress.say(f"stopped early, since {reason}")
+    progress.say(f"done; {where_the_models_are(folder)}")
 
 
 def _wait_for_placement(
@@ -113,7 +116,10 @@ def _disk_needs(learner: Learner, shape: ModelShape | None) -> DiskNeeds:
         return DiskNeeds()
     trained = shape.adapter_parameters or shape.parameters - shape.frozen
     exported = trained if learner.lora and not learner.lora.merge else shape.parameters
-    return DiskNeeds(12 * trained, 4 * exported)
+    width = 4 if learner.export_dtype == "float32" else 2
+    most = learner.keep_exports and learner.keep_exports + 1  # a new one is written before an old one goes
+    best = (learner.keep_checkpoints + 2) * learner.keep_best  # for each checkpoint, now, and in evaluation
+    return DiskNeeds(12 * trained, width * exported, most, best)
 
 
 async def _until_stopped(supervisor: Supervisor, progress: Progress, began: float) -> int:

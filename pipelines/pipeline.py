@@ -6,6 +6,7 @@ import secrets
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from msgspec import Struct
 from asyncrl.actors import Buffer, Generator, Learner
 from asyncrl.config.changes import changes
 from asyncrl.config.graph import Condition, Graph
-from asyncrl.config.job import Job, OnCollapse
+from asyncrl.config.job import BestMode, Job, OnCollapse
 from asyncrl.config.lora import StoredLora
 from asyncrl.config.node import Node, Port
 from asyncrl.config.serialize import describe
@@ -25,9 +26,10 @@ from asyncrl.models.hub import fingerprint_model
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import preflight
+from asyncrl.pipelines.branching import Branch, find_parent
 from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL
+from asyncrl.pipelines.ending import describe_end, has_ended
 from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
-from asyncrl.pipelines.runtime.supervisor import is_finished
 from asyncrl.pipelines.starting_model import resolve_model
 from asyncrl.storage.run_folder import RunFolder
 
@@ -45,6 +47,11 @@ class Result(Struct, frozen=True):
     @property
     def model(self) -> Path:
         return RunFolder(self.out).model
+
+    @property
+    def best(self) -> Path:
+        """With `keep_best`, the model that had the best evaluation."""
+        return RunFolder(self.out).best.path
 
 
 class Pipeline:
@@ -86,15 +93,23 @@ class Pipeline:
         stop_timeout: float = _DEFAULT.stop_timeout,
         time_limit: float | None = None,
         on_collapse: OnCollapse = _DEFAULT.on_collapse,
+        early_stopping: int | None = None,
+        best_metric: str | None = None,
+        best_mode: BestMode | None = None,
+        branch_from: str | Path | None = None,
     ) -> Result:
         """Train until `steps` or `epochs`, whichever comes first; with neither, for one epoch.
 
-        If `out` holds this same run, it resumes from its last checkpoint.
+        If `out` holds this same run, it resumes from its last checkpoint. Otherwise it starts from the
+        model or, with `branch_from`, from that checkpoint of another run.
         Raises ConfigError if a setting is wrong, and RunError if the run breaks.
         """
         began = time.monotonic()
         limits = restart_window, freeze_timeout, stop_timeout, time_limit
-        job = Job(steps, epochs, seed, max_restarts, stall_timeout, node_timeout, *limits, on_collapse)
+        ranking = early_stopping, best_metric, best_mode
+        job = Job(
+            steps, epochs, seed, max_restarts, stall_timeout, node_timeout, *limits, on_collapse, *ranking
+        )
         out = out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         folder = RunFolder(out, self._config)
         progress = _progress(steps, quiet, loggers)
@@ -102,7 +117,9 @@ class Pipeline:
         preflight.check_wiring(self._graph)
         graph = resolve_model(self._graph)
         preflight.check_job(graph, job)
-        preflight.keep_expert_adapters(graph, folder)
+        preflight.check_ranking(graph, job, folder)
+        parent = find_parent(branch_from, folder)
+        preflight.keep_expert_adapters(graph, parent.folder if parent else folder)
         shape = preflight.check_model(graph)
         if dry_run and not address:
             preflight.check_vllm(graph)
@@ -117,7 +134,9 @@ class Pipeline:
                 stored = folder.stored(record["identity"]) or {}
             except ConfigError:
                 raise error from None
-        if finished := is_finished(stored, job):
+        first_release = partial(_identity, graph, job, left_out, as_first_release=True)
+        branch = parent and Branch(parent, job, record["identity"], first_release)
+        if finished := has_ended(stored, job):
             _require_same_settings(folder, stored, record)
         if dry_run or not finished:
             preflight.try_envs(graph.tasks())
@@ -128,12 +147,13 @@ class Pipeline:
             return Result(folder.path, [], [])
 
         if finished:
-            step = stored["finished"]["steps"]
-            progress.say(f"this run has finished already, at step {step}; the model is in {folder.model}")
+            progress.say(describe_end(folder, stored))
         else:
             from asyncrl.pipelines.launch import launch  # Ray is slow to import
 
             with folder.locked():
+                if branch:
+                    branch.start(graph, folder, progress)
                 launch(graph, job, shape, left_out, folder, record, address, progress, began)
         return Result(folder.path, folder.read("metrics"), folder.read("evals"))
 
@@ -148,7 +168,8 @@ def _progress(steps: int | None, quiet: bool, loggers: Sequence[Logger]) -> Prog
 
 def _require_same_settings(folder: RunFolder, stored: dict[str, Any], record: dict[str, Any]) -> None:
     if changed := changes(stored.get("settings", {}), record["settings"], results_only=True):
-        advice = "choose another --out, or ask for more steps or epochs"
+        more = "raise --early-stopping" if "stopped_early" in stored else "ask for more steps or epochs"
+        advice = f"choose another --out, or {more}"
         raise ConfigError(f"{folder.path} holds a finished run whose {'; '.join(changed)}; {advice}")
 
 

@@ -26,6 +26,7 @@ from asyncrl.models.torch_process import call_in_subprocess
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.placement import require_vllm
 from asyncrl.pipelines.runtime.actor_set import LeftOut, planned_steps
+from asyncrl.scheduling.ranking import criterion_of
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.types import Row
 from asyncrl.utils.event_loop import run_to_end
@@ -53,6 +54,22 @@ def check_job(graph: Graph, job: Job) -> None:
     groups, updates = buffer.groups_per_step, learner.updates_per_batch
     require(updates <= groups, f"a batch of {groups} groups cannot make {updates} updates")
     resolve_transport(graph.the(Broadcaster).transport, learner.lora)
+
+
+def check_ranking(graph: Graph, job: Job, folder: RunFolder) -> None:
+    evaluations, keep_best = graph.the(Buffer).evaluations, graph.the(Learner).keep_best
+    if not (keep_best or job.early_stopping):
+        fault = "--best-metric and --best-mode need --keep-best or --early-stopping"
+        require(not (job.best_metric or job.best_mode), fault)
+        return
+    if not (criterion := criterion_of(job, evaluations)):
+        raise ConfigError(f"{'--keep-best' if keep_best else '--early-stopping'} needs --eval-data")
+    every = next(each.every for each in evaluations if each.name == criterion.evaluation)
+    require(
+        every or not job.early_stopping, f"--early-stopping needs --eval-every, for {criterion.evaluation}"
+    )
+    if keep_best:
+        folder.best.check_own()
 
 
 def check_model(graph: Graph) -> ModelShape | None:

@@ -36,6 +36,12 @@ class Evaluation(Settings, frozen=True, eq=False):
         super().__post_init__()
 
 
+def pass_at(evaluation: Evaluation) -> list[int]:
+    """The k for which it reports pass@k."""
+    size = evaluation.group_size
+    return [k for k in range(2, size + 1) if k == size or k.bit_count() == 1]
+
+
 def resolve_sampling(evaluation: Evaluation, training: Sampling) -> Sampling:
     usual = training if evaluation.group_size > 1 else structs.replace(training, temperature=0)
     return evaluation.sampling or usual

@@ -5,6 +5,7 @@ from msgspec import structs
 from asyncrl.utils.schema import COUNT, COUNT_OR_ZERO, POSITIVE, POSITIVE_OR_ZERO, Setting, Settings
 
 OnCollapse = Literal["warn", "stop", "rollback"]
+BestMode = Literal["max", "min"]
 
 
 class Job(Settings, frozen=True):
@@ -23,6 +24,15 @@ class Job(Settings, frozen=True):
         None
     )
     on_collapse: Annotated[OnCollapse, Setting("faults", "what to do if training collapses")] = "warn"
+    early_stopping: Annotated[
+        int | None, Setting("evaluation", "end after this many in a row that are not the best", COUNT)
+    ] = None
+    best_metric: Annotated[
+        str | None, Setting("evaluation", "[EVALUATION:]METRIC that says what is best (default: reward_mean)")
+    ] = None
+    best_mode: Annotated[
+        BestMode | None, Setting("evaluation", "which way it is better (default: min for lengths, else max)")
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -66,6 +66,13 @@ class Learner(Node, frozen=True, eq=False):
         int | None,
         Setting("running", "ranks that share a copy of the model (default: a node's, if it fits)", COUNT),
     ] = None
+    keep_best: Annotated[bool, Setting("output", "keep the model with the best evaluation in best/")] = False
+    keep_exports: Annotated[
+        int | None, Setting("output", "how many of the newest stay in exports/ (default: all)", COUNT)
+    ] = None
+    export_dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], Setting("output", "of model/, best/ and exports/")
+    ] = "float32"
 
     def __post_init__(self) -> None:
         require(self.lora is None or isinstance(self.lora, Lora), f"lora must be a Lora, not {self.lora!r}")
@@ -75,6 +82,7 @@ class Learner(Node, frozen=True, eq=False):
         valid = all(0 <= beta < 1 for beta in self.betas)
         require(valid, f"betas must be from 0 to below 1, not {self.betas}")
         require(not {"dtype", "torch_dtype"} & set(self.options), "give dtype to Learner, not in its options")
+        require(self.export_every or not self.keep_exports, "--keep-exports needs --export-every")
         if self.shards and given(self.ranks):
             require(self.ranks % self.shards == 0, f"{self.shards} shards do not divide {self.ranks} ranks")
         objective(self)

@@ -36,7 +36,8 @@ def locate(model: str) -> tuple[str, str | None]:
         return folder, None
     base, config = read_adapter_config(folder).get("base_model_name_or_path"), Path(folder, ADAPTER_CONFIG)
     require(base and isinstance(base, str), f"{config} does not name the adapter's base model")
-    is_lost = base.startswith(("/", ".")) and not Path(base).is_dir()
+    is_path = base.startswith(("/", ".")) or base.count("/") > 1
+    is_lost = is_path and not Path(base).is_dir()
     require(not is_lost, f"the adapter's base model {base} is gone; set base_model_name_or_path in {config}")
     require(not is_adapter(base), f"the base model in {config} is itself an adapter; merge that one first")
     return base, str(Path(folder).resolve())

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from asyncrl.config.evaluation import Evaluation, resolve_sampling
+from asyncrl.config.evaluation import Evaluation, pass_at, resolve_sampling
 from asyncrl.scheduling.metrics import Means
+from asyncrl.scheduling.ranking import Ranking
 from asyncrl.types import ACCURACY_KEY, Lease, Sampling, is_valid
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.wire import TrajectorySummary
@@ -93,10 +94,8 @@ class EvalRun:
         if (rows := len(self._rewards)) > 1:
             line["reward_stderr"] = statistics.stdev(map(statistics.fmean, self._rewards)) / math.sqrt(rows)
         if rows:
-            size = self.evaluation.group_size
             line["accuracy"] = self._pass_at(1)
-            ks = [k for k in range(2, size + 1) if k == size or k.bit_count() == 1]
-            line |= {f"pass@{k}": self._pass_at(k) for k in ks}
+            line |= {f"pass@{k}": self._pass_at(k) for k in pass_at(self.evaluation)}
         return line
 
     def _is_correct(self, trajectory: TrajectorySummary) -> bool:
@@ -125,6 +124,7 @@ class EvalPins(Struct, frozen=True):
     serial: int = 0  # higher is newer
     version: int | None = None
     generators: frozenset[int] = frozenset()
+    is_ranked: bool = False  # the result may make this version the best
 
     def version_for(self, generator: int, newest: int) -> int:
         """The version that this generator should hold."""
@@ -140,7 +140,9 @@ class Evaluator:
         retries: int,
         left_out: Mapping[str, Collection[int]],
         finished: Iterable[tuple[str, int]],
+        ranking: Ranking | None = None,
     ) -> None:
+        self.ranking = ranking or Ranking()
         self.runs: list[EvalRun] = []
         self.pins = EvalPins()
         self._evaluations, self._retries, self._left_out = evaluations, retries, left_out
@@ -158,7 +160,7 @@ class Evaluator:
         if self.runs:
             return
         for each in self._evaluations:
-            due = last or version == 0 or (each.every and version % each.every == 0)
+            due = last or version == self.ranking.first_version or (each.every and version % each.every == 0)
             if due and (each.name, version) not in self._begun:
                 self._begun.add((each.name, version))
                 self.runs.append(EvalRun(each, version, self._retries, self._left_out.get(each.name, ())))
@@ -168,6 +170,7 @@ class Evaluator:
 
     def end(self, eval_run: EvalRun) -> None:
         self.runs.remove(eval_run)
+        self.ranking.add(eval_run.result())
         if not self.runs:
             self._pin(None, ())
 
@@ -189,8 +192,11 @@ class Evaluator:
         if self.expects_generator or self.pins.generators or not self.runs:
             return []
         abandoned, self.runs = self.runs, []
+        for each in abandoned:
+            self.ranking.add(missed(each.evaluation.name, each.version))
         self._pin(None, ())
         return abandoned
 
     def _pin(self, version: int | None, generators: Iterable[int]) -> None:
-        self.pins = EvalPins(self.pins.serial + 1, version, frozenset(generators))
+        is_ranked = any(self.ranking.ranks(each.evaluation.name) for each in self.runs)
+        self.pins = EvalPins(self.pins.serial + 1, version, frozenset(generators), is_ranked)

@@ -1,10 +1,12 @@
 """Writes under a temporary name and then renames, so that a crash never leaves half of a file or folder."""
 
+import ctypes
 import os
 import shutil
 from pathlib import Path
 
 _REPLACED = "~"  # in front of the name of a folder that is being overwritten
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # of Linux
 
 
 def sync(*paths: Path) -> None:
@@ -37,6 +39,23 @@ def commit(draft: Path, folder: Path) -> None:
     draft.rename(folder)
     sync(folder.parent)
     shutil.rmtree(old, ignore_errors=True)
+
+
+def swap_in(draft: Path, folder: Path) -> None:
+    """Like `commit`, but `folder` is never missing, if the file system can exchange two names."""
+    if folder.exists() and (rename := getattr(ctypes.CDLL(None), "renameat2", None)):
+        sync(*draft.rglob("*"), draft)
+        if rename(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE) == 0:
+            sync(folder.parent)
+            shutil.rmtree(draft, ignore_errors=True)
+            return
+    commit(draft, folder)
+
+
+def remove(folder: Path, trash: Path) -> None:
+    """Renames it first, so that a kill leaves no half of it under its name."""
+    shutil.rmtree(trash, ignore_errors=True)
+    shutil.rmtree(folder.rename(trash))
 
 
 def recover(root: Path, parents: str) -> None:

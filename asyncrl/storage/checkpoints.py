@@ -45,8 +45,9 @@ class Checkpoint(Struct, frozen=True):
 
 
 class Checkpoints:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, first_version: Callable[[], int] = int) -> None:
+        """A branch cannot go back beyond its `first_version`, which therefore counts as healthy."""
+        self.path, self._first_version = path, first_version
 
     def begin(self, version: int, logs: dict[str, int]) -> Checkpoint:
         """An empty draft, to be filled and committed."""
@@ -84,7 +85,11 @@ class Checkpoints:
             if path != spared:
                 self._remove(path)
 
+    def versions(self) -> list[int]:
+        return [version for version, _ in self._committed()]
+
     def newest_up_to(self, version: int) -> Path | None:
+        version = max(version, self._first_version())
         return next((path for number, path in self._committed() if number <= version), None)
 
     def discard_after(self, version: int, keep_newest_as: Path) -> None:
@@ -96,10 +101,12 @@ class Checkpoints:
 
     def latest(self, warn: Callable[[str], None], up_to: float = math.inf) -> Checkpoint | None:
         """Returns the newest that is undamaged. Raises if all are damaged: a new start would delete them."""
-        committed = [(version, path) for version, path in self._committed() if version <= up_to]
+        first = self._first_version()
+        committed = [(version, path) for version, path in self._committed() if version <= max(up_to, first)]
+        require(committed or not first, f"the branch has no checkpoint left in {self.path} to go on from")
         for _, path in committed:
             try:
-                return _verify(path)
+                return verify(path)
             except ConfigError:
                 raise
             except (OSError, ValueError) as damage:
@@ -121,12 +128,11 @@ class Checkpoints:
         return sorted(((int(number), path) for number, path in numbered if number.isdigit()), reverse=True)
 
     def _remove(self, path: Path) -> None:
-        """Renamed first, so that a kill leaves no half of it under its name."""
-        shutil.rmtree(trash := self.path / "trash", ignore_errors=True)
-        shutil.rmtree(path.rename(trash))
+        atomic.remove(path, self.path / "trash")
 
 
-def _verify(path: Path) -> Checkpoint:
+def verify(path: Path) -> Checkpoint:
+    """Raises OSError or ValueError if it is damaged."""
     text = (path / "manifest.json").read_bytes()
     found = msgspec.json.decode(text, type=_AnyManifest).format
     require(found <= FORMAT, f"the checkpoint {path} has format {found}, which needs a newer asyncrl")

@@ -16,9 +16,12 @@ class DiskNeeds(Struct, frozen=True):
 
     checkpoint: int = 0
     export: int = 0
+    most_exports: int | None = None  # in exports/, at one time
+    best: int = 0  # the exports that best/ is chosen from
 
     def shortfall(self, path: Path, checkpoints: int, exports: int, held: int) -> str | None:
         """Returns a warning if these will not fit. `held` counts the bytes of checkpoints on the disk."""
+        exports = min(exports, 1 + (self.most_exports or exports)) + self.best  # the 1 is model/
         needed, free = checkpoints * self.checkpoint + exports * self.export - held, _free(path)
         if needed <= free:
             return None

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from asyncrl.errors import ConfigError
 from asyncrl.storage import atomic
+from asyncrl.storage.best import BestModel
 from asyncrl.storage.checkpoints import Checkpoints
 
 LR_FACTOR = 0.5
@@ -57,11 +58,12 @@ class Rollbacks:
         atomic.commit(draft, folder := self.path / f"{number:03}")
         return folder
 
-    def finish(self, checkpoints: Checkpoints, exports: Path) -> None:
+    def finish(self, checkpoints: Checkpoints, exports: Path, best: BestModel) -> None:
         """Moves the discarded versions out of the run. After a kill, it goes on where it was."""
         for folder, rollback in self.all().items():
             if (folder / _UNFINISHED).exists():
                 checkpoints.discard_after(rollback.to_version, folder / "checkpoint")
+                best.restore(rollback.to_version, folder / "best")
                 for export in sorted(exports.glob("step-*")):
                     if (step := export.name.removeprefix("step-")).isdigit() and int(
                         step

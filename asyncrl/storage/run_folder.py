@@ -12,8 +12,12 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Literal, get_args
 
+import msgspec
+from msgspec import Struct
+
 from asyncrl.errors import ConfigError, RunError, require
 from asyncrl.storage import atomic, jsonl
+from asyncrl.storage.best import BestModel
 from asyncrl.storage.checkpoints import Checkpoint, Checkpoints
 from asyncrl.storage.rollbacks import Rollback, Rollbacks
 from asyncrl.storage.transcripts import Transcripts
@@ -28,14 +32,22 @@ _CONFIG_HEAD = "# Written by asyncrl, without secrets. To repeat the run: --conf
 _JOB_COPIES = "/runtime_resources/working_dir_files/"  # a Ray job starts in one, so relative paths end here
 
 
+class BranchPoint(Struct, frozen=True):
+    run: str  # the parent's folder, when the branch was made
+    step: int
+    checksum: int  # of the checkpoint's manifest
+    same_data: bool  # or else the rows were taken from their start
+
+
 class RunFolder:
     def __init__(self, path: str | Path, config: str | None = None) -> None:
         self._config = config
         self.path = Path(path).expanduser().resolve()
         self.model = self.path / "model"
         self.exports = self.path / "exports"
+        self.best = BestModel(self.path)
         self.logs = self.path / "logs"
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(self.path / "checkpoints", self.first_version)
         self.rollbacks = Rollbacks(self.path)
         self.transcripts = Transcripts(self.path / "transcripts")
 
@@ -84,13 +96,16 @@ class RunFolder:
             raise RunError(f"the node {node} does not see {self.path}; put --out on shared storage")
 
     def begin(self, record: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
-        """Writes run.json and config.toml, and cuts the logs back to the checkpoint, or to nothing."""
+        """Writes run.json and config.toml, and takes the logs and best/ back to the checkpoint, if any."""
         packages = {}
         for name in _PACKAGES:
             with suppress(metadata.PackageNotFoundError):
                 packages[name] = metadata.version(name)
         earlier = self._earlier_settings(record, checkpoint.version if checkpoint else 0)
-        self._write_record({"format": FORMAT, **record, "earlier_settings": earlier, "packages": packages})
+        history = {"earlier_settings": earlier}
+        if points := self.branch_points():
+            history["branched_from"] = msgspec.to_builtins(points)
+        self.write_record({"format": FORMAT, **record, **history, "packages": packages})
         atomic.recover(self.path, "exports")
         if self._config:
             path = self.path / "config.toml"
@@ -100,6 +115,7 @@ class RunFolder:
         for log, size in self._sizes_at(checkpoint).items():
             log.touch()
             os.truncate(log, min(size, log.stat().st_size))
+        self.best.restore(checkpoint.version if checkpoint else 0)
 
     def roll_back(self, checkpoint: Checkpoint | None, cause: str, lr: float) -> Path:
         """Makes this checkpoint the latest, and returns the folder that keeps what came after it."""
@@ -109,27 +125,39 @@ class RunFolder:
         return kept
 
     def finish_rollback(self) -> None:
-        self.rollbacks.finish(self.checkpoints, self.exports)
+        self.rollbacks.finish(self.checkpoints, self.exports, self.best)
 
     def remove_drafts(self) -> None:
         """Removes what a save or an export that was cut short has written."""
         self.checkpoints.remove_drafts()
+        self.best.remove_drafts()
         for draft in (self.path / ".draft", self.exports / ".draft", self.rollbacks.path / "draft"):
             shutil.rmtree(draft, ignore_errors=True)
 
     def end(self, finished: Mapping[str, Any]) -> None:
-        self._write_record(json.loads((self.path / "run.json").read_bytes()) | {"finished": finished})
+        record = self._read_record()
+        unfinished_epochs = {"epochs": 0} if "stopped_early" in record else {}
+        self.write_record(record | {"finished": {**finished, **unfinished_epochs}})
+
+    def stop_early(self, reason: str) -> None:
+        self.write_record(self._read_record() | {"stopped_early": reason})
 
     def begin_export(self, folder: Path) -> Path:
-        """Returns an empty draft outside exports/, which users may watch, unless that is on another disk."""
-        elsewhere = folder.parent.exists() and folder.parent.stat().st_dev != self.path.stat().st_dev
-        shutil.rmtree(draft := (folder.parent if elsewhere else self.path) / ".draft", ignore_errors=True)
+        """Returns an empty draft."""
+        shutil.rmtree(draft := self._draft_for(folder), ignore_errors=True)
         draft.mkdir()
         return draft
 
     def commit_export(self, draft: Path, folder: Path) -> None:
         folder.parent.mkdir(exist_ok=True)
         atomic.commit(draft, folder)
+
+    def prune_exports(self, keep: int, version: int) -> None:
+        """Keeps the newest up to this version. Later ones are from before a restart, and will be replaced."""
+        steps = ((path.name.removeprefix("step-"), path) for path in self.exports.glob("step-*"))
+        own = sorted((int(step), path) for step, path in steps if step.isdigit() and int(step) <= version)
+        for _, path in own[:-keep]:
+            atomic.remove(path, self._draft_for(path))
 
     def append(self, log: Log, lines: Sequence[object]) -> None:
         jsonl.append(self._log(log), lines)
@@ -147,6 +175,23 @@ class RunFolder:
             raise ConfigError(f"{self.path} is not a run's folder: it has no run.json")
         return record
 
+    def branch_points(self) -> list[BranchPoint]:
+        """Where the run and its ancestors left their parents, oldest first."""
+        try:
+            return msgspec.convert(self._read_record().get("branched_from", []), list[BranchPoint])
+        except (OSError, ValueError, AttributeError, msgspec.DecodeError):
+            raise ConfigError(f"{self.path} holds a run.json that cannot be read") from None
+
+    def first_version(self) -> int:
+        return max((point.step for point in self.branch_points()), default=0)
+
+    def starts_on_other_data(self) -> set[int]:
+        """The steps after which a branch took its rows from their start."""
+        return {point.step for point in self.branch_points() if not point.same_data}
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        atomic.write_text(self.path / "run.json", json.dumps(record, indent=2))
+
     def mark(self) -> dict[str, int]:
         """Flushes the logs to the disk, and returns their sizes, for a checkpoint."""
         atomic.sync(*map(self._log, get_args(Log)))
@@ -155,29 +200,39 @@ class RunFolder:
 
     def evaluated(self, version: int) -> list[tuple[str, int]]:
         """The name and version of each evaluation up to this version."""
-        return self._evaluated(version)[1]
+        return [(result["name"], result["version"]) for result in self.results(version)]
+
+    def results(self, version: int) -> list[dict[str, Any]]:
+        """The lines of evals.jsonl up to this version."""
+        return self._results(version)[1]
+
+    def _draft_for(self, folder: Path) -> Path:
+        """Outside exports/, which users may watch, unless that is on another disk."""
+        elsewhere = folder.parent.exists() and folder.parent.stat().st_dev != self.path.stat().st_dev
+        return (folder.parent if elsewhere else self.path) / ".draft"
 
     def _sizes_at(self, checkpoint: Checkpoint | None) -> dict[Path, int]:
         """An evaluation of a version that is kept stays in the log, even if it ended after the save."""
         version = checkpoint.version if checkpoint else 0
-        size, evaluated = self._evaluated(version) if checkpoint else (0, [])
+        size, results = self._results(version) if checkpoint else (0, [])
+        evaluated = [(result["name"], result["version"]) for result in results]
         sizes = {**checkpoint.logs, "evals": size} if checkpoint else {}
         transcripts = self.transcripts.sizes_at(sizes.get("transcripts", 0), version, evaluated)
         return {self._log(log): sizes.get(log, 0) for log in get_args(Log)} | transcripts
 
-    def _evaluated(self, version: int) -> tuple[int, list[tuple[str, int]]]:
-        size, names = 0, []
+    def _results(self, version: int) -> tuple[int, list[dict[str, Any]]]:
+        size, results = 0, []
         with suppress(FileNotFoundError), self._log("evals").open("rb") as lines:
             for line in lines:
                 if not line.endswith(b"\n") or (result := json.loads(line))["version"] > version:
                     break
                 size += len(line)
-                names.append((result["name"], result["version"]))
-        return size, names
+                results.append(result)
+        return size, results
 
     def _earlier_settings(self, record: Mapping[str, Any], version: int) -> list[dict[str, Any]]:
         """Returns the settings other than `record`'s that the steps up to `version` were trained with."""
-        stored = json.loads(path.read_bytes()) if (path := self.path / "run.json").exists() else {}
+        stored = self._read_record()
         earlier = stored.get("earlier_settings", [])
         if stored.get("settings") != json.loads(json.dumps(record.get("settings"))):
             first = earlier[-1]["last_step"] + 1 if earlier else 1
@@ -193,8 +248,8 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"cannot write to {self.path}: {error.strerror}") from None
 
+    def _read_record(self) -> Any:
+        return json.loads(path.read_bytes()) if (path := self.path / "run.json").exists() else {}
+
     def _log(self, log: Log) -> Path:
         return self.path / f"{log}.jsonl"
-
-    def _write_record(self, record: Mapping[str, Any]) -> None:
-        atomic.write_text(self.path / "run.json", json.dumps(record, indent=2))

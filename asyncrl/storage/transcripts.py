@@ -1,6 +1,7 @@
 """transcripts/ keeps whole conversations, a line an episode. docs/reference.md gives the format."""
 
 import heapq
+import shutil
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -96,9 +97,19 @@ class Transcripts:
         """The sizes to cut files back to, for a checkpoint and the evaluations that stay."""
         kept = {self._evaluation(name, version) for name, version in evaluated}
         sizes = {path: 0 for path in self._evaluations() if path not in kept}
-        if self._training.exists():  # if it was deleted since, the mark belongs to another file
-            sizes[self._training] = 0 if self._begins_after(version) else mark
+        if self._training.exists():
+            sizes[self._training] = self.size_at(mark, version)
         return sizes
+
+    def size_at(self, mark: int, version: int) -> int:
+        """Of the training log. If that was deleted since, the mark belongs to another file."""
+        return mark if self._training.exists() and not self._begins_after(version) else 0
+
+    def copy_evaluations(self, other: "Transcripts", evaluated: Collection[tuple[str, int]]) -> None:
+        for name, version in evaluated:
+            if (source := other._evaluation(name, version)).exists():
+                self.path.mkdir(exist_ok=True)
+                shutil.copyfile(source, self._evaluation(name, version))
 
     def _begins_after(self, version: int) -> bool:
         try:

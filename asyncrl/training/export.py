@@ -1,4 +1,4 @@
-"""Writing the trained model or adapter. In fp32, which keeps the small updates that bf16 would round away."""
+"""Writing the trained model or adapter. The default, fp32, keeps updates that bf16 would round away."""
 
 import itertools
 import shutil
@@ -40,7 +40,8 @@ class Exporter:
 
     def __init__(self, model: Any, spec: Learner, rank: int = 0) -> None:
         self._model, self._spec, self._rank = model, spec, rank
-        self._skeleton = loading.skeleton(model.config, torch.float32, spec.options)
+        self._dtype: torch.dtype = getattr(torch, spec.export_dtype)
+        self._skeleton = loading.skeleton(model.config, self._dtype, spec.options)
         self._source = StoredWeights.of(self._skeleton, spec.model, spec.options)
 
     @torch.no_grad()
@@ -64,7 +65,7 @@ class Exporter:
         if self._rank == 0:
             config, base = adapter_config(self._skeleton, lora), Path(self._spec.model)
             config.base_model_name_or_path = str(base.resolve()) if base.is_dir() else self._spec.model
-            write_adapter(folder, config, {name: read() for name, read in trained.items()})
+            write_adapter(folder, config, {name: read().to(self._dtype) for name, read in trained.items()})
 
     def _write_model(self, trained: Readers, folder: Path, *, add: bool) -> None:
         """What was not trained comes from the source's files: transformers does not even load all of it."""
@@ -85,8 +86,10 @@ class Exporter:
                             if writer == rank:
                                 kept[name] = tensor.cpu()
                     if own < len(files) and layers[rank]:
-                        for pair in self._as_stored(layers[rank], kept, source if add or not kept else None):
-                            write(*pair)
+                        for name, each in self._as_stored(
+                            layers[rank], kept, source if add or not kept else None
+                        ):
+                            write(name, each.to(contents[own][name].dtype))
         if rank == 0:
             weight_files.write_index(folder, contents)
             self._write_configs(folder)
@@ -102,9 +105,14 @@ class Exporter:
                     raise RunError(f"the export would not load: {model} has no {name} of this shape")
             layers.append(_Layer(names, stored | self._tied_to(stored)))
         taken = {name for layer in layers for name in layer.stored}
-        return layers + [
-            _Layer([], {name: each.to("meta")}) for name, each in source.items() if name not in taken
-        ]
+        layers += [_Layer([], {name: each.to("meta")}) for name, each in source.items() if name not in taken]
+        if self._dtype != torch.float32:
+            exact = _kept_exact(source)
+            for layer in layers:
+                layer.stored |= {
+                    name: each.to(self._dtype) for name, each in layer.stored.items() if name not in exact
+                }
+        return layers
 
     def _as_stored(
         self, layer: _Layer, trained: dict[str, Tensor], source: Mapping[str, Tensor] | None
@@ -134,6 +142,15 @@ class Exporter:
         for name in _PROCESSOR_FILES if hasattr(self._model.config, "vision_config") else ():
             if found := cached_file(self._spec.model, name, **where):
                 shutil.copyfile(found, folder / name)
+
+
+def _kept_exact(source: Mapping[str, Tensor]) -> set[str]:
+    """What a 16-bit export does not round: integers, and the few that a 16-bit source itself has in fp32."""
+    is_16_bit = max(source.values(), key=Tensor.numel).itemsize == 2
+    widths = (2,) if is_16_bit else (2, 4, 8)
+    return {
+        name for name, each in source.items() if not (each.is_floating_point() and each.itemsize in widths)
+    }
 
 
 def _into_files(layers: list[_Layer], ranks: int) -> list[list[_Layer]]:

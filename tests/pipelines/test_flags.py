@@ -35,7 +35,8 @@ EVERYTHING = """--steps 3 --epochs 2 --seed 4 --max-restarts 1 --stall-timeout 9
 --token-budget 64 --dtype float32 --no-compile --no-activation-checkpointing --offload-optimizer
 --take-turns never --export-every 2 --checkpoint-every 0 --keep-checkpoints 1 --transport object_store
 --model-options {"revision":"v1"} --no-router-replay --no-fast-path --restart-window 7 --freeze-timeout 8
---stop-timeout 6 --time-limit 99 --on-collapse stop --shards 1 --transcripts all""".split()
+--stop-timeout 6 --time-limit 99 --on-collapse stop --shards 1 --transcripts all --keep-best --keep-exports 3
+--export-dtype bfloat16 --early-stopping 2 --best-metric accuracy --best-mode min""".split()
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from asyncrl import Lora, RunError
 from tests.helpers import parity
@@ -94,3 +95,30 @@ def test_a_processor_is_kept_and_a_source_that_has_lost_a_tensor_is_an_error(tmp
         save_file(rest, source / "model.safetensors")
         with pytest.raises(RunError, match=r"would not be whole: .* no longer has mtp\.norm\.weight"):
             trainer.export(str(tmp_path / "broken"))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "lora", [None, Lora(4), Lora(4, targets=("q_proj",), merge=True)], ids=["full", "lora", "merged"]
+)
+def test_a_16_bit_export_is_the_fp32_one_rounded(tiny, tmp_path, lora, dtype):
+    for each in ("float32", dtype):
+        with trainer_for(tiny(), lora=lora, export_dtype=each) as trainer:
+            parity.step(trainer, 1e-2)
+            trainer.export(str(tmp_path / each))
+    exact = parity.stored_tensors(tmp_path / "float32")
+    rounded = {name: each.to(getattr(torch, dtype)) for name, each in exact.items()}
+    torch.testing.assert_close(parity.stored_tensors(tmp_path / dtype), rounded, atol=0, rtol=0)
+    if not lora or lora.merge:
+        assert AutoModelForCausalLM.from_pretrained(tmp_path / dtype).dtype == getattr(torch, dtype)
+
+
+def test_a_16_bit_export_keeps_integers_and_what_a_16_bit_source_has_in_fp32(tiny, tmp_path):
+    source = Path(shutil.copytree(tiny(dtype=torch.bfloat16), tmp_path / "source"))
+    kept = {"mtp.bias": torch.tensor([1.0001]), "mtp.ids": torch.tensor([257], dtype=torch.int16)}
+    add_tensors(source, kept)
+    with trainer_for(str(source), export_dtype="bfloat16") as trainer:
+        trainer.export(str(tmp_path / "export"))
+    torch.testing.assert_close(
+        parity.stored_tensors(tmp_path / "export"), parity.stored_tensors(source), atol=0, rtol=0
+    )

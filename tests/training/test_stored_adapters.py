@@ -95,8 +95,8 @@ def test_adapted_experts_go_on_and_merge(tiny, tmp_path):
     torch.testing.assert_close(merged, first, atol=1e-4, rtol=0)
 
 
-def reference_and_weights(rank, places, base, adapter, ranks):
-    """Returns the logprobs at first, the reference's after an update and a save, and the new weights."""
+def reference_and_weights(rank, places, base, adapter, ranks, **more):
+    """Returns the logprobs at first, the reference's after an update and an offload, and the new weights."""
     seen = []
 
     def spy(logprobs, batch):
@@ -104,7 +104,7 @@ def reference_and_weights(rank, places, base, adapter, ranks):
         return WITH_KL.function(logprobs, batch)
 
     settings = {"lora": stored_lora(adapter), "loss": WITH_KL, "ranks": ranks, "rank": rank}
-    with trainer_for(base, rendezvous=next(places), **settings) as trainer:
+    with trainer_for(base, rendezvous=next(places), **settings, **more) as trainer:
         packs = packs_for("odd count", 120, rank, ranks)
         first = [each for each, pack in zip(trainer.forward(packs), packs, strict=True) if not pack.filler]
         for loss in (WITH_KL, losses.Loss(spy, WITH_KL.needs)):
@@ -122,6 +122,15 @@ def test_the_reference_is_the_adapter_as_given_on_one_rank_and_two(tiny, adapter
         torch.testing.assert_close(weights, alone[2], atol=1e-4, rtol=0)
     given = load_file(f"{adapter}/adapter_model.safetensors")
     assert all(np.abs(each - given[name].numpy()).max() > 1e-3 for name, each in alone[2].items())
+
+
+@pytest.mark.slow
+def test_compiled_and_recomputed_layers_see_the_reference_too(tiny, adapter):
+    plain, tuned = (
+        reference_and_weights(0, iter([new_rendezvous()]), tiny(), adapter, 1, **more)
+        for more in ({}, {"compile": True, "activation_checkpointing": True})
+    )
+    torch.testing.assert_close(tuned, plain, atol=1e-4, rtol=0)
 
 
 async def test_a_run_goes_on_from_a_run_and_keeps_its_reference_through_a_kill(adapter, tmp_path):
