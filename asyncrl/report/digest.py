@@ -1,15 +1,19 @@
 """Collects what the report shows of a run in one pass over its logs, sampling groups to bound memory."""
 
+import math
 import random
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from asyncrl.storage.best import score_of
 from asyncrl.storage.rollbacks import Rollback
-from asyncrl.storage.run_folder import RunFolder
+from asyncrl.storage.run_folder import BranchPoint, RunFolder
 from asyncrl.storage.transcripts import Transcript
+from asyncrl.wire import Score
 
 SAMPLES, SAMPLE_SIZE, SAMPLE_LENGTH = 60, 8, 3000  # groups, trajectories per group, characters per text
 WINDOW_STEPS, WINDOW_GROUPS = 12, 300  # of the timeline
@@ -36,18 +40,30 @@ class Digest(Struct):
     lags: dict[int, int] = {}  # trained trajectories, by lag
     samples: list[Line] = []
     rollbacks: list[Discarded] = []
+    origin: BranchPoint | None = None
+    joint: list[Line] = []  # the parent's last step, from which a branch's curves start
+    best: Score | None = None
 
 
-def digest(path: str | Path, name: str) -> Digest:
-    folder = RunFolder(path)
-    record, steps = folder.record(), folder.read("metrics")
+def digest(
+    path: str | Path, name: str, origin: BranchPoint | None = None, last_step: int | None = None
+) -> Digest:
+    """Of the steps after `origin`. With `last_step`, of a parent that only its branch's logs remember."""
+    folder, after = RunFolder(path), origin.step if origin else 0
+    record, history = folder.record(), folder.read("metrics")
+    steps = history[after:last_step]
+    evals = [line for line in folder.read("evals") if after <= line["version"] < (last_step or math.inf)]
+    if last_step:
+        periods = (each for each in record.get("earlier_settings", ()) if each["last_step"] >= last_step)
+        record = {"settings": next(periods, record).get("settings") or {}, "finished": {}}
     first = max(0, (len(steps) - WINDOW_STEPS) // 2)
-    run = Digest(name, record, steps, folder.read("evals"), steps[first : first + WINDOW_STEPS])
+    run = Digest(name, record, steps, evals, steps[first : first + WINDOW_STEPS])
+    run.origin, run.joint = origin, history[:after][-1:]
     start, end = window_span(run.window)
     outcomes: Counter[str] = Counter()
     lags: Counter[int] = Counter()
     leases, samples = _Reservoir[Line](WINDOW_GROUPS), _Reservoir[Line](SAMPLES)
-    for line in folder.lines("groups"):
+    for line in _groups(folder, after, last_step):
         outcomes[line["outcome"]] += 1
         if line["outcome"] == "trained":
             lags.update(line["step"] - 1 - t["versions"][0][0] for t in line["trajectories"] if t["versions"])
@@ -57,9 +73,20 @@ def digest(path: str | Path, name: str) -> Digest:
             leases.offer(line | {"trajectories": []})
     run.outcomes, run.lags = dict(outcomes), dict(sorted(lags.items()))
     run.leases, run.samples = leases.kept(), samples.kept()
-    rollbacks = folder.rollbacks.all().items()
+    if last_step:
+        return run
+    run.best, rollbacks = score_of(folder.best.path), folder.rollbacks.all().items()
     run.rollbacks = [Discarded(kept.name, each, RunFolder(kept).read("metrics")) for kept, each in rollbacks]
     return run
+
+
+def _groups(folder: RunFolder, after: int, last_step: int | None) -> Iterator[Line]:
+    """A group that was not trained belongs to the step that came next."""
+    ended = 0
+    for line in folder.lines("groups"):
+        step, ended = line["step"] or ended + 1, line["step"] or ended
+        if after < step <= (last_step or step):
+            yield line
 
 
 def sample_transcripts(path: str | Path) -> list[Transcript]:
@@ -67,7 +94,9 @@ def sample_transcripts(path: str | Path) -> list[Transcript]:
     trained = _Reservoir[Transcript](CONVERSATIONS)
     errors, limits, others = (_Reservoir[Transcript](OTHER_CONVERSATIONS) for _ in range(3))
     by_finish = {"error": errors, "limit": limits}
-    for each in RunFolder(path).transcripts:
+    folder = RunFolder(path)
+    first = folder.first_version()
+    for each in (each for each in folder.transcripts if not first or each.step + each.evaluation > first):
         by_finish.get(each.finish or "", trained if each.outcome == "trained" else others).offer(each)
     kept = (each for kind in (trained, errors, limits, others) for each in kind.kept())
     return sorted(kept, key=lambda each: each.step)

@@ -14,17 +14,19 @@ from asyncrl.monitoring.bottleneck import Bottleneck
 from asyncrl.report import charts
 from asyncrl.report.conversations import CONVERSATIONS_HEAD, conversations
 from asyncrl.report.digest import SAMPLE_LENGTH, SAMPLE_SIZE, Digest, Line, digest
+from asyncrl.report.family import with_parents
 from asyncrl.report.graph import graph
 from asyncrl.report.svg import colour
 from asyncrl.report.timeline import timeline
 
 
 def write_report(folders: Sequence[str | Path]) -> Path:
-    """Writes report.html into the first run's folder, and returns its path."""
-    names = [Path(folder).resolve().name for folder in folders]
-    names = [name if names.count(name) == 1 else str(folders[n]) for n, name in enumerate(names)]
+    """Writes report.html into the first run's folder, and returns its path. Branches bring their parents."""
+    family = with_parents(folders)
+    names = [each.name for each in family]
     try:
-        runs = list(map(digest, folders, names))
+        runs = [digest(each.path, each.name, each.origin, each.last_step) for each in family]
+        shown = _grid(conversations(each.path, each.name) for each in family if not each.last_step)
         sections = {
             "Runs": _table(runs, [_figures(run) for run in runs]),
             "Timeline": "".join(map(timeline, runs)),
@@ -33,8 +35,7 @@ def write_report(folders: Sequence[str | Path]) -> Path:
             "Rollbacks": _grid(cell for run in runs for cell in _rollbacks(run)),
             "Staleness and outcomes": _grid(_staleness(runs)),
             "Graph and settings": _graphs(runs) + _differences(runs) + _grid(map(_settings, runs)),
-            "Conversations": (shown := _grid(map(conversations, folders, names)))
-            and CONVERSATIONS_HEAD + shown,
+            "Conversations": shown and CONVERSATIONS_HEAD + shown,
             "Samples": _SAMPLES_HEAD + _grid(map(_samples, runs)),
         }
     except ConfigError:
@@ -51,6 +52,7 @@ def write_report(folders: Sequence[str | Path]) -> Path:
     return target
 
 
+_OF_SOME = ("branched from", "best model", "stopped early")
 _SAMPLES_HEAD = """<p>Groups drawn evenly from each run, coloured by the version that sampled them.</p>
 <input id="find" type="search" placeholder="Show only the groups that contain..." aria-label="Search">"""
 
@@ -59,9 +61,11 @@ def _table(runs: Sequence[Digest], columns: Sequence[dict[str, str]]) -> str:
     head = "".join(f'<th style="color:{colour(n)}">{escape(run.name)}</th>' for n, run in enumerate(runs))
     rows = (
         f"<tr><th>{escape(name)}</th>"
-        + "".join(f"<td>{escape(each.get(name, 'none yet'))}</td>" for each in columns)
+        + "".join(
+            f"<td>{escape(each.get(name, '' if name in _OF_SOME else 'none yet'))}</td>" for each in columns
+        )
         + "</tr>"
-        for name in max(columns, key=len)
+        for name in dict.fromkeys(name for each in sorted(columns, key=len, reverse=True) for name in each)
     )
     return f"<table><tr><th></th>{head}</tr>{''.join(rows)}</table>"
 
@@ -69,9 +73,12 @@ def _table(runs: Sequence[Digest], columns: Sequence[dict[str, str]]) -> str:
 def _figures(run: Digest) -> dict[str, str]:
     steps = run.steps
     figures = {"steps": f"{len(steps):,}" + ("" if "finished" in run.record else ", unfinished")}
+    origin = run.origin and f"{Path(run.origin.run).name} at step {run.origin.step}"
+    notes = zip(_OF_SOME, (origin, run.best, run.record.get("stopped_early")), strict=True)
+    figures |= {name: str(note) for name, note in notes if note}
     if not steps:
         return figures
-    seconds = max(steps[-1]["elapsed"], 1e-4)
+    seconds = max(steps[-1]["elapsed"] - sum(step["elapsed"] for step in run.joint), 1e-4)
     rewards = [y for _, y in _points(steps, "step", "reward_mean")]
     ends = " → ".join(f"{statistics.fmean(each):.3f}" for each in (rewards[:4], rewards[-4:]) if each)
     whole = Bottleneck(steps, window=None, settings=run.record.get("settings"))
@@ -97,7 +104,9 @@ def _time(runs: Sequence[Digest]) -> Iterator[str]:
 
 def _learning(runs: Sequence[Digest]) -> Iterator[str]:
     yield _plot(runs, "Reward", "reward_mean")
-    yield charts.lines("Reward", "seconds", [_points(run.steps, "elapsed", "reward_mean") for run in runs])
+    yield charts.lines(
+        "Reward", "seconds", [_points(run.joint + run.steps, "elapsed", "reward_mean") for run in runs]
+    )
     for name in dict.fromkeys(line["name"] for run in runs for line in run.evals):
         results = ([line for line in run.evals if line["name"] == name] for run in runs)
         series = [_points(lines, "version", "reward_mean") for lines in results]
@@ -191,7 +200,7 @@ def _reward(trajectory: Line) -> str:
 
 
 def _plot(runs: Sequence[Digest], title: str, metric: str) -> str:
-    return charts.lines(title, "step", [_points(run.steps, "step", metric) for run in runs])
+    return charts.lines(title, "step", [_points(run.joint + run.steps, "step", metric) for run in runs])
 
 
 def _points(lines: Sequence[Line], x: str, y: str) -> list[charts.Point]:
