@@ -58,12 +58,12 @@ class Rollbacks:
         atomic.commit(draft, folder := self.path / f"{number:03}")
         return folder
 
-    def finish(self, checkpoints: Checkpoints, exports: Path, best: BestModel) -> None:
+    def finish(self, checkpoints: Checkpoints, exports: Path) -> None:
         """Moves the discarded versions out of the run. After a kill, it goes on where it was."""
         for folder, rollback in self.all().items():
             if (folder / _UNFINISHED).exists():
                 checkpoints.discard_after(rollback.to_version, folder / "checkpoint")
-                best.restore(rollback.to_version, folder / "best")
+                BestModel(self._run).restore(rollback.to_version, folder / "best")
                 for export in sorted(exports.glob("step-*")):
                     if (step := export.name.removeprefix("step-")).isdigit() and int(
                         step

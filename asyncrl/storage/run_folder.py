@@ -125,7 +125,7 @@ class RunFolder:
         return kept
 
     def finish_rollback(self) -> None:
-        self.rollbacks.finish(self.checkpoints, self.exports, self.best)
+        self.rollbacks.finish(self.checkpoints, self.exports)
 
     def remove_drafts(self) -> None:
         """Removes what a save or an export that was cut short has written."""
