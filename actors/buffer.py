@@ -14,13 +14,14 @@ from asyncrl.monitoring.progress import News
 from asyncrl.scheduling.collapse import ROLLBACK_ADVICE, Collapsed
 from asyncrl.scheduling.collapse_history import replay
 from asyncrl.scheduling.evaluation import EvalPins
+from asyncrl.scheduling.ranking_history import restore_ranking
 from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig
 from asyncrl.scheduling.state import SchedulerState, sample_line
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import Log, RunFolder
 from asyncrl.storage.transcripts import Transcript
 from asyncrl.utils.queues import Depths, Signal
-from asyncrl.wire import Batch, Grant, GroupResult
+from asyncrl.wire import Batch, Grant, GroupResult, Standings
 
 
 class BufferActor(Actor):
@@ -28,9 +29,11 @@ class BufferActor(Actor):
         super().__init__()
         saved = SchedulerState.decode(checkpoint.scheduler_state.read_bytes()) if checkpoint else None
         evaluated = folder.evaluated(checkpoint.version) if checkpoint else []
+        ranking = restore_ranking(config.job, config.spec.evaluations, folder, checkpoint)
         # Lease ids start from the time, so that they differ from those of every earlier attempt.
         last_id = max(saved.groups, default=0) if saved else 0
-        self._scheduler = Scheduler(config, saved, evaluated, max(time.time_ns() // 1000, last_id + 1))
+        first_id = max(time.time_ns() // 1000, last_id + 1)
+        self._scheduler = Scheduler(config, saved, evaluated, first_id, ranking)
         self._elapsed = saved.elapsed if saved else 0.0
         self._folder, self._on_collapse = folder, config.job.on_collapse
         self._write_error: OSError | None = None
@@ -58,6 +61,8 @@ class BufferActor(Actor):
             if failure := self._failure:
                 raise failure
             await self._write()
+        if scheduler.stopped_early:
+            await asyncio.to_thread(self._folder.stop_early, scheduler.stopped_early)
 
     async def close(self) -> None:
         if self._open:  # before that, the logs have not been cut back to the checkpoint
@@ -82,6 +87,14 @@ class BufferActor(Actor):
         """Waits for pins that are newer than the serial `after`."""
         await self._changed.until(lambda: self._scheduler.evaluator.pins.serial > after)
         return self._scheduler.evaluator.pins
+
+    async def standings(self, after: int) -> Standings:
+        """Waits until a version newer than `after` has been ranked, or the run is over."""
+        ranking = self._scheduler.evaluator.ranking
+        await self._changed.until(lambda: ranking.latest > after or self._over)
+        standings = ranking.standings(is_final=self._over)
+        await self._write()  # so that best/ never has a score that the log lacks
+        return standings
 
     async def rows_wanted(self, source: str) -> int:
         """Waits until an iterator's rows run low, and says how many there should be."""

@@ -12,7 +12,7 @@ from asyncrl.training.metrics import Totals
 from asyncrl.training.step import Share
 from asyncrl.types import Array, Group
 from asyncrl.weights import Address, Ipc, Layout, Sources, Weights
-from asyncrl.wire import Batch, Grant, GroupResult
+from asyncrl.wire import Batch, Grant, GroupResult, Standings
 
 
 class PeerLost(Exception):
@@ -32,6 +32,7 @@ class BufferPeer(Inbox, Protocol):
     async def save(self) -> tuple[bytes, dict[str, int]]: ...
     async def healthy_version(self, at_end: bool = False) -> int: ...
     async def exported(self, version: int, path: str) -> None: ...
+    async def standings(self, after: int) -> Standings: ...
 
 
 class BroadcasterPeer(Protocol):

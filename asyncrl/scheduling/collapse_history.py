@@ -9,13 +9,14 @@ from asyncrl.scheduling.collapse import CollapseDetector
 from asyncrl.storage.run_folder import RunFolder
 
 # Other settings may change what a usual reward, norm or gap is.
-_SAME_SCALE = ("lr", "schedule", "warmup_steps", "max_grad_norm", "export_every")
+_SAME_SCALE = ("lr", "schedule", "warmup_steps", "max_grad_norm", "export_every", "export_dtype", "keep_best")
 
 
 def replay(folder: RunFolder) -> CollapseDetector:
     record = folder.record()
     periods = itertools.pairwise([*record.get("earlier_settings", ()), record])
     breaks = {old["last_step"] for old, new in periods if _differ(old["settings"], new.get("settings"))}
+    breaks |= folder.starts_on_other_data()
     restored = [rollback.to_version for rollback in folder.rollbacks.all().values()]
     detector = CollapseDetector(*restored[-1:])
     for line in folder.lines("metrics"):

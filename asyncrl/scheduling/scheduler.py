@@ -19,6 +19,7 @@ from asyncrl.scheduling.generator_tracker import GeneratorTracker
 from asyncrl.scheduling.health import Health, SourceFailures
 from asyncrl.scheduling.ledger import Ledger, Rules, Settled
 from asyncrl.scheduling.metrics import Counts, StepMetrics, StepTimes, by_source
+from asyncrl.scheduling.ranking import Ranking
 from asyncrl.scheduling.row_sampler import RowSampler, SourceRows, count_rows
 from asyncrl.scheduling.state import LeaseState, SavedGroup, SchedulerState, group_line
 from asyncrl.scheduling.transcripts import TranscriptSampler
@@ -53,6 +54,7 @@ class Scheduler:
         saved: SchedulerState | None = None,
         evaluated: Sequence[tuple[str, int]] = (),
         first_id: int = 0,
+        ranking: Ranking | None = None,
     ) -> None:
         """`evaluated` has the name and version of each evaluation that is in the log."""
         self.lines: list[tuple[Log, dict[str, Any]]] = []
@@ -60,7 +62,8 @@ class Scheduler:
         patience = spec.patience or max(100, 10 * spec.groups_per_step)
         self.health = Health(patience, spec.max_error_rate, window=max(32, 2 * config.most_open))
         self.row_sampler = RowSampler(config.sources, job.epochs, job.seed if spec.shuffle else None)
-        self.evaluator = Evaluator(spec.evaluations, spec.retries, config.left_out, evaluated)
+        self.evaluator = Evaluator(spec.evaluations, spec.retries, config.left_out, evaluated, ranking)
+        self.stopped_early: str | None = None  # why
         self.transcripts = TranscriptSampler(spec)
         self._config = config
         self._ledger = Ledger(self.row_sampler, config.rules, saved.ledger if saved else None, first_id)
@@ -367,6 +370,12 @@ class Scheduler:
             self._evaluate()
 
     def _evaluate(self, *, first: bool = False) -> None:
+        if fault := self.evaluator.ranking.fault:
+            self.health.warn("ranking", fault)
+        if not (self.stopped_early or self._ledger.done) and (why := self.evaluator.ranking.reason_to_stop):
+            self.stopped_early = why  # a step that has begun is the last
+            self._ledger.rules = self._ledger.rules._replace(steps=self._ledger.released)
+            self.reissue(lambda leased: not leased.eval_run)
         # An evaluation that has lost its generator waits for a new one, but the run does not wait with it.
         if self._generators and (self._ledger.done or self.evaluator.is_due(self._ledger.version + 1)):
             for each in self.evaluator.abandon():

@@ -50,6 +50,8 @@ class Plan(Struct, frozen=True):
     def steps(self) -> int | None:
         """Counts on from the steps in the log."""
         last = deque(self.folder.lines("metrics"), maxlen=1)
+        if last and last[0]["step"] in self.folder.starts_on_other_data():  # its counts are of other rows
+            last[0] = {"step": last[0]["step"]}
         return planned_steps(self.graph.the(Buffer), self.job, self.left_out, *last)
 
     @property
