@@ -19,8 +19,10 @@ from asyncrl.pipelines.cluster.breakdown import Breakdown
 from asyncrl.pipelines.cluster.placement import Placement, Share, TooFewGpus, require_installed
 from asyncrl.pipelines.cluster.shares import place_graph
 from asyncrl.pipelines.cluster.workload import BatchShape
+from asyncrl.pipelines.ending import where_the_models_are
 from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan, can_add_engines
 from asyncrl.pipelines.runtime.supervisor import Supervisor
+from asyncrl.pipelines.starting_model import describe_model
 from asyncrl.storage.disk import DiskNeeds
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.utils import signals
@@ -48,7 +50,7 @@ def launch(
         progress.phase("finding room for the models")
         placement = _wait_for_placement(graph, shape, job.node_timeout if can_grow else 0, progress, shapes)
         learner = graph.the(Learner)
-        progress.say(f"starting {learner.model}: {placement.summary(placement.ranks(learner))}")
+        progress.say(f"starting {describe_model(learner)}: {placement.summary(placement.ranks(learner))}")
         record["settings"]["placement"] = msgspec.to_builtins(placement)
         if placement.takes_turns:
             record["settings"]["nodes"][graph.names[graph.the(Buffer)]]["run_ahead"] = 0
@@ -63,7 +65,9 @@ def launch(
     if exit_code:
         progress.say(f"stopped; to go on, run the same command with --out {folder.path}")
         raise KeyboardInterrupt if exit_code == 128 + signal.SIGINT else SystemExit(exit_code)
-    progress.say(f"done; the model is in {folder.model}")
+    if reason := folder.record().get("stopped_early"):
+        progress.say(f"stopped early, since {reason}")
+    progress.say(f"done; {where_the_models_are(folder)}")
 
 
 def _wait_for_placement(
@@ -124,7 +128,10 @@ def _disk_needs(learner: Learner, shape: ModelShape | None) -> DiskNeeds:
         return DiskNeeds()
     trained = shape.adapter_parameters or shape.parameters - shape.frozen
     exported = trained if learner.lora and not learner.lora.merge else shape.parameters
-    return DiskNeeds(12 * trained, 4 * exported)
+    width = 4 if learner.export_dtype == "float32" else 2
+    most = learner.keep_exports and learner.keep_exports + 1  # a new one is written before an old one goes
+    best = (learner.keep_checkpoints + 2) * learner.keep_best  # for each checkpoint, now, and in evaluation
+    return DiskNeeds(12 * trained, width * exported, most, best)
 
 
 async def _until_stopped(supervisor: Supervisor, progress: Progress, began: float) -> int:

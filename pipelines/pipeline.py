@@ -6,6 +6,7 @@ import secrets
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,18 +15,22 @@ from msgspec import Struct
 from asyncrl.actors import Buffer, Generator, Learner, Model
 from asyncrl.config.changes import changes
 from asyncrl.config.graph import Condition, Graph
-from asyncrl.config.job import Job, OnCollapse
+from asyncrl.config.job import BestMode, Job, OnCollapse
+from asyncrl.config.lora import StoredLora
 from asyncrl.config.node import Node, Port
 from asyncrl.config.serialize import describe
 from asyncrl.data.sources import fingerprint
 from asyncrl.errors import ConfigError
+from asyncrl.models.adapters import fingerprint_adapter
 from asyncrl.models.hub import fingerprint_model
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import preflight
+from asyncrl.pipelines.branching import Branch, find_parent
 from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL
+from asyncrl.pipelines.ending import describe_end, has_ended
 from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
-from asyncrl.pipelines.runtime.supervisor import is_finished
+from asyncrl.pipelines.starting_model import resolve_model
 from asyncrl.storage.run_folder import RunFolder
 
 N = TypeVar("N", bound=Node)
@@ -42,6 +47,11 @@ class Result(Struct, frozen=True):
     @property
     def model(self) -> Path:
         return RunFolder(self.out).model
+
+    @property
+    def best(self) -> Path:
+        """With `keep_best`, the model that had the best evaluation."""
+        return RunFolder(self.out).best.path
 
 
 class Pipeline:
@@ -83,55 +93,69 @@ class Pipeline:
         stop_timeout: float = _DEFAULT.stop_timeout,
         time_limit: float | None = None,
         on_collapse: OnCollapse = _DEFAULT.on_collapse,
+        early_stopping: int | None = None,
+        best_metric: str | None = None,
+        best_mode: BestMode | None = None,
+        branch_from: str | Path | None = None,
     ) -> Result:
         """Train until `steps` or `epochs`, whichever comes first; with neither, for one epoch.
 
-        If `out` holds this same run, it resumes from its last checkpoint.
+        If `out` holds this same run, it resumes from its last checkpoint. Otherwise it starts from the
+        model or, with `branch_from`, from that checkpoint of another run.
         Raises ConfigError if a setting is wrong, and RunError if the run breaks.
         """
         began = time.monotonic()
         limits = restart_window, freeze_timeout, stop_timeout, time_limit
-        job = Job(steps, epochs, seed, max_restarts, stall_timeout, node_timeout, *limits, on_collapse)
+        ranking = early_stopping, best_metric, best_mode
+        job = Job(
+            steps, epochs, seed, max_restarts, stall_timeout, node_timeout, *limits, on_collapse, *ranking
+        )
         out = out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         folder = RunFolder(out, self._config)
         progress = _progress(steps, quiet, loggers)
         progress.phase("checking the settings, rows and rewards")
         preflight.check_wiring(self._graph)
-        preflight.check_job(self._graph, job)
-        preflight.keep_expert_adapters(self._graph, folder)
-        shape = preflight.check_model(self._graph)
-        shapes = preflight.check_frozen_models(self._graph)
+        graph = resolve_model(self._graph)
+        preflight.check_job(graph, job)
+        preflight.check_ranking(graph, job, folder)
+        parent = find_parent(branch_from, folder)
+        preflight.keep_expert_adapters(graph, parent.folder if parent else folder)
+        shape = preflight.check_model(graph)
+        shapes = preflight.check_frozen_models(graph)
         if dry_run and not address:
-            preflight.check_vllm(self._graph)
-        left_out = preflight.check_rows(self._graph, shape, progress)
-        record = _record(self._graph, job, left_out)
+            preflight.check_vllm(graph)
+        left_out = preflight.check_rows(graph, shape, progress)
+        record = _record(graph, job, left_out)
         try:
             stored = folder.stored(record["identity"]) or {}
         except ConfigError as error:
             try:  # a run from the first release keeps the identity that it has
-                left_out = preflight.without_row_tools(self._graph, shape, left_out, progress)
-                record["identity"] = _identity(self._graph, job, left_out, as_first_release=True)
+                left_out = preflight.without_row_tools(graph, shape, left_out, progress)
+                record["identity"] = _identity(graph, job, left_out, as_first_release=True)
                 stored = folder.stored(record["identity"]) or {}
             except ConfigError:
                 raise error from None
-        if finished := is_finished(stored, job):
+        first_release = partial(_identity, graph, job, left_out, as_first_release=True)
+        branch = parent and Branch(parent, job, record["identity"], first_release)
+        if finished := has_ended(stored, job):
             _require_same_settings(folder, stored, record)
         if dry_run or not finished:
-            preflight.try_envs(self._graph.tasks(), self._graph.all(Model))
-            preflight.check_tool_calls(self._graph, progress)
+            preflight.try_envs(graph.tasks(), graph.all(Model))
+            preflight.check_tool_calls(graph, progress)
         check_loggers(loggers)
         if dry_run:
             progress.say(json.dumps(record["settings"], indent=2))
             return Result(folder.path, [], [])
 
         if finished:
-            step = stored["finished"]["steps"]
-            progress.say(f"this run has finished already, at step {step}; the model is in {folder.model}")
+            progress.say(describe_end(folder, stored))
         else:
             from asyncrl.pipelines.launch import launch  # Ray is slow to import
 
             with folder.locked():
-                launch(self._graph, job, shape, left_out, folder, record, address, progress, began, shapes)
+                if branch:
+                    branch.start(graph, folder, progress)
+                launch(graph, job, shape, left_out, folder, record, address, progress, began, shapes)
         return Result(folder.path, folder.read("metrics"), folder.read("evals"))
 
 
@@ -145,7 +169,8 @@ def _progress(steps: int | None, quiet: bool, loggers: Sequence[Logger]) -> Prog
 
 def _require_same_settings(folder: RunFolder, stored: dict[str, Any], record: dict[str, Any]) -> None:
     if changed := changes(stored.get("settings", {}), record["settings"], results_only=True):
-        advice = "choose another --out, or ask for more steps or epochs"
+        more = "raise --early-stopping" if "stopped_early" in stored else "ask for more steps or epochs"
+        advice = f"choose another --out, or {more}"
         raise ConfigError(f"{folder.path} holds a finished run whose {'; '.join(changed)}; {advice}")
 
 
@@ -170,6 +195,8 @@ def _identity(graph: Graph, job: Job, left_out: LeftOut, *, as_first_release: bo
     if lora:
         targets = ", ".join(sorted(lora.targets or ["all layers"]))
         adapted = f" with LoRA of rank {lora.rank} and alpha {lora.alpha:g} on {targets}"
+    if isinstance(lora, StoredLora):
+        adapted += f", from {fingerprint_adapter(lora.folder)}"
     sources = (
         f"{source.name}: {fingerprint(source.rows, as_first_release=as_first_release)}"
         + (f" at weight {source.weight:g}" if source.weight and len(buffer.sources) > 1 else "")

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from asyncrl.errors import ConfigError
 from asyncrl.storage import atomic
+from asyncrl.storage.best import BestModel
 from asyncrl.storage.checkpoints import Checkpoints
 
 LR_FACTOR = 0.5
@@ -62,6 +63,7 @@ class Rollbacks:
         for folder, rollback in self.all().items():
             if (folder / _UNFINISHED).exists():
                 checkpoints.discard_after(rollback.to_version, folder / "checkpoint")
+                BestModel(self._run).restore(rollback.to_version, folder / "best")
                 for export in sorted(exports.glob("step-*")):
                     if (step := export.name.removeprefix("step-")).isdigit() and int(
                         step
