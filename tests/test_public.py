@@ -14,6 +14,7 @@ from asyncrl import Policy
 from asyncrl.models.tool_calls import ToolCall
 from asyncrl.pipelines import Flags, cli
 from asyncrl.pipelines.cli.plan import PlanFlags
+from asyncrl.pipelines.cli.probe import ProbeFlags
 from asyncrl.pipelines.cli.serve import ServeFlags
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.testing.runner import History
@@ -26,6 +27,7 @@ asyncrl.report asyncrl.testing""".split()
 RETURNED = (History, ToolCall)  # users read these, and never import them
 COMMANDS = {
     "train": Flags,
+    "probe": ProbeFlags,
     "plan": PlanFlags,
     "eval": Flags,
     "serve": ServeFlags,

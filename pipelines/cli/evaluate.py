@@ -1,10 +1,9 @@
 """`asyncrl eval`: one engine in this process scores a model or an adapter. It needs no Ray."""
 
-import asyncio
 import json
-import os
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from msgspec import structs
@@ -12,30 +11,26 @@ from msgspec import structs
 from asyncrl.actors import Generator
 from asyncrl.config.evaluation import resolve_sampling
 from asyncrl.config.graph import Task
-from asyncrl.engines import EngineSettings, build_engine
+from asyncrl.engines import EngineSettings
 from asyncrl.errors import RunError, require
 from asyncrl.models.adapters import base_options
 from asyncrl.models.folders import final_model, is_adapter
 from asyncrl.models.hub import read_shape
 from asyncrl.monitoring.progress import Progress, evaluation_line
 from asyncrl.pipelines import preflight
-from asyncrl.pipelines.cluster.loopback import LOOPBACK_ONLY
+from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, run_with_engine
 from asyncrl.pipelines.cluster.placement import choose_engine
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import read_flags
-from asyncrl.rollout.endpoint import Endpoints
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.scheduling.evaluation import EvalRun
 from asyncrl.types import Sampling
-from asyncrl.utils.event_loop import run_to_end
 from asyncrl.utils.tasks import gather_or_cancel
 
 FLAGS = """model reward reward_timeout data_config encoding prompt_column answer_column system_prompt
 prompt_template max_prompt_tokens max_new_tokens temperature seed eval_data eval_split eval_samples engine
 dtype tensor_parallel top_p top_k stop eval_pass_reward episode_timeout engine_options
 template_options continue_final_message reward_on_timeout""".split()
-
-EPISODES_AT_ONCE = 512
 
 
 def main(argv: Sequence[str]) -> None:
@@ -56,19 +51,17 @@ def main(argv: Sequence[str]) -> None:
         preflight.try_envs([task])
         runs.append(EvalRun(structs.replace(each, sampling=task.sampling), 0, flags.retries, left_out))
 
-    for name, value in LOOPBACK_ONLY.items():
-        os.environ.setdefault(name, value)
     settings = EngineSettings(spec=generator, dtype=flags.dtype, gpu=gpu, trains=False)
-    lines = run_to_end(_score(settings, runs, flags.seed, progress))
+    envs = [each.evaluation.env or generator.env for each in runs]
+    lines = run_with_engine(settings, envs, partial(_score, generator, runs, flags.seed, progress))
     print(json.dumps(lines))
     if failed := [line["name"] for line in lines if not line["rows"]]:
         raise RunError(f"every row of {', '.join(failed)} failed")
 
 
-async def _score(settings: EngineSettings, runs: list[EvalRun], seed: int, progress: Progress) -> list[Any]:
-    spec = settings.spec
-    engine = await asyncio.to_thread(build_engine, settings)
-    context = RolloutContext(engine, Endpoints(), spec.limits, spec.timeout)
+async def _score(
+    spec: Generator, runs: list[EvalRun], seed: int, progress: Progress, context: RolloutContext
+) -> list[Any]:
     reasons: list[str] = []
 
     async def work(eval_run: EvalRun) -> None:
@@ -87,13 +80,4 @@ async def _score(settings: EngineSettings, runs: list[EvalRun], seed: int, progr
         progress.say(evaluation_line(line))
         return line
 
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            decoding = tasks.create_task(engine.run())
-            results = [await evaluate(each) for each in runs]
-            decoding.cancel()
-        return results
-    finally:
-        for env in {each.evaluation.env or spec.env for each in runs}:
-            await env.aclose()
-        await asyncio.to_thread(engine.close)
+    return [await evaluate(each) for each in runs]

@@ -14,7 +14,7 @@ from asyncrl.config.graph import Graph
 from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
 from asyncrl.engines import EngineSettings
-from asyncrl.errors import ConfigError
+from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import ModelShape
 from asyncrl.monitoring.probe import layout
 from asyncrl.monitoring.probe.diagnosis import ENOUGH_GROUPS, Setup, diagnose
@@ -28,6 +28,7 @@ from asyncrl.pipelines.cluster.placement import choose_engine, within_context
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import Flags, read_values
 from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
+from asyncrl.pipelines.starting_model import resolve_model
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.scheduling.row_sampler import SourceRows
 from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -53,6 +54,7 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser("asyncrl probe", "[--groups N] [train's flags]", about)
     flags = ProbeFlags(**read_values(parser, argv, declared(ProbeFlags)))
     check("--groups", declared(ProbeFlags)["groups"], flags.groups)
+    require(not flags.branch_from, "the probe cannot sample a checkpoint; give an export as --model instead")
     graph, progress = _graph(flags), Progress(None, quiet=flags.quiet)
     shape, left_out = _check(graph, Job(**flags.settings(Job)), progress)
     leases = _first_leases(graph, left_out, flags.groups, flags.seed)
@@ -93,7 +95,7 @@ def _graph(flags: Flags) -> Graph:
     broadcaster = graph.add(Broadcaster(**flags.settings(Broadcaster)))
     graph.chain(buffer.leases, generator, buffer, learner, broadcaster, generator.weights)
     preflight.check_wiring(graph._graph)
-    return graph._graph
+    return resolve_model(graph._graph)
 
 
 def _check(graph: Graph, job: Job, progress: Progress) -> tuple[ModelShape | None, LeftOut]:
