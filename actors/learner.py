@@ -1,8 +1,9 @@
 """The learner: it owns the model, the optimizer and the version counter. Rank 0 calls the others."""
 
 import asyncio
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,20 +21,23 @@ from asyncrl.scheduling.liveness import Silence
 from asyncrl.storage.checkpoints import Checkpoint, Digest, digest
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.training import Trainer, TrainerSettings, begin_save, build_trainer, path_of, weight_rms
-from asyncrl.training.metrics import Totals, summarise
+from asyncrl.training.held_out import pack_rows, row_losses
+from asyncrl.training.metrics import Totals, summarise, without_sampler
+from asyncrl.training.packing import Pack
 from asyncrl.training.state import Diverged, LearnerState
 from asyncrl.training.step import Share, count_forward_tokens, split_batch, train_share
 from asyncrl.types import Array
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.utils.tasks import first_completed, gather_or_cancel
-from asyncrl.weights import Address, Ipc
+from asyncrl.weights import Address, Ipc, Layout
 from asyncrl.weights.tcp import Read, Server
-from asyncrl.wire import Batch
+from asyncrl.wire import Batch, GroupResult
 
 if TYPE_CHECKING:
     from asyncrl.weights.snapshot import Snapshot
 
 STEP_LIMITS = 10  # freeze timeouts that any step may take, since it may have to compile
+_NO_WEIGHTS = Layout("float32", ())
 
 
 class LearnerActor(TrainerActor[Trainer]):
@@ -133,6 +137,7 @@ class LearnerActor(TrainerActor[Trainer]):
             metrics |= {"entropy": entropy, "learner_peak_bytes": self._trainer.peak_memory()}
             metrics |= {"forward_tokens": count_forward_tokens(shares, self._path), **self._save_times()}
             self._state.check_weights(self._weight_rms, metrics["logprob_gap_mean"])
+            metrics = without_sampler(metrics) if self._settings.is_supervised else metrics
             return metrics | {"lr": lr, "grad_norm": grad_norm, "skipped": self._state.was_skipped(grad_norm)}
 
     async def train(self, share: Share, lr: float) -> list[tuple[Totals, float]]:
@@ -145,6 +150,18 @@ class LearnerActor(TrainerActor[Trainer]):
             self._state.version += 1
             await self._take_snapshot()
         return result
+
+    async def held_out(self, results: list[GroupResult]) -> list[float]:
+        """Returns the loss of each row of a supervised evaluation."""
+        async with self._in_step, self._stepping:
+            assert {result.lease.version for result in results} == {self._state.version}
+            groups = [result.open() for result in results]
+            shares = await self._compute(pack_rows, groups, self._path, len(self._ranks))
+            scored = await gather_or_cancel(*(r.forward(s) for r, s in zip(self._ranks, shares, strict=True)))
+        return row_losses(zip(itertools.chain(*shares), itertools.chain(*scored), strict=True), len(results))
+
+    async def forward(self, packs: Sequence[Pack]) -> list[Array]:
+        return await self._compute(self._trainer.forward, packs)
 
     async def begin_save(self, folder: str) -> None:
         self._saving = await self._compute(begin_save, self._trainer, folder)
@@ -230,12 +247,13 @@ class LearnerActor(TrainerActor[Trainer]):
             await self._changed.until(lambda: self._peers is not peers)  # noqa: B023
 
     async def _take_snapshot(self) -> None:
-        if snapshot := await self._compute(self._trainer.snapshot):
+        if not self._settings.is_supervised and (snapshot := await self._compute(self._trainer.snapshot)):
             self._snapshots[self._state.version] = snapshot
 
     async def _publish(self, pins: EvalPins) -> None:
         version = self._state.version
-        await self._peers.broadcaster.publish(version, self._snapshots[version].layout, pins)
+        layout = _NO_WEIGHTS if self._settings.is_supervised else self._snapshots[version].layout
+        await self._peers.broadcaster.publish(version, layout, pins)
 
     async def _export_step(self, *, is_ranked: bool) -> None:
         """Call it before publishing, so that the export exists when its evaluation is logged."""

@@ -25,7 +25,7 @@ class WeightReceiver:
 
     async def receive(self, version: int, layout: Layout, sources: Sources | None) -> Weights:
         """Without `sources`, it reads from the ranks through Ray's object store."""
-        if not layout.buckets:  # a fake trainer's
+        if not layout.buckets:  # in supervised training, or from a fake trainer
             return Weights(version, layout, Spool(""))
         loop = asyncio.get_running_loop()
 

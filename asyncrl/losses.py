@@ -22,6 +22,7 @@ __all__ = [
     "Loss",
     "MicroBatch",
     "cispo",
+    "cross_entropy",
     "decoupled_ppo",
     "gspo",
     "masked_is",
@@ -107,6 +108,11 @@ def cispo(low: float = 0.0, high: float = 5.0) -> Loss:
     return Loss(partial(_cispo, low=low, high=high))
 
 
+def cross_entropy() -> Loss:
+    """The loss of supervised training: each token's negative logprob."""
+    return Loss(_cross_entropy, needs=())
+
+
 def gspo(low: float = 1 - 3e-4, high: float = 1 + 4e-4) -> Loss:
     """PPO on the geometric mean of a sequence's token ratios to the step's starting policy."""
     _check_bounds((low, high))
@@ -122,6 +128,10 @@ def with_kl(loss: Loss, weight: float) -> Loss:
 
 def with_reduction(loss: Loss, reduction: Reduction | float) -> Loss:
     return Loss(loss.function, loss.needs, reduction)
+
+
+def _cross_entropy(logprobs: Tensor, batch: MicroBatch) -> Tensor:
+    return -logprobs
 
 
 def _ppo(logprobs: Tensor, batch: MicroBatch, *, low: float, high: float, cap: float) -> Result:

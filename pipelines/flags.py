@@ -176,7 +176,7 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
 
     def _config(self) -> str:
         """With absolute paths, so that it repeats the run from any directory."""
-        values = {name: getattr(self, name) for name in declared(Flags) if name not in ("out", "dry_run")}
+        values = {name: getattr(self, name) for name in self._in_config() if name not in ("out", "dry_run")}
         values |= {"activation_checkpointing": self._checkpointing(), "eval_every": self.eval_every or None}
         values |= {"model": _absolute(self.model), "reward": list(map(_absolute, self.reward))}
         if ".py:" in str(self.curriculum):
@@ -186,7 +186,12 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
             places = [_weighted(each)[0] for each in values[name]]
             if _names([*map(_absolute, places)], "") == _names(places, ""):  # a source's name seeds its order
                 values[name] = list(map(_absolute, values[name]))
-        return format_config(values, declared(Flags))
+        kept = {name: values[name] for name in self._in_config() if name in values}
+        kind: type[Settings] = type(self)
+        return format_config(kept, declared(kind))
+
+    def _in_config(self) -> Sequence[str]:
+        return list(declared(Flags))
 
     def _reward(self, function: Any, **more: Any) -> Reward:
         return Reward(function, timeout=self.reward_timeout, on_timeout=self.reward_on_timeout, **more)

@@ -94,7 +94,12 @@ def _wait_for_placement(
             if idle := _left_idle(spare, placement, generator):
                 advice = "see --generators and --learners"
                 progress.warn(f"{idle} of Ray's {hardware.gpus} GPUs will be idle; {advice}")
-            if shape and (risk := Breakdown(placement, generator, learner, shape, left, batch).risk()):
+            has_engines = not graph.is_supervised
+            if (
+                shape
+                and has_engines
+                and (risk := Breakdown(placement, generator, learner, shape, left, batch).risk())
+            ):
                 progress.warn(risk)
             return placement
         except TooFewGpus as error:
@@ -111,7 +116,7 @@ def _least_bundles(graph: Graph) -> tuple[list[int], list[int]]:
     others: list[Map | Model] = [*graph.all(Map), *graph.all(Model)]
     whole = [gpus for each in others if (gpus := int(each.gpus or 0)) for _ in range(each.replicas)]
     engines = [generator.options.get("tensor_parallel_size", 1)] * (generator.replicas or 1)
-    return [1] * (graph.the(Learner).ranks or 1) + whole, engines
+    return [1] * (graph.the(Learner).ranks or 1) + whole, [] if graph.is_supervised else engines
 
 
 def _left_idle(spare: int, placement: Placement, generator: Generator) -> int:

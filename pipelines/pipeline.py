@@ -25,7 +25,7 @@ from asyncrl.models.adapters import fingerprint_adapter
 from asyncrl.models.hub import fingerprint_model
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines import preflight
+from asyncrl.pipelines import preflight, supervised
 from asyncrl.pipelines.branching import Branch, find_parent
 from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL
 from asyncrl.pipelines.ending import describe_end, has_ended
@@ -55,7 +55,10 @@ class Result(Struct, frozen=True):
 
 
 class Pipeline:
-    """A graph of one Generator, Buffer, Learner and Broadcaster, with any stages before the buffer."""
+    """A graph of one Generator, Buffer, Learner and Broadcaster, with any stages before the buffer.
+
+    A Buffer and a Learner alone train on the conversations in the rows.
+    """
 
     def __init__(self) -> None:
         self._graph = Graph()
@@ -114,8 +117,8 @@ class Pipeline:
         folder = RunFolder(out, self._config)
         progress = _progress(steps, quiet, loggers)
         progress.phase("checking the settings, rows and rewards")
-        preflight.check_wiring(self._graph)
-        graph = resolve_model(self._graph)
+        preflight.check_wiring(graph := supervised.complete(self._graph))
+        graph = resolve_model(graph)
         preflight.check_job(graph, job)
         preflight.check_ranking(graph, job, folder)
         parent = find_parent(branch_from, folder)

@@ -36,6 +36,10 @@ class Evaluation(Settings, frozen=True, eq=False):
         super().__post_init__()
 
 
+class HeldOut(Evaluation, frozen=True, eq=False):
+    """An evaluation in supervised training, where the learner computes the rows' loss."""
+
+
 def pass_at(evaluation: Evaluation) -> list[int]:
     """The k for which it reports pass@k."""
     size = evaluation.group_size

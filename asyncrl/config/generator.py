@@ -76,6 +76,10 @@ class Generator(Node, frozen=True, eq=False):
         return Port(self, "weights", inward=True)
 
 
+class Tokenizer(Generator, frozen=True, eq=False):
+    """Takes the Generator's place in supervised training."""
+
+
 def check_env(env: Any) -> None:
     """An environment is an object with a `rollout`, or that function alone."""
     require(not isinstance(env, type), f"env must be an instance, not the class {env!r}")

@@ -9,7 +9,7 @@ from msgspec import Struct
 from asyncrl.config.broadcaster import Broadcaster
 from asyncrl.config.buffer import Buffer
 from asyncrl.config.evaluation import resolve_sampling
-from asyncrl.config.generator import Generator
+from asyncrl.config.generator import Generator, Tokenizer
 from asyncrl.config.learner import Learner
 from asyncrl.config.node import Node, Port
 from asyncrl.data.sources import RowIterator
@@ -94,6 +94,10 @@ class Graph:
 
     def the(self, kind: type[N]) -> N:
         return self.all(kind)[0]
+
+    @property
+    def is_supervised(self) -> bool:
+        return bool(self.all(Tokenizer))
 
     def tasks(self) -> Iterator[Task]:
         default, buffer = self.the(Generator).env, self.the(Buffer)

@@ -13,6 +13,7 @@ from asyncrl.losses import Loss, ppo
 from asyncrl.utils.schema import COUNT, COUNT_OR_ZERO, POSITIVE, POSITIVE_OR_ZERO, Setting
 
 LR, LORA_LR_FACTOR = 3e-6, 10
+LORA_LR = LR * LORA_LR_FACTOR
 
 
 class Learner(Node, frozen=True, eq=False):
@@ -77,7 +78,7 @@ class Learner(Node, frozen=True, eq=False):
     def __post_init__(self) -> None:
         require(self.lora is None or isinstance(self.lora, Lora), f"lora must be a Lora, not {self.lora!r}")
         if self.lr is None:
-            structs.force_setattr(self, "lr", LR * LORA_LR_FACTOR if self.lora else LR)
+            structs.force_setattr(self, "lr", LORA_LR if self.lora else LR)
         super().__post_init__()
         valid = all(0 <= beta < 1 for beta in self.betas)
         require(valid, f"betas must be from 0 to below 1, not {self.betas}")
@@ -88,9 +89,13 @@ class Learner(Node, frozen=True, eq=False):
         objective(self)
 
 
+def has_default_lr(spec: Learner) -> bool:
+    """A rate that was not given is one of these very objects."""
+    return spec.lr is LR or spec.lr is LORA_LR
+
+
 def with_lora(spec: Learner, lora: Lora) -> Learner:
-    """A learning rate that was left at its default, and so is that very object, becomes LoRA's."""
-    return structs.replace(spec, lora=lora, lr=LR * LORA_LR_FACTOR if spec.lr is LR else spec.lr)
+    return structs.replace(spec, lora=lora, lr=LORA_LR if has_default_lr(spec) else spec.lr)
 
 
 def objective(spec: Learner) -> tuple[Advantage, Loss]:

@@ -96,6 +96,8 @@ class Bottleneck:
         ahead = "Buffer(run_ahead=)" if held_back else "--max-staleness"
         faster = "make it faster" if alternating else f"make it faster, or raise {ahead} to run more at once"
         kind, _, stage = part.partition("/")
+        if last.get("supervised") and kind not in ("learner", "evaluation", "saving", "data"):
+            return "the tokenizer", "raise --batch-size, or free some cores"
         if kind == "stage":
             return f"the stage {stage}", "raise its concurrency or replicas" if busy >= QUEUEING else faster
         if kind == "rate_limit":

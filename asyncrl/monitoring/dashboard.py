@@ -1,6 +1,7 @@
 """The live view's state and layout. It does no I/O, and callers pass the current time."""
 
 import itertools
+import math
 import statistics
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +12,11 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from asyncrl.monitoring.bottleneck import WINDOW, Bottleneck
-from asyncrl.monitoring.progress import figure, setbacks
+from asyncrl.monitoring.progress import figure, main_metric, setbacks
 from asyncrl.utils.queues import Depths
 from asyncrl.utils.terminal import escape_control_chars
 
-CURVE = 2000  # steps, at most, in the reward's curve
+CURVE = 2000  # steps, at most, in the curve of the reward or the loss
 SAMPLE_LINES = 2
 
 Line = dict[str, Any]
@@ -34,7 +35,7 @@ class View:
         self._phases: list[tuple[str, float]] = []  # (phase, start time); empty once training starts
         self._planned: int | None = None
         self._recent: deque[Line] = deque(maxlen=WINDOW)
-        self._rewards: deque[float] = deque(maxlen=CURVE)
+        self._curve: deque[float] = deque(maxlen=CURVE)
         self._bottleneck = Bottleneck()
         self._stepped_at = 0.0
 
@@ -46,7 +47,7 @@ class View:
         """Called when training starts, or resumes after the `earlier` steps."""
         self._phases, self._planned, self._stepped_at, self.sample = [], planned, now, None
         self._recent.clear()
-        self._rewards.clear()
+        self._curve.clear()
         for line in earlier:
             self.add(line, now)
         # Ignore the earlier steps, whose settings may have differed.
@@ -56,8 +57,8 @@ class View:
         self._recent.append(line)
         self._bottleneck.add(line)
         self._stepped_at = now
-        if line["reward_mean"] is not None:
-            self._rewards.append(line["reward_mean"])
+        if (value := line[main_metric(line)[1]]) is not None and math.isfinite(value):
+            self._curve.append(value)
 
     def draw(self, width: int, now: float, ascii_only: bool = False) -> RenderableType:
         glyphs = _ASCII if ascii_only else _GLYPHS
@@ -69,7 +70,7 @@ class View:
         if diagnosis:
             blocks.append(Text(f"\n{escape_control_chars(diagnosis.sentence)}", "bold"))
         if self.sample:
-            blocks.append(_rows(["", *_sample(self.sample, width)]))
+            blocks.append(_rows(["", *_sample(self.sample, width, self._is_supervised)]))
         return Group(*blocks)
 
     def _start_up(self, now: float) -> Iterator[Text]:
@@ -99,6 +100,10 @@ class View:
         return _labelled("step", (count, "bold"), "  ", bar, f"  {', '.join(notes)}")
 
     @property
+    def _is_supervised(self) -> bool:
+        return bool(self._recent and self._recent[-1].get("supervised"))
+
+    @property
     def _steady(self) -> list[Line]:
         """The recent steps without step 1 (warm-up), unless it is the only one."""
         return [line for line in self._recent if line["step"] > 1] or list(self._recent)
@@ -107,11 +112,13 @@ class View:
         if not self._recent:
             return
         last, steady = self._recent[-1], self._steady
-        curve, span = _curve(list(self._rewards), min(width - 42, 100), glyphs[2:])
-        yield _labelled("reward", (figure(last["reward_mean"]), "bold"), "  ", (curve, "cyan"), (span, "dim"))
-        lag = f" (max {last['lag_max']}, bound {last['max_staleness']})"
-        gap = f", logprob gap {last['logprob_gap_mean']:.4f}"
-        yield _labelled("lag", (f"{last['lag_mean']:.1f}", "bold"), lag, gap)
+        curve, span = _curve(list(self._curve), min(width - 42, 100), glyphs[2:])
+        word, key = main_metric(last)
+        yield _labelled(word, (figure(last[key]), "bold"), "  ", (curve, "cyan"), (span, "dim"))
+        if not self._is_supervised:
+            lag = f" (max {last['lag_max']}, bound {last['max_staleness']})"
+            gap = f", logprob gap {last['logprob_gap_mean']:.4f}"
+            yield _labelled("lag", (f"{last['lag_mean']:.1f}", "bold"), lag, gap)
         seconds = max(sum(line["seconds"] for line in steady), 1e-4)
         rate = sum(line["completion_tokens"] for line in steady) / seconds
         pace = f" tokens/s, {seconds / len(steady):.2f} s a step, {last['length_mean']:,.0f} tokens a sample"
@@ -130,6 +137,8 @@ class View:
                 queues["engine"] = _queue_sizes(buffer | depths, leased="groups leased", outbox="out")
         queues["learner"] = _queue_sizes(buffer, finished="groups ready")
         queues["weights"] = _queue_sizes(buffer, behind="engines to update")
+        if self._is_supervised:
+            queues = {"learner": queues["learner"]}
 
         busy, diagnosis = self._bottleneck.busy, self._bottleneck.diagnosis
         culprit = diagnosis and diagnosis.part.replace("rate_limit/", "stage/", 1)
@@ -144,7 +153,7 @@ class View:
                 yield Text.assemble(label, bar, f" {share:4.0%}  " if busy else " " * 7, held)
 
 
-def _sample(group: Line, width: int) -> Iterator[Text]:
+def _sample(group: Line, width: int, is_supervised: bool) -> Iterator[Text]:
     """Shows the end of the group's first trajectory, where the answer usually is."""
     trajectory, room = group["trajectories"][0], max(width - _LABEL, 8)
     yield _labelled("prompt", (_flat(group["prompt"]) or f"row {group['row']}", "dim"))
@@ -152,7 +161,8 @@ def _sample(group: Line, width: int) -> Iterator[Text]:
     pieces = chop_cells(text, room) or [""]
     for number, piece in enumerate(pieces[-SAMPLE_LINES:]):
         yield _labelled("" if number else "sample" if len(pieces) <= SAMPLE_LINES else "ends", piece)
-    yield _labelled("", (f"reward {figure(trajectory['reward'])}, lag {trajectory['lag']}", "dim"))
+    if not is_supervised:
+        yield _labelled("", (f"reward {figure(trajectory['reward'])}, lag {trajectory['lag']}", "dim"))
 
 
 def _flat(text: str) -> str:

@@ -77,11 +77,14 @@ class Progress:
             self.say(self._step(item))
 
     def _step(self, line: dict[str, Any]) -> str:
-        parts = [
-            f"step {line['step']}{self._of}",
-            f"reward {figure(line['reward_mean'])}",
-            f"lag {line['lag_mean']:.1f} (max {line['lag_max']})",
-            f"gap {line['logprob_gap_mean']:.4f}",
+        parts = [f"step {line['step']}{self._of}"]
+        if line.get("supervised"):
+            parts.append(f"loss {figure(line['loss'])}")
+        else:
+            parts.append(f"reward {figure(line['reward_mean'])}")
+            parts.append(f"lag {line['lag_mean']:.1f} (max {line['lag_max']})")
+            parts.append(f"gap {line['logprob_gap_mean']:.4f}")
+        parts += [
             f"{line['completion_tokens'] / max(line['seconds'], 1e-4):,.0f} tokens/s",
             f"{line['elapsed']:.0f} s",
         ]
@@ -109,7 +112,8 @@ def evaluation_line(line: dict[str, Any]) -> str:
     if line.get("missed"):
         return f"{head}: missed, since {line.get('reason', 'the run was stopped')} before it ended"
     error = f" ± {line['reward_stderr']:.3f}" if "reward_stderr" in line else ""
-    parts = [f"{head}: {figure(line['reward_mean'])}{error} on {line['rows']} rows"]
+    result = f"loss {figure(line['loss'])}" if "loss" in line else figure(line["reward_mean"])
+    parts = [f"{head}: {result}{error} on {line['rows']} rows"]
     parts += [f"{name} {value:.3f}" for name, value in line.items() if name.startswith("pass@")]
     parts += [f"{name.partition('/')[2]} {value:.3f}" for name, value in line.items() if "/" in name]
     parts += [f"{n} {name} failed" for name in ("rows", "samples") if (n := line.get(f"{name}_failed"))]
@@ -118,3 +122,8 @@ def evaluation_line(line: dict[str, Any]) -> str:
 
 def figure(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"
+
+
+def main_metric(line: dict[str, Any]) -> tuple[str, str]:
+    """Returns the word and the key for what a step's line shows first."""
+    return ("loss", "loss") if line.get("supervised") else ("reward", "reward_mean")

@@ -11,6 +11,7 @@ from typing import Any
 
 from asyncrl.errors import ConfigError
 from asyncrl.monitoring.bottleneck import Bottleneck
+from asyncrl.monitoring.progress import main_metric
 from asyncrl.report import charts
 from asyncrl.report.conversations import CONVERSATIONS_HEAD, conversations
 from asyncrl.report.digest import SAMPLE_LENGTH, SAMPLE_SIZE, Digest, Line, digest
@@ -33,7 +34,7 @@ def write_report(folders: Sequence[str | Path]) -> Path:
             "Where the time goes": _grid(_time(runs)),
             "Learning": _grid(_learning(runs)),
             "Rollbacks": _grid(cell for run in runs for cell in _rollbacks(run)),
-            "Staleness and outcomes": _grid(_staleness(runs)),
+            "Staleness and outcomes": "" if all(map(_is_supervised, runs)) else _grid(_staleness(runs)),
             "Graph and settings": _graphs(runs) + _differences(runs) + _grid(map(_settings, runs)),
             "Conversations": shown and CONVERSATIONS_HEAD + shown,
             "Samples": _SAMPLES_HEAD + _grid(map(_samples, runs)),
@@ -79,20 +80,26 @@ def _figures(run: Digest) -> dict[str, str]:
     if not steps:
         return figures
     seconds = max(steps[-1]["elapsed"] - sum(step["elapsed"] for step in run.joint), 1e-4)
-    rewards = [y for _, y in _points(steps, "step", "reward_mean")]
-    ends = " → ".join(f"{statistics.fmean(each):.3f}" for each in (rewards[:4], rewards[-4:]) if each)
+    word, key = main_metric(steps[-1])
+    values = [y for _, y in _points(steps, "step", key)]
+    ends = " → ".join(f"{statistics.fmean(each):.3f}" for each in (values[:4], values[-4:]) if each)
     whole = Bottleneck(steps, window=None, settings=run.record.get("settings"))
     learner = whole.busy.get("learner", sum(step["train_seconds"] for step in steps) / seconds)
     diagnosis = whole.diagnosis
+    lag = f"{statistics.fmean(step['lag_mean'] for step in steps):.2f} on average, "
+    lag += f"{max(step['lag_max'] for step in steps)} at most, within {steps[-1]['max_staleness']}"
     return figures | {
         "training time": f"{seconds:,.0f} s",
-        "reward, first and last four steps": ends or "none",
+        f"{word}, first and last four steps": ends or "none",
         "trained tokens a second": f"{sum(step['completion_tokens'] for step in steps) / seconds:,.0f}",
         "learner busy": f"{learner:.0%}",
-        "lag": f"{statistics.fmean(step['lag_mean'] for step in steps):.2f} on average, "
-        f"{max(step['lag_max'] for step in steps)} at most, within {steps[-1]['max_staleness']}",
+        **({} if _is_supervised(run) else {"lag": lag}),
         **({"bottleneck": diagnosis.sentence} if diagnosis else {}),
     }
+
+
+def _is_supervised(run: Digest) -> bool:
+    return any(step.get("supervised") for step in run.steps[-1:])
 
 
 def _time(runs: Sequence[Digest]) -> Iterator[str]:
@@ -103,14 +110,18 @@ def _time(runs: Sequence[Digest]) -> Iterator[str]:
 
 
 def _learning(runs: Sequence[Digest]) -> Iterator[str]:
+    if any(map(_is_supervised, runs)):
+        yield charts.lines(
+            "Loss", "step", [_points(run.steps * _is_supervised(run), "step", "loss") for run in runs]
+        )
     yield _plot(runs, "Reward", "reward_mean")
     yield charts.lines(
         "Reward", "seconds", [_points(run.joint + run.steps, "elapsed", "reward_mean") for run in runs]
     )
     for name in dict.fromkeys(line["name"] for run in runs for line in run.evals):
-        results = ([line for line in run.evals if line["name"] == name] for run in runs)
-        series = [_points(lines, "version", "reward_mean") for lines in results]
-        yield charts.lines(f"Evaluation: {name}", "version", series)
+        results = [[line for line in run.evals if line["name"] == name] for run in runs]
+        for title, key in ((f"Evaluation: {name}", "reward_mean"), (f"Held-out loss: {name}", "loss")):
+            yield charts.lines(title, "version", [_points(lines, "version", key) for lines in results])
     yield _plot(runs, "Completion length", "length_mean")
     yield _plot(runs, "Entropy", "entropy")
 

@@ -51,7 +51,8 @@ class CollapseDetector:
             self._reward.add(reward, lowest, line.get("reward_stderr"), line["groups"])
         if line["groups_varied"] or reward is None:  # otherwise the gradient is about zero
             self._gradient.add(line["grad_norm"], is_harmless=self._reward.is_rising)
-        self._gap.add(line["logprob_gap_mean"], most=MOST_GAP * math.sqrt(max(1, line["lag_max"] / 2)))
+        if not line.get("supervised"):
+            self._gap.add(line["logprob_gap_mean"], most=MOST_GAP * math.sqrt(max(1, line["lag_max"] / 2)))
         if any(sign.is_suspect for sign in self._signs):
             return self._new_alarm()
         self._last_good_step, self._reported = self._step, set()

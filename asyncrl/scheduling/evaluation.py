@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from asyncrl.config.evaluation import Evaluation, pass_at, resolve_sampling
+from asyncrl.config.evaluation import Evaluation, HeldOut, pass_at, resolve_sampling
 from asyncrl.scheduling.metrics import Means
 from asyncrl.scheduling.ranking import Ranking
 from asyncrl.types import ACCURACY_KEY, Lease, Sampling, is_valid
@@ -113,6 +113,27 @@ class EvalRun:
         return statistics.fmean(map(chance, map(len, self._rewards), self._passed))
 
 
+class HeldOutRun(EvalRun):
+    """Reports the loss for a token, over all rows. The learner has put each row's own in its `info`."""
+
+    _loss_sum, _tokens = 0.0, 0
+
+    def add(
+        self, row: int, trajectories: Sequence[TrajectorySummary]
+    ) -> Literal["evaluated", "retried", "failed"]:
+        scored = [structs.replace(each, reward=each.info.get("loss")) for each in trajectories]
+        for each in (each for each in scored if is_valid(each.reward)):
+            self._loss_sum += each.info["loss"] * each.length
+            self._tokens += each.length
+        return super().add(row, scored)
+
+    def result(self) -> dict[str, Any]:
+        line = super().result()
+        loss = self._loss_sum / self._tokens if self._tokens else None
+        kept = {name: line[name] for name in ("name", "version", "rows", "rows_failed")}
+        return kept | {"reward_mean": None, "loss": loss, "tokens": self._tokens}
+
+
 def missed(name: str, version: int) -> dict[str, Any]:
     """The evals.jsonl line of an evaluation that could not end."""
     return {"name": name, "version": version, "rows": 0, "reward_mean": None, "missed": True}
@@ -163,7 +184,8 @@ class Evaluator:
             due = last or version == self.ranking.first_version or (each.every and version % each.every == 0)
             if due and (each.name, version) not in self._begun:
                 self._begun.add((each.name, version))
-                self.runs.append(EvalRun(each, version, self._retries, self._left_out.get(each.name, ())))
+                kind = HeldOutRun if isinstance(each, HeldOut) else EvalRun
+                self.runs.append(kind(each, version, self._retries, self._left_out.get(each.name, ())))
         if self.runs:
             self._takes_all = first or last
             self._pin(version, generators if self._takes_all else sorted(generators)[-1:])

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from asyncrl.config.evaluation import Evaluation, pass_at
+from asyncrl.config.evaluation import Evaluation, HeldOut, pass_at
 from asyncrl.config.job import Job
 from asyncrl.errors import require
 from asyncrl.wire import Score, Standings
@@ -28,8 +28,12 @@ def criterion_of(job: Job, evaluations: Sequence[Evaluation]) -> Criterion | Non
         return None
     by_name = {each.name: each for each in evaluations}
     name, _, metric = (job.best_metric or "").rpartition(":")
-    name, metric = name or evaluations[0].name, metric or next(iter(METRICS))
+    name = name or evaluations[0].name
     require(name in by_name, f"best_metric names the evaluation {name!r}; there is {', '.join(by_name)}")
+    if isinstance(by_name[name], HeldOut):
+        require(metric in ("", "loss"), f"{name} has no {metric!r}; supervised training has only loss")
+        return Criterion(name, "loss", job.best_mode != "max")
+    metric = metric or next(iter(METRICS))
     known = [*METRICS, *(f"pass@{k}" for k in pass_at(by_name[name]))]
     choices = ", ".join([*known, *(f"{prefix}NAME" for prefix in _OWN_METRICS)])
     require(metric in known or metric.startswith(_OWN_METRICS), f"{name} has no {metric!r}; it has {choices}")

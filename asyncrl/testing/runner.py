@@ -17,7 +17,7 @@ from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.errors import require
 from asyncrl.models.chat import Chat
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines import Pipeline, preflight
+from asyncrl.pipelines import Pipeline, preflight, supervised
 from asyncrl.pipelines.cluster.host import ActorSpec, Host
 from asyncrl.pipelines.cluster.placement import CPU_TOKEN_BUDGET, Placement
 from asyncrl.pipelines.runtime.actor_set import Plan
@@ -58,7 +58,7 @@ def run_scripted(
     job = Job(steps, epochs, seed, max_restarts=0, stall_timeout=stall_timeout)
     valid = replies is None or callable(replies) or (replies and not isinstance(replies, str))
     require(valid, "replies must be a list of texts, or a function of the messages")
-    graph, progress = pipeline._graph, Progress(steps, quiet=True)
+    graph, progress = supervised.complete(pipeline._graph), Progress(steps, quiet=True)
     preflight.check_wiring(graph)
     preflight.check_rows(graph, None, progress)
     preflight.try_envs(graph.tasks(), graph.all(Model))

@@ -39,6 +39,7 @@ class TrainerSettings(Struct, frozen=True, kw_only=True):
     takes_turns: bool = False  # with an engine, on one GPU
     shards: int | None = None  # the ranks that share one copy of the model; by default, all
     uses_ipc: bool = True  # engines read snapshots from this GPU; or else these are kept in CPU memory
+    is_supervised: bool = False  # then there is no engine, and no sampler's logprob
 
 
 class TrainerPath(Struct, frozen=True):

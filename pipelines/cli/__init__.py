@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from asyncrl.errors import require
-from asyncrl.pipelines.cli import audit, evaluate, plan, probe, report, serve, show, train
+from asyncrl.pipelines.cli import audit, evaluate, plan, probe, report, serve, sft, show, train
 from asyncrl.pipelines.flag_parser import report_plainly
 
 USAGE = """usage: asyncrl COMMAND [flags]
@@ -13,6 +13,7 @@ Fully asynchronous reinforcement learning for language models.
 
 commands:
   train    train a model on prompts and a reward
+  sft      train a model on conversations, or on prompts and completions
   probe    sample a few groups as train would, and say what to change
   plan     show how a run would divide some GPUs, and its memory
   eval     score a model or an adapter
@@ -28,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     commands = {
         "train": train,
+        "sft": sft,
         "probe": probe,
         "plan": plan,
         "eval": evaluate,

@@ -10,6 +10,7 @@ from msgspec import Struct, field, structs
 
 from asyncrl.actors import Generator, Learner, Model
 from asyncrl.config.automatic import given
+from asyncrl.config.generator import Tokenizer
 from asyncrl.engines import MAX_ENGINES_PER_GPU, EngineSettings
 from asyncrl.errors import require, require_count
 from asyncrl.models.hub import SMALL_MODEL, ModelShape
@@ -31,6 +32,7 @@ CORES_PER_ENGINE = 2.5  # vLLM keeps two processes busy, and the learner needs i
 TURNS = {"auto": None, "always": True, "never": False}  # from --take-turns
 RAY_UNITS = 10_000  # in a GPU
 PREFILL_TOKENS = 2048  # of a Model's engine, in one step
+NO_ENGINE = "none"
 _ASKED = "as asked"
 _USUAL_BATCH = BatchShape()
 
@@ -82,7 +84,12 @@ class Placement(Struct, frozen=True, kw_only=True):
         copies = f" ({ranks // self.shards} replicas of {self.shards})" if self.shards else ""
         where = "their own GPUs" if self.learner_gpus == 1 else "one GPU" if self.learner_gpus else "the CPU"
         turns = f", taking turns ({self.why_turns})" if self.takes_turns else ""
-        return f"{engines} and {ranks} learner rank{'s' * (ranks > 1)}{copies} on {where}{turns}"
+        learner = f"{ranks} learner rank{'s' * (ranks > 1)}{copies}"
+        if self.engine == NO_ENGINE:
+            return (
+                f"{learner} on {'the CPU' if not self.learner_gpus else 'one GPU' if ranks == 1 else where}"
+            )
+        return f"{engines} and {learner} on {where}{turns}"
 
     def engine_settings(self, generator: Generator, learner: Learner) -> EngineSettings:
         return EngineSettings(
@@ -142,6 +149,8 @@ def place(
     On one GPU, activation checkpointing is used only if that sequence would not fit otherwise, and the
     engine and the learner take turns only if even that is not enough.
     """
+    if isinstance(generator, Tokenizer):
+        return _learner_alone(generator, learner, shape, hardware, batch)
     gpus = hardware.gpus - stage_gpus
     if gpus < 0:
         raise TooFewGpus({"stages and models": stage_gpus}, hardware.gpus)
@@ -211,6 +220,20 @@ def _on_cpus(generator: Generator, learner: Learner, hardware: Hardware) -> Plac
         shards=None if learner.shards == ranks else learner.shards,
         tensor_parallel=given_parallel(generator) or 1,
     )
+
+
+def _learner_alone(
+    tokenizer: Tokenizer, learner: Learner, shape: ModelShape | None, hardware: Hardware, batch: BatchShape
+) -> Placement:
+    if not hardware.gpus or shape is None:
+        placement = _on_cpus(tokenizer, learner, hardware)
+        threads = max(1, hardware.cores // placement.ranks(learner))
+        return structs.replace(placement, engine=NO_ENGINE, threads=threads)
+    longest = within_context(batch.longest, tokenizer, shape)
+    ranks = Splitter(tokenizer, NO_ENGINE, learner, 0, shape, batch, longest, 1).choose_for_learner_alone(
+        hardware
+    )
+    return structs.replace(_on_own_gpus(NO_ENGINE, Split(ranks, 1, 1, None, False)), generator_gpus=0)
 
 
 def _on_own_gpus(engine: str, split: Split) -> Placement:

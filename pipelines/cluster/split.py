@@ -115,6 +115,25 @@ class Splitter:
             raise TooFewGpus({"all": needed}, hardware.gpus, f"{fault}: {estimate}; or try {advice}")
         raise TooLarge(estimate, f"try {advice}")
 
+    def choose_for_learner_alone(self, hardware: Hardware) -> Ranks:
+        """Takes every GPU, up to one for each row of a batch, or the next number of them that fits."""
+        gpus, node, step = hardware.lasting_gpus, hardware.nodes[0], self._learner.shards or 1
+        if (least := self._given_ranks or step) > gpus:
+            raise TooFewGpus({"learner ranks": least}, gpus)
+        wanted = max(step, min(gpus, self._batch.groups) // step * step)
+        counts = [least] if self._given_ranks else range(wanted, gpus + 1, step)
+        for longest, count in itertools.product((self._longest, 0), counts):
+            if ranks := self._fit(
+                count, node, count <= node * hardware.nodes.count(node), hardware.gpu_bytes, longest
+            ):
+                return ranks
+        memory = self._rank_memory(
+            counts[-1], self._learner.shards or counts[-1], self._recompute_choices(0)[-1]
+        )
+        needs = sum(memory.items(self._learner.token_budget or MIN_TOKEN_BUDGET).values())
+        estimate = f"with {_count(counts[-1], 'rank')}, the learner needs about {needs / GIB:.1f} GiB on each"
+        raise TooLarge(f"{estimate}, and each GPU has {hardware.gpu_bytes / GIB:.1f} GiB free")
+
     def _gpus_needed(self, hardware: Hardware) -> int | None:
         """Returns the fewest GPUs that fit, in whole nodes beyond the first, or None."""
         sizes = gpu_counts_above(hardware)

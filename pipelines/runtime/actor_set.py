@@ -18,6 +18,7 @@ from asyncrl.actors.learner import LearnerActor
 from asyncrl.actors.model import ModelActor
 from asyncrl.actors.peers import Peers, Route
 from asyncrl.actors.stage import StageActor
+from asyncrl.actors.tokenizer import TokenizerActor
 from asyncrl.config.graph import Graph
 from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
@@ -161,12 +162,14 @@ class ActorSet:
         generator, number = graph.the(Generator), next(self._generator_ids)
         settings = placement.engine_settings(generator, graph.the(Learner))
         arguments = (settings, number, {task.name: task.env for task in graph.tasks()})
-        return ActorSpec(generator, GeneratorActor, arguments, placement.generator_gpus, number)
+        kind = TokenizerActor if graph.is_supervised else GeneratorActor
+        return ActorSpec(generator, kind, arguments, placement.generator_gpus, number)
 
     def _rank(self, rank: int) -> ActorSpec:
         learner, placement = self._plan.graph.the(Learner), self._plan.placement
         settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
         settings = structs.replace(settings, uses_ipc=self._plan.transport == "ipc")
+        settings = structs.replace(settings, is_supervised=self._plan.graph.is_supervised)
         arguments = (settings, self._plan.folder, self._checkpoint, self._plan.job.steps)
         return ActorSpec(learner, LearnerActor, arguments, placement.learner_gpus)
 

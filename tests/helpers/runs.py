@@ -13,7 +13,7 @@ from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
 from asyncrl.actors.checkpointer import Checkpointer
 from asyncrl.config.job import Job
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines import Pipeline
+from asyncrl.pipelines import Pipeline, supervised
 from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.pipelines.pipeline import _record
@@ -99,7 +99,7 @@ class Run(Progress, Host):
     ):
         super().__init__(steps, quiet=True, loggers=loggers)
         self.progress = progress or self
-        graph = graph._graph
+        graph = supervised.complete(graph._graph)
         graph.check()
         self.folder = RunFolder(out)
         self.warnings, self.said = [], []

@@ -1,0 +1,35 @@
+"""Stands where an engine would in supervised training. It has the model's tokenizer, and no weights."""
+
+import asyncio
+
+from asyncrl.engines import EngineSettings
+from asyncrl.models.chat import Chat, load_tokenizer
+from asyncrl.weights import Weights
+
+_UNLIMITED = 1 << 30
+
+
+class TokenizerOnly:
+    supports_lora = True
+    workers = 0
+
+    def __init__(self, settings: EngineSettings) -> None:
+        from asyncrl.models import loading  # the driver imports this file, and must not import torch
+
+        spec = settings.spec
+        self.chat = Chat(load_tokenizer(settings.stored_adapter or spec.model, spec.options))
+        self.context_length = (
+            loading.context_length(loading.read_config(spec.model, spec.options)) or _UNLIMITED
+        )
+        self.version = 0
+
+    async def run(self) -> None:
+        await asyncio.Future()
+
+    async def load_weights(self, weights: Weights) -> float:
+        """Only the version counts, since leases and evaluations follow it."""
+        self.version = weights.version
+        return 0.0
+
+    def close(self) -> None:
+        pass
