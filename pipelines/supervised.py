@@ -30,7 +30,7 @@ def complete(graph: Graph) -> Graph:
         return graph
     kinds = sorted(type(node).__name__ for node in graph.names)
     shape = "without a Generator, a pipeline is a Buffer that is connected to a Learner"
-    is_pair = len(kinds) == 2 and graph.all(Buffer) and graph.all(Learner)
+    is_pair = len(kinds) == 2 and bool(graph.all(Buffer)) and bool(graph.all(Learner))
     require(is_pair, f"{shape}; this has {', '.join(kinds) or 'no nodes'}")
     require(graph.edges, f"{shape}; connect them")
 

@@ -82,3 +82,9 @@ def test_the_frozen_models_guide_runs(name, reply, reward):
     graph.add(page["user"])
     [line] = run_scripted(graph, [reply]).metrics
     assert (line["reward_mean"], line["episodes_lost"]) == (reward, 0)
+
+
+async def test_the_guide_to_supervised_training_runs(tiny, tmp_path):
+    [code], page = python_blocks("docs/sft.md"), {}
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny()), page)
+    assert (await Run(page["graph"], tmp_path)).outcomes == {"trained": 64}

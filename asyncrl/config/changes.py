@@ -11,7 +11,7 @@ _HOW_IT_RUNS = {
     *("replicas", "engine", "ranks", "token_budget", "compile", "activation_checkpointing", "take_turns"),
     *("offload_optimizer", "checkpoint_every", "keep_checkpoints", "transport", "concurrency", "rate_limit"),
     *("fast_path", "restart_window", "freeze_timeout", "stop_timeout", "time_limit", "on_collapse"),
-    *("max_replicas", "shards", "transcripts", "keep_exports", "early_stopping"),
+    *("max_replicas", "shards", "transcripts", "keep_exports", "early_stopping", "gpus"),
     *("tensor_parallel_size", "gpu_memory_utilization", "max_num_seqs", "enforce_eager"),  # engine options
 }
 

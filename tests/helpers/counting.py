@@ -61,7 +61,7 @@ def without_ray():
     """Inside, `Pipeline.run` checks and prepares its folder as usual, and then runs in this process."""
     runs = []
 
-    def launch(graph, job, shape, left_out, folder, record, address, progress, began):
+    def launch(graph, job, shape, left_out, folder, record, *_):
         async def supervise():
             settings = {name: getattr(job, name) for name in Job.__struct_fields__}
             runs.append(Run(mock.Mock(_graph=graph), folder.path, record=record, **settings))

@@ -199,6 +199,16 @@ def test_a_short_example_runs(tiny, tmp_path, name, metric):
 
 
 @pytest.mark.slow
+def test_the_example_that_starts_with_sft_runs(tiny, tmp_path):
+    done = call([sys.executable, EXAMPLES / "sft_then_rl.py", tiny(), "2"], tmp_path)
+    assert done.returncode == 0, done.stderr
+    warm_up, out = sorted((tmp_path / "runs").iterdir())
+    audit(warm_up)
+    audit(out)
+    assert (out / "best/model.safetensors").is_file()
+
+
+@pytest.mark.slow
 def test_the_lookup_example_runs(tiny, tmp_path):
     flags = ["--model", tiny(max_position_embeddings=4096), "--steps", "2", "--groups-per-step", "2"]
     done = call([sys.executable, EXAMPLES / "lookup.py", *flags, "--out", tmp_path / "run"], tmp_path)
