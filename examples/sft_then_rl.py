@@ -12,7 +12,7 @@ from asyncrl.envs.arithmetic import word_problems
 from asyncrl.pipelines import Pipeline
 
 model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-steps = int(sys.argv[2]) if len(sys.argv) > 2 else 16
+steps = int(sys.argv[2]) if len(sys.argv) > 2 else 22
 rows, held_out = word_problems(48), word_problems(100, seed=1)
 
 

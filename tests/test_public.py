@@ -16,6 +16,7 @@ from asyncrl.pipelines import Flags, cli
 from asyncrl.pipelines.cli.plan import PlanFlags
 from asyncrl.pipelines.cli.probe import ProbeFlags
 from asyncrl.pipelines.cli.serve import ServeFlags
+from asyncrl.pipelines.cli.sft import SftFlags
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.testing.runner import History
 
@@ -27,6 +28,7 @@ asyncrl.report asyncrl.testing""".split()
 RETURNED = (History, ToolCall)  # users read these, and never import them
 COMMANDS = {
     "train": Flags,
+    "sft": SftFlags,
     "probe": ProbeFlags,
     "plan": PlanFlags,
     "eval": Flags,
