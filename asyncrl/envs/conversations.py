@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from msgspec import structs
+
 from asyncrl.data.columns import find, require_column
 from asyncrl.data.nested import as_list, parse_cell
 from asyncrl.envs.prompts import Prompt, as_message, looks_like_messages, tools_in
@@ -17,7 +19,7 @@ from asyncrl.rollout.policy import Policy
 from asyncrl.types import Row
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
-COMPLETIONS = ("completion", "response", "output", "answer", "solution", "target")
+COMPLETIONS = ("completion", "response", "output", "solution", "answer", "target")
 _SHARE_GPT = {"human": "user", "gpt": "assistant"}
 _ROLES = ("system", "user", "assistant", "tool")
 _TOKENIZER = ThreadPoolExecutor(1, "tokenizer")  # one thread, so that rows end in the order of their leases
@@ -60,25 +62,42 @@ class Conversations:
         """Returns the messages, and the places of those to train on."""
         names = (self._prompt.column,) if self._prompt.column else CONVERSATIONS
         found = None if self._column else find(row, names)
-        messages, first = _messages(*found) if found and looks_like_messages(found[1]) else [], 0
-        if any(each["role"] == "assistant" for each in messages):
-            require(self._prompt.template is None, "a prompt template does not apply to a whole conversation")
-            if self._prompt.system is not None and messages[0]["role"] != "system":
-                messages.insert(0, {"role": "system", "content": self._prompt.system})
+        history = _messages(*found) if found and looks_like_messages(found[1]) else []
+        if not any(each["role"] == "assistant" for each in history):
+            completion = self._completion(row)
+            # Preference data repeats the prompt in `chosen`.
+            is_whole = completion[0]["role"] in ("system", "user")
+            prompt, completion = ([], self._whole(completion)) if is_whole else (self._asked(row), completion)
+        elif history[-1]["role"] == "user" and find(row, COMPLETIONS):
+            prompt, completion = self._whole(history), self._completion(row)
         else:
-            completion, prompt = self._completion(row), as_messages(self._prompt(row))
-            messages, first = [*map(normalise, prompt), *completion], len(prompt)
+            prompt, completion = [], self._whole(history)
+        messages, first = [*prompt, *completion], len(prompt)
         places = [n for n, each in enumerate(messages) if n >= first and _is_trained(each)]
         require(places, "it has no message of the assistant to train on")
         require(places[0], "it starts with the assistant's turn, which has no prompt")
         return messages, places
 
+    def _whole(self, messages: list[Message]) -> list[Message]:
+        require(self._prompt.template is None, "a prompt template does not apply to a whole conversation")
+        if self._prompt.system is None or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self._prompt.system}, *messages]
+
+    def _asked(self, row: Row) -> list[Message]:
+        """Any prefill is read, so that the refusal is this one, and not RL's."""
+        prompt = structs.replace(self._prompt, continue_final_message=True)(row)
+        messages = [*map(normalise, as_messages(prompt))]
+        fault = "its prompt ends with the assistant's turn; move that to the completion"
+        require(messages[-1]["role"] != "assistant", fault)
+        return messages
+
     def _completion(self, row: Row) -> list[Message]:
         names = (self._column,) if self._column else COMPLETIONS
         advice = "name it with --completion-column, or give `messages` that have the assistant's turns"
         column, value = require_column(row, names, advice)
-        if looks_like_messages(value):
-            return _messages(column, value)
+        if looks_like_messages(value) and (messages := _messages(column, value)):
+            return messages
         valid = isinstance(value, str | int | float) and str(value).strip()
         require(valid, f"{column!r} must be text or a list of messages, not {value!r:.60}")
         return [{"role": "assistant", "content": str(value)}]

@@ -35,6 +35,8 @@ def read(row, **settings):
         {"prompt": [ASKED], "completion": [SAID]},
         {"messages": [ASKED], "response": "It's 7."},
         {"question": ASKED["content"], "answer": "It's 7."},
+        {"problem": ASKED["content"], "answer": "7", "solution": "It's 7."},
+        {"prompt": ASKED["content"], "completion": [ASKED, SAID]},
         {"instruction": ASKED["content"], "input": "", "output": "It's 7."},
     ],
 )
@@ -60,7 +62,7 @@ def test_a_conversation_with_calls_survives_each_file_format(tmp_path, suffix):
 def test_turns_of_the_prompt_and_those_of_weight_0_carry_no_loss():
     paired = read({"prompt": [ASKED, SAID, ASKED], "completion": 7})
     weighted = read({"messages": [ASKED, SAID | {"weight": 0}, ASKED, SAID | {"content": "7"}]})
-    assert paired == weighted
+    assert paired == weighted == read({"messages": [ASKED, SAID, ASKED], "response": 7})
     assert [is_trained for *_, is_trained in paired] == [False, False, False, True]
 
 
@@ -81,6 +83,9 @@ def test_a_completion_that_is_json_stays_text():
             {"messages": [ASKED, SAID | {"weight": 0.5}]},
             "message 1 of 'messages' has a weight that is not 0 or 1",
         ),
+        ({"prompt": "?", "completion": []}, "'completion' must be text or a list of messages"),
+        ({"prompt": [ASKED, SAID], "completion": "7"}, "ends with the assistant's turn; move that"),
+        ({"prompt": [ASKED, SAID | {"content": "<think>"}], "completion": "7"}, "ends with the assistant's"),
         ({"messages": [SAID]}, "starts with the assistant's turn"),
         ({"messages": [ASKED, {"role": "model", "content": "7"}]}, "message 1 of 'messages' is from 'model'"),
         ({"messages": [ASKED, {"role": "assistant"}]}, "message 1 of 'messages' is not a message of text"),
