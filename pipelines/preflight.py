@@ -11,7 +11,7 @@ from msgspec import structs
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Model
 from asyncrl.actors.model_node import calls_go_to
-from asyncrl.config.generator import check_env
+from asyncrl.config.generator import Tokenizer, check_env
 from asyncrl.config.graph import Graph, Task
 from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
@@ -22,7 +22,13 @@ from asyncrl.engines import EngineSettings
 from asyncrl.errors import ConfigError, NotStarted, require
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.models.hub import ModelShape, read_shape
-from asyncrl.models.prompt_lengths import TEMPLATE_ALLOWANCE, find_too_long, size_in_bytes, tools_of
+from asyncrl.models.prompt_lengths import (
+    TEMPLATE_ALLOWANCE,
+    find_too_long,
+    size_in_bytes,
+    tools_of,
+    try_conversations,
+)
 from asyncrl.models.replies import MISREAD
 from asyncrl.models.torch_process import call_in_subprocess
 from asyncrl.monitoring.progress import Progress
@@ -35,6 +41,7 @@ from asyncrl.utils.event_loop import run_to_end
 from asyncrl.weights.transport import resolve_transport
 
 TRIAL_ROWS = 4
+MOST_UNSHOWN = 0.1  # the share of supervised rows that the chat template may fail on
 
 
 def check_wiring(graph: Graph) -> None:
@@ -79,7 +86,7 @@ def check_model(graph: Graph) -> ModelShape | None:
     generator, learner = graph.the(Generator), graph.the(Learner)
     if generator.engine == "vllm":
         require_vllm()
-    if callable(generator.engine) and learner.trainer:
+    if callable(generator.engine) and learner.trainer and not graph.is_supervised:
         return None
     if learner.trainer:  # it may train what the built-in one cannot
         return read_shape(learner.model, learner.options, trains=False)
@@ -182,9 +189,12 @@ def inspect_rows(name: str, rows: Sequence[Row], env: Any) -> int:
             if check:
                 check(row)
         except ValueError as error:
-            where = (isinstance(rows, Rows) and rows.where(number)) or name
-            raise ConfigError(f"{where}, row {number}: {error}") from None
+            raise ConfigError(f"{_place(name, rows, number)}: {error}") from None
     return longest
+
+
+def _place(name: str, rows: Sequence[Row], number: int) -> str:
+    return f"{(isinstance(rows, Rows) and rows.where(number)) or name}, row {number}"
 
 
 def check_task(
@@ -197,19 +207,41 @@ def check_task(
 ) -> frozenset[int]:
     """Returns the rows to leave out because their prompts are too long."""
     with enough_memory(name_of(task.rows, task.name)):
-        name, longest = task.name, inspect_rows(task.name, task.rows, task.env)
+        longest = inspect_rows(task.name, task.rows, task.env)
     if not shape or not longest:
         return frozenset()
     chosen, reply = generator.options.get("max_model_len"), task.sampling.max_new_tokens
     if context := chosen if isinstance(chosen, int) and chosen > 0 else shape.context:
         require(context > reply, f"max_new_tokens is {reply}, and the model's context only {context}")
         limit = min(context - reply, limit or context)
-    if limit is None or longest + TEMPLATE_ALLOWANCE <= limit:
-        return frozenset()
-    if numbers := run_to_end(find_too_long(task, generator, limit)):
-        shown, total = ", ".join(map(str, numbers[:10])) + ", ..." * (len(numbers) > 10), len(task.rows)
-        found = f"{len(numbers)} of {total} prompts in {name} have more than {limit} tokens (rows {shown})"
+    if isinstance(generator, Tokenizer):
+        numbers, what = _check_conversations(task, generator, limit, progress), "rows"
+        advice = "the limit is the model's context, or --max-tokens"
+    else:
+        if limit is None or longest + TEMPLATE_ALLOWANCE <= limit:
+            return frozenset()
+        numbers, what = find_too_long(task, generator, limit), "prompts"
         advice = "the limit is the model's context less max_new_tokens, or max_prompt_tokens"
+    if numbers:
+        shown, total = ", ".join(map(str, numbers[:10])) + ", ..." * (len(numbers) > 10), len(task.rows)
+        found = (
+            f"{len(numbers)} of {total} {what} in {task.name} have more than {limit} tokens (rows {shown})"
+        )
         require(policy == "skip" and len(numbers) < total, f"{found}; {advice}")
         progress.warn(f"{found}, and are left out")
     return frozenset(numbers)
+
+
+def _check_conversations(
+    task: Task, tokenizer: Tokenizer, limit: int | None, progress: Progress
+) -> list[int]:
+    """Refuses rows of which the chat template cannot show many. Returns those that are too long."""
+    trial = try_conversations(task, tokenizer, limit)
+    if trial.faults:
+        number, fault = min(trial.faults.items())
+        found = f"{len(trial.faults)} of the {trial.tried} rows of {task.name} that were tried"
+        found += f" would fail. The first is {_place(task.name, task.rows, number)}: {fault}"
+        is_few = len(trial.faults) <= MOST_UNSHOWN * trial.tried
+        require(is_few, f"{found}; change those rows, or the model's chat template")
+        progress.warn(f"{found}. Such rows are not trained on")
+    return trial.too_long

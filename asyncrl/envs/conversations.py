@@ -11,8 +11,8 @@ from asyncrl.data.columns import find, require_column
 from asyncrl.data.nested import as_list, parse_cell
 from asyncrl.envs.prompts import Prompt, as_message, looks_like_messages, tools_in
 from asyncrl.errors import ConfigError, require
-from asyncrl.models.chat import as_messages
-from asyncrl.models.demonstrations import demonstrate
+from asyncrl.models.chat import Chat, as_messages
+from asyncrl.models.demonstrations import demonstrate, sequence_texts
 from asyncrl.models.tool_calls import Message, Tools, normalise
 from asyncrl.rollout.conversation import Asked
 from asyncrl.rollout.policy import Policy
@@ -44,7 +44,7 @@ class Conversations:
         self._settings_ = {"prompt": self._prompt, "completion": self._column, "options": template_options}
 
     def prompt(self, row: Row) -> list[Message]:
-        """The whole conversation, whose length is checked before the run."""
+        """The whole conversation, so that every row is read before the run."""
         messages, places = self._read(row)
         return messages[: places[-1] + 1]
 
@@ -54,6 +54,10 @@ class Conversations:
         turns = demonstrate(chat, messages, tools, places)
         for turn in await asyncio.get_running_loop().run_in_executor(_TOKENIZER, list, turns):
             policy._record(Asked(messages[: turn.place], tools, turn.rendered, chat), turn.prompt, turn.reply)
+
+    def _texts(self, row: Row, chat: Chat) -> list[str]:
+        messages, places = self._read(row)
+        return sequence_texts(chat.with_options(self._template_options), messages, tools_in(row), places)
 
     def _tools_for(self, row: Row) -> Tools:
         return tools_in(row)

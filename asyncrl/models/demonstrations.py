@@ -48,6 +48,19 @@ def demonstrate(
         text, tokens = rendered + reply, tokens + alone + said
 
 
+def sequence_texts(
+    chat: Chat, messages: Sequence[Message], tools: Tools, places: Collection[int]
+) -> list[str]:
+    """Returns the text of each sequence that `demonstrate` makes, without the cost of tokenizing it."""
+    texts: list[str] = []
+    for place in sorted(places):
+        text = "".join(_split(chat, messages[:place], messages[place], tools))
+        if texts and text.startswith(texts[-1]):
+            texts.pop()
+        texts.append(text)
+    return texts
+
+
 def _split(chat: Chat, before: Sequence[Message], message: Message, tools: Tools) -> tuple[str, str]:
     """Returns the text up to the turn, and that of the turn up to its end token."""
     history = [each | {"prefix": False} if each["role"] == "assistant" else each for each in before]

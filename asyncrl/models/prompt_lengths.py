@@ -3,19 +3,19 @@
 import json
 from typing import Any
 
+from msgspec import Struct
+
 from asyncrl.config.generator import Generator
 from asyncrl.config.graph import Task
-from asyncrl.errors import ConfigError
 from asyncrl.models.chat import Chat, Messages, as_messages, load_tokenizer
 from asyncrl.models.tool_calls import Tools, normalise
+from asyncrl.models.torch_process import call_in_subprocess
 from asyncrl.types import Row
-from asyncrl.utils.process_pool import ProcessPool
-from asyncrl.utils.worker_process import WorkerError
 
 TEMPLATE_ALLOWANCE = 1024  # the most tokens that a template adds to a conversation, or to a list of tools
 MESSAGE_ALLOWANCE = 16  # and to each message
 _CUT_ALLOWANCE = 1024  # the most tokens that the start of a text has beyond those of the whole text
-_SECONDS = 3600
+TRIED_CONVERSATIONS = 2000  # since all rows of a large data set would take minutes at each start
 
 
 def tools_of(env: Any, row: Row) -> Tools:
@@ -41,7 +41,7 @@ def _count_tokens(chat: Chat, text: str, limit: int) -> int:
     return count
 
 
-async def find_too_long(task: Task, generator: Generator, limit: int) -> list[int]:
+def find_too_long(task: Task, generator: Generator, limit: int) -> list[int]:
     """Returns the indices of rows over `limit`. Uses a subprocess, since a tokenizer imports torch."""
     rows, env = task.rows, task.env
     model, options, template_options = generator.model, generator.options, generator.template_options
@@ -56,10 +56,36 @@ async def find_too_long(task: Task, generator: Generator, limit: int) -> list[in
         prompts = enumerate((env.prompt(row), tools_of(env, row)) for row in rows)
         return [n for n, asked in prompts if size_in_bytes(*asked) > room and tokens(*asked) > limit]
 
-    worker = ProcessPool(find, 1)
-    try:
-        return list(await worker.call(seconds=_SECONDS))
-    except WorkerError as error:
-        raise ConfigError(f"the prompts cannot be tokenised for {model}: {error.last_line}") from error
-    finally:
-        await worker.close()
+    return call_in_subprocess(find, f"the prompts cannot be tokenised for {model}")
+
+
+class Trial(Struct):
+    """What the chat template makes of the rows of supervised training."""
+
+    tried: int = 0
+    too_long: list[int] = []
+    faults: dict[int, str] = {}  # by row
+
+
+def try_conversations(task: Task, tokenizer: Generator, limit: int | None) -> Trial:
+    """Renders an even sample of the rows, and counts the tokens of all that may be over `limit`."""
+    rows, env, model, options = task.rows, task.env, tokenizer.model, tokenizer.options
+    stride = -(-len(rows) // TRIED_CONVERSATIONS)
+
+    def attempt() -> Trial:
+        chat, trial = Chat(load_tokenizer(model, options)), Trial()
+        for number, row in enumerate(rows):
+            most = size_in_bytes(env.prompt(row), tools_of(env, row)) + TEMPLATE_ALLOWANCE
+            if number % stride and most <= (limit or most):
+                continue
+            trial.tried += 1
+            try:
+                texts = env._texts(row, chat)
+            except Exception as error:  # a template may raise anything
+                trial.faults[number] = str(error)
+                continue
+            if limit and most > limit and any(_count_tokens(chat, text, limit) > limit for text in texts):
+                trial.too_long.append(number)
+        return trial
+
+    return call_in_subprocess(attempt, f"the rows cannot be tokenised for {model}")

@@ -47,11 +47,14 @@ class SourceFailures:
 
 
 class Health:
-    def __init__(self, patience: int, max_error_rate: float, window: int) -> None:
+    def __init__(
+        self, patience: int, max_error_rate: float, window: int, *, is_supervised: bool = False
+    ) -> None:
         """The reward error rate is measured over the last `window` rows."""
         self.warnings: list[str] = []
         self.stuck: str | None = None  # why the run cannot go on
         self._patience, self._max_error_rate = patience, max_error_rate
+        self._is_supervised = is_supervised
         self._error_rates: deque[float] = deque(maxlen=window)
         self._dropped: deque[int] = deque(maxlen=window)  # episodes of each row
         self._first_error = ""
@@ -120,9 +123,9 @@ class Health:
         self._dropped.append(max(0, size - usable) if failed else 0)
         dropped, total = sum(self._dropped), size * len(self._dropped)
         if self._dropped[-1] and dropped >= max(DROPPED_LEAST, DROPPED_SHARE_WARNING * total):
-            count = (
-                f"{dropped} of the last {total} episodes were dropped, so the model is not penalised for them"
-            )
+            of_rl = "episodes were dropped, so the model is not penalised for them"
+            what = "rows failed, and are not trained on" if self._is_supervised else of_rl
+            count = f"{dropped} of the last {total} {what}"
             self.warn("dropped", f"{count}. The last: {result.reason.strip().splitlines()[-1]}")
 
 

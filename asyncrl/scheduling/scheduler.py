@@ -43,6 +43,7 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     rules: Rules
     left_out: dict[str, frozenset[int]]
     rewards_needed: int  # valid ones, for a group to train
+    is_supervised: bool = False
 
     @property
     def most_open(self) -> int:
@@ -64,7 +65,8 @@ class Scheduler:
         self.lines: list[tuple[Log, dict[str, Any]]] = []
         spec, job = config.spec, config.job
         patience = spec.patience or max(100, 10 * spec.groups_per_step)
-        self.health = Health(patience, spec.max_error_rate, window=max(32, 2 * config.most_open))
+        window = max(32, 2 * config.most_open)
+        self.health = Health(patience, spec.max_error_rate, window, is_supervised=config.is_supervised)
         self.row_sampler = RowSampler(config.sources, job.epochs, job.seed if spec.shuffle else None)
         self.evaluator = Evaluator(spec.evaluations, spec.retries, config.left_out, evaluated, ranking)
         self.stopped_early: str | None = None  # why

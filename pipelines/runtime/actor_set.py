@@ -190,6 +190,7 @@ def _scheduling(plan: Plan) -> SchedulerConfig:
         rules=resolve_rules(buffer, plan.job.steps, takes_turns=plan.placement.takes_turns),
         left_out=plan.left_out,
         rewards_needed=rewards_needed(plan.graph.the(Learner)),
+        is_supervised=plan.graph.is_supervised,
     )
 
 

@@ -1,6 +1,7 @@
 """Supervised training: a Buffer and a Learner, on the loop that RL runs on."""
 
 import json
+import shutil
 import sys
 from functools import partial
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from asyncrl import ConfigError, Evaluation, Lora, losses
+from asyncrl import ConfigError, Evaluation, Lora, Source, losses
 from asyncrl.actors import Buffer, Generator, Learner, Map
 from asyncrl.envs import Conversations
 from asyncrl.models.hub import ModelShape
@@ -21,6 +22,7 @@ from asyncrl.testing.fakes import ScriptedTrainer
 from asyncrl.training.fsdp import FsdpTrainer
 from tests.helpers.commands import call
 from tests.helpers.runs import Run, audit, pipeline, read
+from tests.helpers.tiny_models import TEMPLATE, make_tokenizer
 
 
 def conversation(number):
@@ -32,6 +34,7 @@ def conversation(number):
 
 
 ROWS = [*map(conversation, range(12))]
+HIDDEN = {"prompt": "?", "completion": [{"role": "assistant", "content": "7", "reasoning_content": "so"}]}
 
 
 def graph_of(model, rows=ROWS, size=4, buffer=None, **learner):
@@ -127,10 +130,36 @@ async def test_nothing_warns_of_rewards_or_gaps_and_the_view_shows_the_loss(tiny
 
 
 async def test_a_row_that_the_template_cannot_show_is_reported_and_the_rest_are_trained(tiny, tmp_path):
-    hidden = {"prompt": "?", "completion": [{"role": "assistant", "content": "7", "reasoning_content": "so"}]}
-    run = await Run(graph_of(tiny(), [hidden, *ROWS], trainer=ScriptedTrainer), tmp_path)
+    run = await Run(graph_of(tiny(), [HIDDEN, *ROWS], trainer=ScriptedTrainer), tmp_path)
     assert run.outcomes == {"trained": 12, "failed": 1}
     assert "the chat template leaves out the reasoning of message 1" in run.warnings[0]
+
+
+async def test_an_iterator_that_loses_many_rows_says_so(tiny, tmp_path):
+    run = await Run(graph_of(tiny(), iter([ROWS[0], HIDDEN] * 20), trainer=ScriptedTrainer), tmp_path)
+    assert "rows failed, and are not trained on. The last: " in run.warnings[-1]
+
+
+@pytest.mark.parametrize("trainer", [None, FsdpTrainer])
+def test_many_rows_that_the_template_cannot_show_are_refused_before_the_run(tiny, trainer):
+    cause = r"2 of the 14 rows .* The first is train, row 12: the chat template leaves out the reasoning"
+    with pytest.raises(ConfigError, match=cause):
+        graph_of(tiny(), [*ROWS, HIDDEN, HIDDEN], trainer=trainer).run(dry_run=True)
+
+
+def test_a_row_is_measured_as_it_is_trained_with_its_reasoning_and_template_options(tiny, tmp_path, capsys):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    template = TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+    refusal = "{% if messages[0].content == '!' %}{{ raise_exception('no shouting') }}{% endif %}"
+    make_tokenizer(refusal + "{{ preamble }}" + template).save_pretrained(model)
+    thought = {"role": "assistant", "content": "7", "reasoning_content": "x" * 200}
+    odd = [{"prompt": "?", "completion": each} for each in ([thought], "x" * 200, "x" * 150)]
+    env = Conversations(template_options={"preamble": "x" * 300})
+    rows = Source([*odd, {"prompt": "!", "completion": "7"}, *ROWS], env=env)
+    graph_of(str(model), rows).run(dry_run=True, quiet=True)
+    warned = capsys.readouterr().err
+    assert "2 of 16 rows in train have more than 504 tokens (rows 0, 1)" in warned
+    assert "row 3: no shouting. Such rows are not trained on" in warned
 
 
 @pytest.mark.parametrize(
@@ -178,7 +207,7 @@ def test_the_command_keeps_the_best_adapter_and_rl_goes_on_from_it(tiny, tmp_pat
         [*asyncrl, "sft", "--model", tiny(), *flags.split(), "--batch-size", "3", "--out", "sft"], tmp_path
     )
     assert done.returncode == 0, done.stderr
-    assert "1 of 13 prompts in train have more than 504 tokens" in done.stderr
+    assert "1 of 13 rows in train have more than 504 tokens" in done.stderr
     assert "eval at version 4: loss " in done.stdout
     assert "engine" not in done.stdout
     audit(tmp_path / "sft")
