@@ -12,24 +12,17 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from asyncrl.actors import Buffer, Generator, Learner, Model
-from asyncrl.config.changes import changes
+from asyncrl.actors import Model
 from asyncrl.config.graph import Condition, Graph
 from asyncrl.config.job import BestMode, Job, OnCollapse
-from asyncrl.config.lora import StoredLora
 from asyncrl.config.node import Node, Port
-from asyncrl.config.serialize import describe
-from asyncrl.data.sources import fingerprint
 from asyncrl.errors import ConfigError
-from asyncrl.models.adapters import fingerprint_adapter
-from asyncrl.models.hub import fingerprint_model
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import preflight, supervised
 from asyncrl.pipelines.branching import Branch, find_parent
-from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL
 from asyncrl.pipelines.ending import describe_end, has_ended
-from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
+from asyncrl.pipelines.record import make_record, require_same_settings, run_identity
 from asyncrl.pipelines.starting_model import resolve_model
 from asyncrl.storage.run_folder import RunFolder
 
@@ -128,20 +121,20 @@ class Pipeline:
         if dry_run and not address:
             preflight.check_vllm(graph)
         left_out = preflight.check_rows(graph, shape, progress)
-        record = _record(graph, job, left_out)
+        record = make_record(graph, job, left_out)
         try:
             stored = folder.stored(record["identity"]) or {}
         except ConfigError as error:
             try:  # a run from the first release keeps the identity that it has
                 left_out = preflight.without_row_tools(graph, shape, left_out, progress)
-                record["identity"] = _identity(graph, job, left_out, as_first_release=True)
+                record["identity"] = run_identity(graph, job, left_out, as_first_release=True)
                 stored = folder.stored(record["identity"]) or {}
             except ConfigError:
                 raise error from None
-        first_release = partial(_identity, graph, job, left_out, as_first_release=True)
+        first_release = partial(run_identity, graph, job, left_out, as_first_release=True)
         branch = parent and Branch(parent, job, record["identity"], first_release)
         if finished := has_ended(stored, job):
-            _require_same_settings(folder, stored, record)
+            require_same_settings(folder, stored, record)
         if dry_run or not finished:
             preflight.try_envs(graph.tasks(), graph.all(Model))
             preflight.check_tool_calls(graph, progress)
@@ -168,46 +161,3 @@ def _progress(steps: int | None, quiet: bool, loggers: Sequence[Logger]) -> Prog
     from asyncrl.monitoring.live import on_terminal  # rich would slow --help down
 
     return on_terminal(steps, loggers)
-
-
-def _require_same_settings(folder: RunFolder, stored: dict[str, Any], record: dict[str, Any]) -> None:
-    if changed := changes(stored.get("settings", {}), record["settings"], results_only=True):
-        more = "raise --early-stopping" if "stopped_early" in stored else "ask for more steps or epochs"
-        advice = f"choose another --out, or {more}"
-        raise ConfigError(f"{folder.path} holds a finished run whose {'; '.join(changed)}; {advice}")
-
-
-def _record(graph: Graph, job: Job, left_out: LeftOut) -> dict[str, Any]:
-    return {"identity": _identity(graph, job, left_out), "settings": _settings(graph, job)}
-
-
-def _settings(graph: Graph, job: Job) -> dict[str, Any]:
-    nodes = {name: describe(node) for node, name in graph.names.items()}
-    buffer = graph.the(Buffer)
-    nodes[graph.names[buffer]]["run_ahead"] = resolve_rules(buffer, job.steps).run_ahead
-    options = nodes[graph.names[graph.the(Generator)]]["options"]
-    if options.get(TENSOR_PARALLEL) == 1:  # older runs did not record it, and it is not a change from them
-        del options[TENSOR_PARALLEL]
-    return {**describe(job), "nodes": nodes, "edges": graph.arrows()}
-
-
-def _identity(graph: Graph, job: Job, left_out: LeftOut, *, as_first_release: bool = False) -> dict[str, Any]:
-    """What a resume may not change: the model, and what fixes the order of the rows."""
-    buffer, learner = graph.the(Buffer), graph.the(Learner)
-    lora, adapted = learner.lora, ""
-    if lora:
-        targets = ", ".join(sorted(lora.targets or ["all layers"]))
-        adapted = f" with LoRA of rank {lora.rank} and alpha {lora.alpha:g} on {targets}"
-    if isinstance(lora, StoredLora):
-        adapted += f", from {fingerprint_adapter(lora.folder)}"
-    sources = (
-        f"{source.name}: {fingerprint(source.rows, as_first_release=as_first_release)}"
-        + (f" at weight {source.weight:g}" if source.weight and len(buffer.sources) > 1 else "")
-        + (f", less {len(left_out[source.name])} that are too long" if source.name in left_out else "")
-        for source in buffer.sources
-    )
-    return {
-        "model": fingerprint_model(learner.model, learner.options) + adapted,
-        "data": "; ".join(sources),
-        "order": f"shuffled by seed {job.seed}" if buffer.shuffle else "not shuffled",
-    }

@@ -16,7 +16,7 @@ from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline, supervised
 from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.cluster.placement import Hardware, place
-from asyncrl.pipelines.pipeline import _record
+from asyncrl.pipelines.record import make_record
 from asyncrl.pipelines.runtime.actor_set import Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.audit import check_run
@@ -76,7 +76,7 @@ def pipeline(data, *stages, **settings):
 
 def record_of(graph):
     """What `graph.run()` would write into run.json."""
-    return _record(graph._graph, Job(None, 1, 0), {})
+    return make_record(supervised.complete(graph._graph), Job(None, 1, 0), {})
 
 
 class Run(Progress, Host):
