@@ -68,11 +68,8 @@ class Branch:
         sources = (source.name for source in graph.the(Buffer).sources)
         state = on_same_data(saved) if self.same_data else on_other_data(saved, sources)
         start_branch(folder, parent, self._identity, state.encode(), same_data=self.same_data)
-        rows = (
-            "go on where it was"
-            if self.same_data
-            else "or their order differ, so they are taken from the start"
-        )
+        differ = "or their order or use differ, so they are taken from the start"
+        rows = "go on where it was" if self.same_data else differ
         progress.say(f"branching from {parent.checkpoint.path}; the rows {rows}")
         if (factor := parent.folder.rollbacks.lr_factor(lr)) < 1:
             lowered = f"rollbacks had lowered the parent's learning rate to {lr * factor:g}"

@@ -41,7 +41,7 @@ def _settings(graph: Graph, job: Job) -> dict[str, Any]:
 def run_identity(
     graph: Graph, job: Job, left_out: LeftOut, *, as_first_release: bool = False
 ) -> dict[str, Any]:
-    """What a resume may not change: the model, and what fixes the order of the rows."""
+    """What a resume may not change: the model, what the rows are for, and what fixes their order."""
     buffer, learner = graph.the(Buffer), graph.the(Learner)
     lora, adapted = learner.lora, ""
     if lora:
@@ -57,6 +57,6 @@ def run_identity(
     )
     return {
         "model": fingerprint_model(learner.model, learner.options) + adapted,
-        "data": "; ".join(sources),
+        "data": "; ".join(sources) + ", for supervised training" * graph.is_supervised,
         "order": f"shuffled by seed {job.seed}" if buffer.shuffle else "not shuffled",
     }

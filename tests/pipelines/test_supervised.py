@@ -18,10 +18,11 @@ from asyncrl.pipelines import Pipeline, supervised
 from asyncrl.pipelines.cluster.hardware import Hardware
 from asyncrl.pipelines.cluster.memory_estimate import GIB
 from asyncrl.pipelines.cluster.shares import place_graph
+from asyncrl.storage.run_folder import RunFolder
 from asyncrl.testing.fakes import ScriptedTrainer
 from asyncrl.training.fsdp import FsdpTrainer
 from tests.helpers.commands import call
-from tests.helpers.runs import Run, audit, pipeline, read
+from tests.helpers.runs import Run, audit, pipeline, read, record_of
 from tests.helpers.tiny_models import TEMPLATE, make_tokenizer
 
 
@@ -160,6 +161,15 @@ def test_a_row_is_measured_as_it_is_trained_with_its_reasoning_and_template_opti
     warned = capsys.readouterr().err
     assert "2 of 16 rows in train have more than 504 tokens (rows 0, 1)" in warned
     assert "row 3: no shouting. Such rows are not trained on" in warned
+
+
+def test_rl_does_not_resume_a_supervised_run_on_the_same_rows_nor_the_reverse(tmp_path):
+    rows = [{"prompt": f"{n} + 1?", "answer": n + 1} for n in range(4)]
+    graphs = [graph_of("scripted", rows), pipeline(rows, shuffle=True)]
+    for first, second in (graphs, graphs[::-1]):
+        (folder := RunFolder(tmp_path)).write_record({"format": 1, **record_of(first)})
+        with pytest.raises(ConfigError, match=r"already holds a run: .*, for supervised training"):
+            folder.stored(record_of(second)["identity"])
 
 
 @pytest.mark.parametrize(
