@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from asyncrl.actors import Buffer, Generator, Learner
+from asyncrl.actors import Buffer, Generator, Learner, Model
 from asyncrl.config.changes import changes
 from asyncrl.config.graph import Graph
 from asyncrl.config.job import Job
@@ -11,6 +11,7 @@ from asyncrl.config.serialize import describe
 from asyncrl.data.sources import fingerprint
 from asyncrl.errors import ConfigError
 from asyncrl.models.adapters import fingerprint_adapter
+from asyncrl.models.folders import locate
 from asyncrl.models.hub import fingerprint_model
 from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL
 from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
@@ -35,7 +36,16 @@ def _settings(graph: Graph, job: Job) -> dict[str, Any]:
     options = nodes[graph.names[graph.the(Generator)]]["options"]
     if options.get(TENSOR_PARALLEL) == 1:  # older runs did not record it, and it is not a change from them
         del options[TENSOR_PARALLEL]
-    return {**describe(job), "nodes": nodes, "edges": graph.arrows()}
+    # A Model has no edge that would show that it came or went.
+    frozen = sorted(f"{each.label}: {_fingerprint(each)}" for each in graph.all(Model))
+    return {**describe(job), "nodes": nodes, "edges": graph.arrows(), "frozen_models": frozen}
+
+
+def _fingerprint(model: Model) -> str:
+    base, adapter = locate(model.model)
+    return fingerprint_model(base, model.options) + (
+        f" with {fingerprint_adapter(adapter)}" if adapter else ""
+    )
 
 
 def run_identity(

@@ -20,7 +20,7 @@ Path = tuple[str, ...]
 
 def changes(before: Mapping[str, Any], now: Mapping[str, Any], *, results_only: bool = False) -> list[str]:
     """Describes each setting that differs. With `results_only`, leaves out those for how the run is run."""
-    ignored = {"model"}  # the run's identity has its checksum and an adapter's, so their folders may move
+    ignored = {"model"}  # `identity` or `frozen_models` has its checksum, so its folder may move
     ignored |= {"run_ahead"} if before.get("placement", {}).get("takes_turns") else set()
     ignored |= _HOW_IT_RUNS if results_only else set()
     found = _differences(_by_node(before), _by_node(json.loads(json.dumps(now))), ())

@@ -1,7 +1,9 @@
 """Frozen models, called from environments, rewards and stages."""
 
 import asyncio
+import json
 import random
+import shutil
 from functools import partial
 
 import numpy as np
@@ -11,9 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from asyncrl import ConfigError, Sampling, SingleTurn
 from asyncrl.actors import Map, Model
+from asyncrl.config.changes import changes
 from asyncrl.testing import run_scripted
 from asyncrl.testing.fakes import ScriptedEngine
-from tests.helpers.runs import Run, engine, pipeline
+from tests.helpers.adapters import save_adapter
+from tests.helpers.runs import Run, engine, pipeline, record_of
 
 SHORT = Sampling(max_new_tokens=5)
 
@@ -234,3 +238,18 @@ async def test_it_refuses_to_score_tokens_that_mean_something_else_to_it(tiny, t
     [(_, error), _] = await scores_in_a_run(tiny(), Model(str(teacher)), tmp_path / "run")
     assert "its tokenizer is not the policy's" in str(error)
     assert "is 'r' to the policy, and 'o' to it" in str(error)
+
+
+def test_a_resume_notices_another_model_but_not_one_that_has_moved(tiny, tmp_path):
+    def changed(old, new):
+        before, now = (record_of(judged(each))["settings"] for each in (old, new))
+        return changes(json.loads(json.dumps(before)), now, results_only=True)
+
+    assert changed(Model("a/judge"), Model("b/judge")) == [
+        "frozen_models was ['judge: a/judge'], and is now ['judge: b/judge']"
+    ]
+    assert changed(Model("a/small"), Model("a/large"))
+    first, second = (save_adapter(tmp_path / str(seed), tiny(), seed=seed) for seed in range(2))
+    moved = str(shutil.copytree(first, tmp_path / "moved"))
+    assert changed(Model(first, name="judge"), Model(second, name="judge"))
+    assert not changed(Model(first, name="judge"), Model(moved, name="judge"))
