@@ -2,27 +2,36 @@
 
 import copy
 from collections.abc import Mapping
+from typing import TypeVar
 
 from msgspec import structs
 
-from asyncrl.actors import Generator, Learner
+from asyncrl.actors import Generator, Learner, Model
 from asyncrl.config.graph import Graph
 from asyncrl.config.lora import StoredLora
 from asyncrl.config.node import Node, Port
 from asyncrl.models.adapters import base_options, on_its_base
-from asyncrl.models.folders import final_model
+from asyncrl.models.folders import final_model, is_adapter
+
+Served = TypeVar("Served", Generator, Model)
 
 
 def resolve_model(graph: Graph) -> Graph:
     """The user's nodes stay as they are. The generator keeps an adapter's folder, for its tokenizer."""
     generator, learner = graph.the(Generator), graph.the(Learner)
-    if (resolved := on_its_base(learner)) is learner:
-        return graph
-    options = base_options(resolved.lora.folder) if isinstance(resolved.lora, StoredLora) else {}
-    sampler = structs.replace(
-        generator, model=final_model(generator.model), options=options | generator.options
-    )
-    return _replacing(graph, {generator: sampler, learner: resolved})
+    new: dict[Node, Node] = {
+        each: with_base_options(each) for each in graph.all(Model) if is_adapter(each.model)
+    }
+    if (resolved := on_its_base(learner)) is not learner:
+        sampler = structs.replace(generator, model=final_model(generator.model))
+        new |= {generator: with_base_options(sampler), learner: resolved}
+    return _replacing(graph, new) if new else graph
+
+
+def with_base_options(node: Served) -> Served:
+    """An adapter must be served on the revision of its base that it was trained on."""
+    options = base_options(final_model(node.model)) if is_adapter(node.model) else {}
+    return structs.replace(node, options=options | node.options)
 
 
 def describe_model(learner: Learner) -> str:

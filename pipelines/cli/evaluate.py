@@ -13,8 +13,7 @@ from asyncrl.config.evaluation import resolve_sampling
 from asyncrl.config.graph import Task
 from asyncrl.engines import EngineSettings
 from asyncrl.errors import RunError, require
-from asyncrl.models.adapters import base_options
-from asyncrl.models.folders import final_model, is_adapter
+from asyncrl.models.folders import final_model
 from asyncrl.models.hub import read_shape
 from asyncrl.monitoring.progress import Progress, evaluation_line
 from asyncrl.pipelines import preflight
@@ -22,6 +21,7 @@ from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, run_with_engine
 from asyncrl.pipelines.cluster.placement import choose_engine
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import read_flags
+from asyncrl.pipelines.starting_model import with_base_options
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.scheduling.evaluation import EvalRun
 from asyncrl.types import Sampling
@@ -39,9 +39,7 @@ def main(argv: Sequence[str]) -> None:
     require(flags.eval_data, "name what to score with --eval-data")
     model = final_model(flags.model)
     gpu = bool(shutil.which("nvidia-smi"))
-    generator = Generator(model, flags.env(), **flags.settings(Generator))
-    if is_adapter(model):
-        generator = structs.replace(generator, options=base_options(model) | generator.options)
+    generator = with_base_options(Generator(model, flags.env(), **flags.settings(Generator)))
     generator = choose_engine(generator, gpu=gpu)
     sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(model, generator.options, trains=False)
     progress, runs = Progress(None, quiet=False), []

@@ -9,15 +9,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from asyncrl import ConfigError, Sampling, SingleTurn
 from asyncrl.actors import Map, Model
 from asyncrl.config.changes import changes
+from asyncrl.pipelines.starting_model import resolve_model
 from asyncrl.testing import run_scripted
 from asyncrl.testing.fakes import ScriptedEngine
 from tests.helpers.adapters import save_adapter
 from tests.helpers.runs import Run, engine, pipeline, record_of
+from tests.helpers.tiny_models import load, plain_logprobs
 
 SHORT = Sampling(max_new_tokens=5)
 
@@ -226,6 +229,25 @@ async def test_its_scores_are_those_of_transformers(tiny, tmp_path):
         ids = torch.tensor(tokens, dtype=torch.long)
         expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
         np.testing.assert_allclose(logprobs, [0, *expected.tolist()], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "kind", ["transformers", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.slow])]
+)
+async def test_it_serves_the_adapter_of_a_runs_folder(tiny, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(Run, "seconds", 600)
+    adapter = save_adapter(tmp_path / "teacher/model", tiny())
+    (tmp_path / "teacher/run.json").write_text("{}")
+    options = {"enforce_eager": True} if kind == "vllm" else {}
+    teacher = Model(str(tmp_path / "teacher"), engine=kind, dtype="float32", options=options)
+    [(tokens, logprobs), _] = await scores_in_a_run(tiny(), teacher, tmp_path / "run")
+    expected = plain_logprobs(PeftModel.from_pretrained(load(tiny()), adapter), tokens)
+    np.testing.assert_allclose(logprobs[1:], expected.tolist(), atol=1e-3)
+
+
+def test_an_adapter_is_served_on_the_revision_that_it_was_trained_on(tiny, tmp_path):
+    graph = judged(Model(save_adapter(tmp_path, tiny(), revision="v1")))
+    assert resolve_model(graph._graph).the(Model).options == {"revision": "v1"}
 
 
 async def test_it_refuses_to_score_tokens_that_mean_something_else_to_it(tiny, tmp_path):
