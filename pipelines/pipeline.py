@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from asyncrl.actors import Model
+from asyncrl.actors import Learner, Model
 from asyncrl.config.graph import Condition, Graph
 from asyncrl.config.job import BestMode, Job, OnCollapse
 from asyncrl.config.node import Node, Port
@@ -113,7 +113,8 @@ class Pipeline:
         preflight.check_wiring(graph := supervised.complete(self._graph))
         graph = resolve_model(graph)
         preflight.check_job(graph, job)
-        preflight.check_ranking(graph, job, folder)
+        if graph.the(Learner).keep_best:
+            folder.best.check_own()
         parent = find_parent(branch_from, folder)
         preflight.keep_expert_adapters(graph, parent.folder if parent else folder)
         shape = preflight.check_model(graph)

@@ -63,9 +63,10 @@ def check_job(graph: Graph, job: Job) -> None:
     groups, updates = buffer.groups_per_step, learner.updates_per_batch
     require(updates <= groups, f"a batch of {groups} groups cannot make {updates} updates")
     resolve_transport(graph.the(Broadcaster).transport, learner.lora)
+    _check_ranking(graph, job)
 
 
-def check_ranking(graph: Graph, job: Job, folder: RunFolder) -> None:
+def _check_ranking(graph: Graph, job: Job) -> None:
     evaluations, keep_best = graph.the(Buffer).evaluations, graph.the(Learner).keep_best
     if not (keep_best or job.early_stopping):
         fault = "--best-metric and --best-mode need --keep-best or --early-stopping"
@@ -77,8 +78,6 @@ def check_ranking(graph: Graph, job: Job, folder: RunFolder) -> None:
     require(
         every or not job.early_stopping, f"--early-stopping needs --eval-every, for {criterion.evaluation}"
     )
-    if keep_best:
-        folder.best.check_own()
 
 
 def check_model(graph: Graph) -> ModelShape | None:

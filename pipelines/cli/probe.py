@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from msgspec import structs
 
-from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
+from asyncrl.actors import Buffer, Generator, Learner
 from asyncrl.config.graph import Graph
 from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
@@ -20,10 +20,11 @@ from asyncrl.monitoring.probe import layout
 from asyncrl.monitoring.probe.diagnosis import ENOUGH_GROUPS, Setup, diagnose
 from asyncrl.monitoring.probe.samples import Sample, Statistics
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines import Pipeline, preflight
+from asyncrl.pipelines import preflight
 from asyncrl.pipelines.cli.answer_trial import best_answer_reward
 from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, run_with_engine
 from asyncrl.pipelines.cli.output import print_text
+from asyncrl.pipelines.cli.train import build_pipeline
 from asyncrl.pipelines.cluster.placement import choose_engine, within_context
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import Flags, read_values
@@ -55,10 +56,11 @@ def main(argv: Sequence[str]) -> None:
     flags = ProbeFlags(**read_values(parser, argv, declared(ProbeFlags)))
     check("--groups", declared(ProbeFlags)["groups"], flags.groups)
     require(not flags.branch_from, "the probe cannot sample a checkpoint; give an export as --model instead")
-    graph, progress = _graph(flags), Progress(None, quiet=flags.quiet)
+    preflight.check_wiring(graph := build_pipeline(flags)._graph)
+    graph, progress = resolve_model(graph), Progress(None, quiet=flags.quiet)
     shape, left_out = _check(graph, Job(**flags.settings(Job)), progress)
     leases = _first_leases(graph, left_out, flags.groups, flags.seed)
-    sampling = f"{flags.groups} groups of {flags.group_size} from {flags.model}"
+    sampling = f"{len(leases)} groups of {flags.group_size} from {flags.model}"
     if flags.dry_run:
         progress.say(f"the settings pass the checks; without --dry-run, this samples {sampling}")
         return
@@ -84,18 +86,6 @@ def main(argv: Sequence[str]) -> None:
     print(json.dumps(line := layout.result_line(findings, stats)))
     if not line["ready"]:
         raise SystemExit(1)
-
-
-def _graph(flags: Flags) -> Graph:
-    """The graph of `asyncrl train`."""
-    graph = Pipeline()
-    generator = graph.add(Generator(flags.model, flags.env(), **flags.settings(Generator)))
-    buffer = graph.add(Buffer(flags.sources(), evaluations=flags.evaluations(), **flags.settings(Buffer)))
-    learner = graph.add(Learner(flags.model, **flags.settings(Learner)))
-    broadcaster = graph.add(Broadcaster(**flags.settings(Broadcaster)))
-    graph.chain(buffer.leases, generator, buffer, learner, broadcaster, generator.weights)
-    preflight.check_wiring(graph._graph)
-    return resolve_model(graph._graph)
 
 
 def _check(graph: Graph, job: Job, progress: Progress) -> tuple[ModelShape | None, LeftOut]:
@@ -124,8 +114,9 @@ def _first_leases(graph: Graph, left_out: LeftOut, count: int, seed: int) -> lis
     scheduler = Scheduler(config)
     scheduler.join(0)
     scheduler.announce(0, version=0, paused=0, now=0)
-    if not (grant := scheduler.grant(0, now=0)):
-        raise ConfigError("these settings leave no row to sample")
+    grant, fault = scheduler.grant(0, now=0), scheduler.curriculum.failure
+    if fault or not grant:
+        raise ConfigError(fault or "these settings leave no row to sample")
     return grant.leases
 
 
@@ -175,4 +166,5 @@ def _setup(graph: Graph, shape: ModelShape | None, left_out: LeftOut, pass_rewar
         max_error_rate=buffer.max_error_rate,
         pass_reward=pass_reward,
         filter_flat=buffer.filter_flat,
+        has_curriculum=buffer.curriculum != "none",
     )

@@ -241,3 +241,9 @@ def test_any_samples_give_safe_text_real_flags_and_no_pass_without_signal(blocks
     line = json.loads(json.dumps(layout.result_line(found, stats), allow_nan=False))
     assert line["ready"] == ("Ready to train" in text)
     assert stats.signal or not line["ready"]
+
+
+@pytest.mark.parametrize("has_one", [False, True])
+def test_weak_signal_suggests_a_curriculum_unless_there_is_one(has_one):
+    [found] = findings(groups(29, [WRONG] * 4) + groups(3, MIXED), has_curriculum=has_one)
+    assert ("--curriculum signal" in found.advice) != has_one

@@ -82,6 +82,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     max_error_rate: float = 0.5
     pass_reward: float = 1.0
     filter_flat: bool = False
+    has_curriculum: bool = False
     answer_rewards: dict[str, float] = {}  # the best that a source's own answers score, where that was tried
 
 
@@ -262,6 +263,8 @@ def _flat_groups(stats: Statistics, setup: Setup) -> Iterator[Finding]:
             text += f" That includes the samples that were not cut off: {ended} of {len(stats.samples)}."
     if stats.signal and not setup.filter_flat:
         advice += " --filter-flat fills each batch with groups that have signal."
+    if stats.signal and not setup.has_curriculum:
+        advice += " From the second epoch on, --curriculum signal skips most rows that had none."
     yield Finding("warning" if stats.signal else "problem", kind, text, advice)
 
 

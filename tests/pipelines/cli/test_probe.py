@@ -38,6 +38,17 @@ async def faulty(completion, row):
         raise KeyError("city")
     return float("nan") if completion == "nan" else float(completion == "7")
 
+class Tires:
+    def __init__(self):
+        self.answers = [True] * 3
+
+    def choose(self, candidate):
+        return self.answers.pop()
+
+class Refuses:
+    def choose(self, candidate):
+        return False
+
 async def nasty(completion, row):
     if completion == "raises":
         raise ValueError(row["question"])
@@ -180,6 +191,9 @@ def test_it_samples_what_training_samples_first(scripted, monkeypatch):
         ("--group-size 1", "a group of one cannot train"),
         ("--temperature 0", "temperature 0 cannot train"),
         ("--eval-data nowhere.jsonl", "cannot read nowhere.jsonl"),
+        ("--keep-best", "--keep-best needs --eval-data"),
+        ("--curriculum rewards.py:Tires", "(?s)Tires failed in choose, .*IndexError"),
+        ("--curriculum rewards.py:Refuses", "the curriculum Refuses skipped .* rows in a row"),
     ],
 )
 def test_bad_flags_are_refused(scripted, flags, message):
