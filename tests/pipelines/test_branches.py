@@ -111,6 +111,29 @@ def test_other_data_is_taken_from_its_start_and_a_branch_can_branch(parent, runs
     assert [point.step for point in RunFolder(second).branch_points()] == [4, 6]
 
 
+class Counts:
+    seen = 0
+
+    def choose(self, candidate):
+        return True
+
+    def observe(self, observation):
+        self.seen += 1
+
+    def metrics(self):
+        return {"seen": self.seen}
+
+
+@pytest.mark.parametrize(("data", "seen"), [(40, 12), (OTHER_ROWS, 4)])
+def test_a_curriculum_keeps_its_state_only_on_the_same_data(tmp_path, data, seen):
+    def built(data):
+        return pipeline(data, learner=counting(checkpoint_every=4), curriculum=Counts())
+
+    parent = built(40).run(out=tmp_path / "parent", steps=5, quiet=True).out
+    own = branch(parent, built(data), steps=6).metrics[-1]
+    assert own["curriculum/seen"] == seen
+
+
 async def test_a_kill_and_a_resume_keep_a_branchs_history_without_its_parent(parent):
     def start(**job):
         return asyncio.to_thread(branch, parent, graph(lr=2.0), steps=12, **job)
