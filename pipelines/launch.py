@@ -92,7 +92,7 @@ def _wait_for_placement(
                 progress.warn("--max-generators has no effect, since the engines share the learner's GPU")
             spare = hardware.gpus - placement.set_aside - placement.gpus(learner)
             if idle := _left_idle(spare, placement, generator):
-                advice = "see --generators and --learners"
+                advice = f"see {'--batch-size' if graph.is_supervised else '--generators'} and --learners"
                 progress.warn(f"{idle} of Ray's {hardware.gpus} GPUs will be idle; {advice}")
             has_engines = not graph.is_supervised
             if (

@@ -129,8 +129,9 @@ def _learning(runs: Sequence[Digest]) -> Iterator[str]:
 def _rollbacks(run: Digest) -> Iterator[str]:
     for each in run.rollbacks:
         title = f"{run.name}: back to step {each.rollback.to_version}, discarding {len(each.steps)} steps"
-        kept, discarded = (_points(steps, "step", "reward_mean") for steps in (run.steps, each.steps))
-        chart = charts.lines("Reward, as kept and as discarded", "step", [kept, discarded])
+        word, key = main_metric((each.steps or run.steps or [{}])[-1])
+        kept, discarded = (_points(steps, "step", key) for steps in (run.steps, each.steps))
+        chart = charts.lines(f"{word.capitalize()}, as kept and as discarded", "step", [kept, discarded])
         legend = (
             f'<span style="color:{colour(n)}">{word}</span>' for n, word in enumerate(("kept", "discarded"))
         )
@@ -177,20 +178,24 @@ def _settings(run: Digest) -> str:
 
 
 def _samples(run: Digest) -> str:
-    return f"<div><h3>{escape(run.name)}</h3>{''.join(map(_group, run.samples))}</div>"
+    groups = "".join(_group(line, not _is_supervised(run)) for line in run.samples)
+    return f"<div><h3>{escape(run.name)}</h3>{groups}</div>"
 
 
-def _group(line: Line) -> str:
+def _group(line: Line, was_sampled: bool) -> str:
     fate = f"step {line['step']}" if line["step"] else line["outcome"]
     rewards = " ".join(_reward(each) for each in line["trajectories"][:SAMPLE_SIZE])
-    summary = escape(f"{fate}: {line['source']} row {line['row']}, rewards {rewards}")
+    summary = escape(f"{fate}: {line['source']} row {line['row']}" + f", rewards {rewards}" * was_sampled)
     reason = f"<pre>{escape(line['reason'][:SAMPLE_LENGTH])}</pre>" if line.get("reason") else ""
-    texts = "".join(map(_trajectory, line["trajectories"][:SAMPLE_SIZE]))
+    texts = "".join(_trajectory(each, was_sampled) for each in line["trajectories"][:SAMPLE_SIZE])
     return f'<details class="group"><summary>{summary}</summary>{reason}{texts}</details>'
 
 
-def _trajectory(trajectory: Line) -> str:
+def _trajectory(trajectory: Line, was_sampled: bool) -> str:
     text, spans = trajectory["text"], trajectory["versions"]
+    more = "\N{HORIZONTAL ELLIPSIS}" * (len(text) > SAMPLE_LENGTH)
+    if not was_sampled:
+        return f"<pre>{escape(text[:SAMPLE_LENGTH])}{more}</pre>"
     runs = trajectory.get("text_versions") or spans  # character spans, if logged; else estimate from tokens
     total = sum(count for _, count in runs) or 1
     ends = [min(len(text) * n // total, SAMPLE_LENGTH) for n in itertools.accumulate(n for _, n in runs)]
@@ -202,7 +207,6 @@ def _trajectory(trajectory: Line) -> str:
     versions = ", ".join(f"{count} tokens of version {version}" for version, count in spans)
     if len(spans) > 1 and "text_versions" not in trajectory:
         versions += "; the colours are placed in proportion"
-    more = "\N{HORIZONTAL ELLIPSIS}" * (len(text) > SAMPLE_LENGTH)
     return f"<small>reward {_reward(trajectory)}; {escape(versions)}</small><pre>{pieces}{more}</pre>"
 
 

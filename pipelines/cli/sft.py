@@ -12,7 +12,7 @@ from asyncrl.errors import require
 from asyncrl.pipelines import Pipeline
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import GYM, Flags, read_values
-from asyncrl.utils.schema import COUNT, Setting, declared
+from asyncrl.utils.schema import COUNT, COUNT_OR_ZERO, Setting, declared
 
 FLAGS = """model data data_config data_split encoding prompt_column completion_column system_prompt
 prompt_template template_options shuffle max_tokens on_too_long steps epochs seed batch_size lr lr_schedule
@@ -34,6 +34,8 @@ class SftFlags(Flags, frozen=True, kw_only=True):  # type: ignore[call-arg]
     batch_size: Annotated[int, Setting("training", "rows in a step", COUNT)] = 32
     lr: Annotated[float | None,
         Setting("training", "the learning rate (default: 2e-5; with LoRA, 2e-4)")] = None
+    seed: Annotated[int, Setting("training", "of the order of rows", COUNT_OR_ZERO)] = 0
+    eval_data: Annotated[tuple[str, ...], Setting("evaluation", "held-out rows, as --data; may repeat")] = ()
     best_metric: Annotated[str | None,
         Setting("evaluation", "EVALUATION:loss (default: the first one's)")] = None
     # fmt: on

@@ -1,6 +1,7 @@
 """Supervised training: a Buffer and a Learner, on the loop that RL runs on."""
 
 import json
+import re
 import shutil
 import sys
 from functools import partial
@@ -14,10 +15,13 @@ from asyncrl.actors import Buffer, Generator, Learner, Map
 from asyncrl.envs import Conversations
 from asyncrl.models.hub import ModelShape
 from asyncrl.monitoring.dashboard import View
-from asyncrl.pipelines import Pipeline, supervised
+from asyncrl.monitoring.progress import Progress
+from asyncrl.pipelines import Pipeline, launch, supervised
+from asyncrl.pipelines.cli import sft
 from asyncrl.pipelines.cluster.hardware import Hardware
 from asyncrl.pipelines.cluster.memory_estimate import GIB
 from asyncrl.pipelines.cluster.shares import place_graph
+from asyncrl.report import write_report
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.testing.fakes import ScriptedTrainer
 from asyncrl.training.fsdp import FsdpTrainer
@@ -128,6 +132,25 @@ async def test_nothing_warns_of_rewards_or_gaps_and_the_view_shows_the_loss(tiny
     shown = "".join(str(each) for each in view.draw(100, now=0).renderables)
     assert "loss" in shown
     assert not any(word in shown for word in ("reward", "lag", "engine"))
+
+
+async def test_the_report_shows_a_rollbacks_loss_and_no_rewards(tiny, tmp_path):
+    run = await Run(fake(tiny, checkpoint_every=2), tmp_path)
+    run.folder.roll_back(run.folder.checkpoints.latest(print, 4), "it diverged", 1)
+    page = write_report([tmp_path])
+    assert "Loss, as kept and as discarded" in page.read_text()
+    assert not re.search("rewards? none", page.read_text())
+
+
+def test_its_help_and_advice_name_nothing_that_only_rl_has(monkeypatch, capsys):
+    monkeypatch.setattr(launch.ray_cluster, "survey", lambda: Hardware(8, 8, 80 * GIB))
+    graph, shape = supervised.complete(graph_of("m")._graph), ModelShape(2, 64, 128, 32, 320, 10**5)
+    launch._wait_for_placement(graph, shape, 0, Progress(None, quiet=True))
+    with pytest.raises(SystemExit):
+        sft.main(["--help"])
+    shown, warned = capsys.readouterr()
+    assert "will be idle; see --batch-size" in warned
+    assert not re.search("reward|sampling|samples|generator|gym", shown)
 
 
 async def test_a_row_that_the_template_cannot_show_is_reported_and_the_rest_are_trained(tiny, tmp_path):
