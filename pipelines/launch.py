@@ -16,7 +16,8 @@ from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster import nodes, ray_cluster
 from asyncrl.pipelines.cluster.actor_logs import actor_logs
 from asyncrl.pipelines.cluster.breakdown import Breakdown
-from asyncrl.pipelines.cluster.placement import Placement, Share, TooFewGpus, require_installed
+from asyncrl.pipelines.cluster.engine_choice import require_installed
+from asyncrl.pipelines.cluster.placement import Placement, Share, TooFewGpus
 from asyncrl.pipelines.cluster.shares import place_graph
 from asyncrl.pipelines.cluster.workload import BatchShape
 from asyncrl.pipelines.ending import where_the_models_are

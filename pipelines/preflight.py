@@ -32,7 +32,7 @@ from asyncrl.models.prompt_lengths import (
 from asyncrl.models.replies import MISREAD
 from asyncrl.models.torch_process import call_in_subprocess
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines.cluster.placement import require_vllm
+from asyncrl.pipelines.cluster.engine_choice import require_vllm
 from asyncrl.pipelines.runtime.actor_set import LeftOut, planned_steps
 from asyncrl.scheduling.ranking import criterion_of
 from asyncrl.storage.run_folder import RunFolder

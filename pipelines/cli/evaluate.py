@@ -18,7 +18,7 @@ from asyncrl.models.hub import read_shape
 from asyncrl.monitoring.progress import Progress, evaluation_line
 from asyncrl.pipelines import preflight
 from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, run_with_engine
-from asyncrl.pipelines.cluster.placement import choose_engine
+from asyncrl.pipelines.cluster.engine_choice import choose_engine
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import read_flags
 from asyncrl.pipelines.starting_model import with_base_options

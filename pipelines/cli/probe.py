@@ -25,7 +25,8 @@ from asyncrl.pipelines.cli.answer_trial import best_answer_reward
 from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, run_with_engine
 from asyncrl.pipelines.cli.output import print_text
 from asyncrl.pipelines.cli.train import build_pipeline
-from asyncrl.pipelines.cluster.placement import choose_engine, within_context
+from asyncrl.pipelines.cluster.engine_choice import choose_engine
+from asyncrl.pipelines.cluster.placement import within_context
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import Flags, read_values
 from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules

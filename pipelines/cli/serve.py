@@ -17,8 +17,9 @@ from asyncrl.config.job import Job
 from asyncrl.config.lora import Lora
 from asyncrl.errors import ConfigError, require, require_count
 from asyncrl.models.hub import ModelShape, fingerprint_model, read_shape
+from asyncrl.pipelines.cluster.engine_choice import require_installed
 from asyncrl.pipelines.cluster.host import Host
-from asyncrl.pipelines.cluster.placement import TURNS, Hardware, Placement, place, require_installed
+from asyncrl.pipelines.cluster.placement import TURNS, Hardware, Placement, place
 from asyncrl.pipelines.cluster.split import with_parallel
 from asyncrl.pipelines.flag_parser import Parser, flags_of
 from asyncrl.pipelines.flags import Flags

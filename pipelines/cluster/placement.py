@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.util import find_spec
 
 from msgspec import Struct, field, structs
 
@@ -14,6 +13,7 @@ from asyncrl.config.generator import Tokenizer
 from asyncrl.engines import MAX_ENGINES_PER_GPU, EngineSettings
 from asyncrl.errors import require, require_count
 from asyncrl.models.hub import SMALL_MODEL, ModelShape
+from asyncrl.pipelines.cluster.engine_choice import engine_name, with_engine
 from asyncrl.pipelines.cluster.hardware import Hardware as Hardware
 from asyncrl.pipelines.cluster.hardware import TooFewGpus as TooFewGpus
 from asyncrl.pipelines.cluster.memory_estimate import (
@@ -296,38 +296,3 @@ def _colocated(
         cache_bytes=int(0.9 * (spare - max(budget, memory.least_budget) * memory.activations) / engines),
         learners=1,
     )
-
-
-def engine_name(generator: Generator, *, gpu: bool) -> str:
-    """The engine need not be installed: see `require_installed`."""
-    if not isinstance(generator.engine, str):
-        return "custom"
-    engine = ("vllm" if gpu else "transformers") if generator.engine == "auto" else generator.engine
-    parallel = given_parallel(generator) not in (None, 1)
-    require(engine == "vllm" or not parallel, "only vLLM runs tensor-parallel; pass --engine vllm")
-    return engine
-
-
-def with_engine(generator: Generator, engine: str, parallel: int) -> Generator:
-    """Returns the settings that an engine is built from. Only vLLM knows the option for its GPUs."""
-    options = {
-        name: value for name, value in generator.options.items() if (name, value) != (TENSOR_PARALLEL, 1)
-    }
-    options |= {TENSOR_PARALLEL: parallel} if parallel > 1 else {}
-    kind = generator.engine if callable(generator.engine) else engine
-    return structs.replace(generator, engine=kind, options=options)
-
-
-def choose_engine(generator: Generator, *, gpu: bool) -> Generator:
-    """For an engine that runs without a placement."""
-    require_installed(engine := engine_name(generator, gpu=gpu))
-    return with_engine(generator, engine, given_parallel(generator) or 1)
-
-
-def require_installed(engine: object) -> None:
-    if engine == "vllm":
-        require_vllm()
-
-
-def require_vllm() -> None:
-    require(find_spec("vllm"), "vLLM is not installed; install asyncrl[vllm], or pass --engine transformers")
