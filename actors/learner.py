@@ -5,13 +5,12 @@ import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asyncrl.actors.address import node_address
 from asyncrl.actors.base import describe_path
-from asyncrl.actors.best_keeper import BestKeeper
-from asyncrl.actors.checkpointer import Checkpointer, write_into
+from asyncrl.actors.checkpointer import Checkpointer
+from asyncrl.actors.exporter import Exporter
 from asyncrl.actors.gpu_lock import GpuLock
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.actors.trainer_base import TrainerActor
@@ -54,7 +53,6 @@ class LearnerActor(TrainerActor[Trainer]):
         self._training = Silence()
         self._weight_rms = 0.0
         self._server: Server | None = None
-        self._best: BestKeeper | None = None
         self._held_by_saves = 0.0  # seconds, up to the last step
 
     async def start(self, peers: Peers) -> str | None:
@@ -71,8 +69,9 @@ class LearnerActor(TrainerActor[Trainer]):
         self._ranks = [self, *peers.learners[1:]]
         keep = self._spec.keep_checkpoints
         self._checkpointer = Checkpointer(self._folder.checkpoints, keep, self._ranks, peers.buffer)
-        if self._spec.keep_best:
-            self._best = BestKeeper(self._folder, peers.buffer, self._state, self._write_export)
+        self._exporter = Exporter(
+            self._spec, self._folder, self._state, self._ranks, peers.buffer, self._compute
+        )
         is_silent = self._settings.rank or self._spec.trainer
         return None if is_silent else describe_path("learner", self._path.why_plain)
 
@@ -80,7 +79,7 @@ class LearnerActor(TrainerActor[Trainer]):
         """Rank 0 waits for batches. The other ranks only answer its calls."""
         if self._settings.rank != 0:
             await self.wait_forever()
-        follows = [self._best.follow()] if self._best else []
+        follows = [best.follow()] if (best := self._exporter.best) else []
         await first_completed(self._lead(), self._checkpointer.watch(), *follows)
 
     async def close(self) -> None:
@@ -195,10 +194,10 @@ class LearnerActor(TrainerActor[Trainer]):
         yield lambda bucket, start, size: self._snapshots[version].bucket(bucket).data[start : start + size]
 
     async def _lead(self) -> None:
-        buffer, state = self._peers.buffer, self._state
-        if self._best:
+        buffer, state, best = self._peers.buffer, self._state, self._exporter.best
+        if best:
             async with self._in_step:
-                await self._best.begin()
+                await best.begin()
         if self._checkpoint:
             await self._publish(EvalPins())
         try:
@@ -208,15 +207,13 @@ class LearnerActor(TrainerActor[Trainer]):
             async with self._in_step:
                 await self._checkpointer.finish()
                 if batch == "trained":  # first: if the disk has room for only one, let it be the model
-                    await self._export(self._folder.model)
-                    if self._best:
-                        await self._best.add(self._folder.model)
+                    await self._exporter.at_end()
                 if state.last_checkpoint_due(stopped=batch == "stopped"):
                     await self._begin_checkpoint(*await buffer.save())
                     await self._checkpointer.finish()
                 await self._checkpointer.prune(at_end=batch == "trained")
-            if self._best:
-                await self._best.finish()
+            if best:
+                await best.finish()
         except Diverged as error:
             await self._checkpointer.finish()
             cause = f"training has diverged by step {state.version}: {error}"
@@ -233,7 +230,7 @@ class LearnerActor(TrainerActor[Trainer]):
         pins = await buffer.end_step(metrics, self._path.is_fp32)
         # It is saved before the new weights go out, which makes a synchronous run resume exactly.
         saved = await buffer.save() if state.checkpoint_due() else None
-        await self._export_step(is_ranked=pins.is_ranked and pins.version == state.version)
+        await self._exporter.after_step(is_ranked=pins.is_ranked and pins.version == state.version)
         await self._publish(pins)
         await (self._begin_checkpoint(*saved) if saved else self._checkpointer.prune())
 
@@ -254,26 +251,6 @@ class LearnerActor(TrainerActor[Trainer]):
         version = self._state.version
         layout = _NO_WEIGHTS if self._settings.is_supervised else self._snapshots[version].layout
         await self._peers.broadcaster.publish(version, layout, pins)
-
-    async def _export_step(self, *, is_ranked: bool) -> None:
-        """Call it before publishing, so that the export exists when its evaluation is logged."""
-        version, export = self._state.version, None
-        if self._state.export_due():
-            await self._export(export := self._folder.exports / f"step-{version:06}")
-            if keep := self._spec.keep_exports:
-                await self._compute(self._folder.prune_exports, keep, version)
-        if self._best and is_ranked:
-            await self._best.add(export)
-
-    async def _export(self, folder: Path) -> None:
-        await self._write_export(folder)
-        await self._peers.buffer.exported(self._state.version, str(folder))
-
-    async def _write_export(self, folder: Path) -> None:
-        self._state.check_before_saving()
-        draft = await self._compute(self._folder.begin_export, folder)
-        await write_into(draft, (rank.export(str(draft)) for rank in self._ranks))
-        await self._compute(self._folder.commit_export, draft, folder)
 
     async def _begin_checkpoint(self, scheduler_state: bytes, logs: dict[str, int]) -> None:
         self._state.check_before_saving()
