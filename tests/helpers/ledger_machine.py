@@ -62,6 +62,7 @@ class LedgerMachine(RuleBasedStateMachine):
         for _ in range(count):
             if ticket := self.grant(version):
                 assert ticket.id not in self.born
+                assert ticket.deadline == version + self.oracle.bound
                 self.born[ticket.id] = version
                 self.oracle.lease(ticket.id, ticket.row, version)
 
@@ -80,14 +81,25 @@ class LedgerMachine(RuleBasedStateMachine):
         self.report(pick % (len(self.born) + 1), kind)
 
     @rule(stragglers=st.integers(0, 2), generator=st.integers(0, 2))
-    def race_ahead(self, stragglers, generator):
+    def race_ahead(self, stragglers, generator, count=12):
         """A whole cycle that leaves the oldest groups running."""
         self.load(generator, 0)
-        self.ask(generator, 12)
+        self.ask(generator, count)
         for lease in self.running()[stragglers:]:
             self.report(lease, "finish")
         self.release()
         self.end_step()
+
+    @rule(generator=st.integers(0, 2))
+    def reach_a_stragglers_deadline(self, generator):
+        for _ in range(1 + self.oracle.bound):
+            self.race_ahead(1, generator)
+
+    @rule(generator=st.integers(0, 2), count=st.integers(1, 3))
+    def ask_before_loading(self, generator, count):
+        """It takes only one batch, so that after the step its older version still has room."""
+        self.race_ahead(0, generator, self.oracle.batch)
+        self.ask(generator, count)
 
     @rule()
     def release(self):
