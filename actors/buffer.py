@@ -255,7 +255,8 @@ class BufferActor(Actor):
             self._wake()  # for more rows; or for the last evaluation, which skipped rows may have made due
         lines, scheduler.lines = scheduler.lines, []
         transcripts, scheduler.transcripts.lines = scheduler.transcripts.lines, []
-        await self._append(lines, transcripts)
+        thumbnails, scheduler.transcripts.thumbnails = scheduler.transcripts.thumbnails, {}
+        await self._append(lines, transcripts, thumbnails)
         self._news.extend(("warning", text) for text in scheduler.health.warnings)
         self._news.extend(line for line in lines if line[0] != "groups")
         trained = {line["step"]: line for name, line in lines if name == "groups" and line["step"]}
@@ -266,12 +267,17 @@ class BufferActor(Actor):
         scheduler.health.warnings.clear()
         self._changed.fire()
 
-    async def _append(self, lines: list[tuple[Log, dict[str, Any]]], transcripts: list[Transcript]) -> None:
+    async def _append(
+        self,
+        lines: list[tuple[Log, dict[str, Any]]],
+        transcripts: list[Transcript],
+        thumbnails: dict[str, bytes],
+    ) -> None:
         if self._write_error:  # lines are missing, so nothing may follow them, nor any checkpoint
             raise self._write_error
         try:
             if transcripts:  # first: a resume keeps an evaluation once it has its line
-                await asyncio.to_thread(self._folder.transcripts.append, transcripts)
+                await asyncio.to_thread(self._folder.transcripts.append, transcripts, thumbnails)
             for log in ("groups", "evals", "metrics"):  # a step's line comes after its groups
                 if some := [line for name, line in lines if name == log]:
                     await asyncio.to_thread(self._folder.append, log, some)

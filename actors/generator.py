@@ -128,7 +128,7 @@ class GeneratorActor(EngineActor):
     async def _take_leases(self) -> None:
         """Waits for a lease. A step's end, a lost group or new weights make room for one."""
         spec = self._settings.spec
-        context = RolloutContext(cast(Engine, self._watched), self._endpoints, spec.limits, spec.timeout)
+        context = RolloutContext.of(spec, cast(Engine, self._watched), self._endpoints)
         await self._peers.buffer.announce(self._index, self._engine.version, 0.0)
         async with asyncio.TaskGroup() as groups:
             while True:

@@ -1,19 +1,22 @@
 """One replica of a `Model`: an engine whose weights never change."""
 
 import asyncio
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
+from msgspec import structs
 
 from asyncrl.actors.engine_base import EngineActor
 from asyncrl.actors.peers import PeerLost, Peers
 from asyncrl.config.generator import Generator
 from asyncrl.engines import Engine, EngineSettings
+from asyncrl.errors import ConfigError
 from asyncrl.models.chat import Messages, load_tokenizer
 from asyncrl.rollout.conversation import Reply
 from asyncrl.rollout.policy import Policy
-from asyncrl.types import Array, Sampling
+from asyncrl.types import Array, ImageSpan, Sampling
 from asyncrl.utils.queues import Depths
 
 FAILURE_SECONDS = 5  # within which an engine that has broken a call ends its `run`
@@ -26,12 +29,17 @@ class ModelActor(EngineActor):
         self._policy = policy
         self._has_failed = asyncio.Event()
         self._foreign: dict[int, str] = {}
+        self._image_token = -1  # the policy's, if it is shown images
+        self._takes_its_images = False
 
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
         await self._build()
         if isinstance(self._settings.spec.engine, str) and isinstance(self._policy.engine, str):
             self._foreign = await asyncio.to_thread(_foreign_tokens, self._policy, self._settings.spec)
+            if self._policy.images:
+                found = await asyncio.to_thread(_compare_images, self._policy, self._settings.spec)
+                self._image_token, self._takes_its_images = found
 
     async def run(self) -> None:
         try:
@@ -46,7 +54,13 @@ class ModelActor(EngineActor):
         reply: Reply = await self._unless_broken(policy.chat(messages, **options))
         return reply
 
-    async def score(self, tokens: list[int]) -> Array:
+    async def score(self, tokens: list[int], images: Sequence[ImageSpan] = ()) -> Array:
+        if images and not self._takes_its_images:
+            raise ValueError(
+                "to score the policy's images, it needs images=True and the same image processor"
+            )
+        if not images and (self._image_token, self._image_token) in itertools.pairwise(tokens):
+            raise ValueError("these tokens stand for images; pass the sequence's `images` too")
         vocabulary, most = self._engine.vocab_size, self._engine.context_length - 1
         if not 0 < len(tokens) <= most:
             raise ValueError(f"it can score 1 to {most} tokens, and was given {len(tokens)}")
@@ -55,7 +69,7 @@ class ModelActor(EngineActor):
                 raise ValueError(f"its tokenizer is not the policy's: token {token} {self._foreign[token]}")
             if not 0 <= token < vocabulary:
                 raise ValueError(f"token {token} is outside its vocabulary of {vocabulary}")
-        scored = await self._unless_broken(self._watched.score(tokens)) if tokens[1:] else []
+        scored = await self._unless_broken(self._watched.score(tokens, None, images)) if tokens[1:] else []
         return np.array([0, *scored], np.float32)
 
     async def depths(self) -> Depths:
@@ -76,6 +90,19 @@ class ModelActor(EngineActor):
             except TimeoutError:
                 raise error from None
             raise PeerLost("its engine has failed") from error
+
+
+def _compare_images(policy: Generator, own: Generator) -> tuple[int, bool]:
+    """Returns the policy's image token, and whether the two would process an image alike."""
+    from asyncrl.models.image_processor import processor_for
+    from asyncrl.models.vision_check import TrialPrompt
+
+    theirs: Any = processor_for(policy)
+    try:
+        ours = processor_for(structs.replace(own, image_options=policy.image_options))
+    except ConfigError:  # it lacks those options
+        ours = None
+    return theirs.syntax.token_id, ours is not None and TrialPrompt(ours).images == TrialPrompt(theirs).images
 
 
 def _foreign_tokens(policy: Generator, own: Generator) -> dict[int, str]:

@@ -12,7 +12,7 @@ from msgspec import structs
 from asyncrl.config.generator import Generator
 from asyncrl.config.node import Node, require_gpus
 from asyncrl.errors import require, require_choice, require_count
-from asyncrl.types import Array, Sampling
+from asyncrl.types import Array, ImageSpan, Sampling
 
 if TYPE_CHECKING:
     from asyncrl.models.chat import Messages
@@ -39,6 +39,8 @@ class Model(Node, frozen=True, eq=False):
     options: dict[str, Any] = {}
     template_options: dict[str, Any] = {}
     name: str | None = None
+    images: bool = False
+    image_options: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         require(isinstance(self.model, str), f"a Model takes a hub name or a folder, not {self.model!r:.60}")
@@ -72,9 +74,9 @@ class Model(Node, frozen=True, eq=False):
         reply: Reply = await self._call("chat", messages, sampling, seed, options)
         return reply
 
-    async def score(self, tokens: Sequence[int] | Array) -> Array:
+    async def score(self, tokens: Sequence[int] | Array, images: Sequence[ImageSpan] = ()) -> Array:
         """Returns this model's logprob of each of the policy's tokens, with 0 for the first."""
-        logprobs: Array = await self._call("score", [*map(int, tokens)])
+        logprobs: Array = await self._call("score", [*map(int, tokens)], images)
         return logprobs.copy()  # Ray's arrays are read-only
 
     @property
@@ -84,8 +86,8 @@ class Model(Node, frozen=True, eq=False):
 
     def _as_generator(self) -> Generator:
         """The settings that an engine is built from."""
-        options = {"options": self.options, "template_options": self.template_options}
-        return Generator(self.model, engine=self.engine, **options)  # type: ignore[arg-type]
+        options = {name: getattr(self, name) for name in ("options", "template_options", "image_options")}
+        return Generator(self.model, engine=self.engine, images=self.images or None, **options)
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         if (callers := _callers.get(None)) is None:

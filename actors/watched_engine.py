@@ -9,7 +9,7 @@ from msgspec import structs
 
 from asyncrl.engines import Engine, EngineSettings, Request, Sample
 from asyncrl.scheduling.liveness import Silence
-from asyncrl.types import Array
+from asyncrl.types import Array, ImageSpan
 from asyncrl.utils import processes
 from asyncrl.utils.background import Background
 from asyncrl.weights import Weights
@@ -43,9 +43,13 @@ class WatchedEngine:
         self._last_answered = request
         return sample
 
-    async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
-        with self._tokens.waiting():
-            return await self._engine.score(tokens, slot)
+    async def score(
+        self, tokens: Sequence[int], slot: int | None = None, images: Sequence[ImageSpan] = ()
+    ) -> Array:
+        with self._tokens.waiting():  # a user's own engine need not take images
+            return await (
+                self._engine.score(tokens, slot, images) if images else self._engine.score(tokens, slot)
+            )
 
     async def load_weights(self, weights: Weights) -> float:
         with self._loads.waiting():

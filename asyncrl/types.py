@@ -44,6 +44,18 @@ class Sampling(Settings, frozen=True, kw_only=True):
         require(valid, f"stop must be a tuple of non-empty strings, not {self.stop!r}")
 
 
+class ImageSpan(Struct, frozen=True):
+    """An image in a sequence. The vision tower fills the first and the last of `tokens[start:end]`."""
+
+    start: int
+    end: int
+    digest: str  # equal for equal images
+    pixels: bytes  # the processor's tensors, compressed
+
+    def __repr__(self) -> str:
+        return f"<image {self.digest[:8]} in tokens {self.start} to {self.end}>"
+
+
 class TokenSequence(Struct, frozen=True, eq=False):
     """Tokens as the engine saw them. Every array has one entry for each token."""
 
@@ -54,6 +66,7 @@ class TokenSequence(Struct, frozen=True, eq=False):
     finish: Finish
     extras: dict[str, Array] = {}
     experts: bytes = b""  # for router replay: the engine's `Sample.experts`, in NumPy's .npy format
+    images: tuple[ImageSpan, ...] = ()
 
     def __post_init__(self) -> None:
         for name, values in (("mask", self.mask), ("logprobs", self.logprobs), *self.extras.items()):
@@ -61,6 +74,8 @@ class TokenSequence(Struct, frozen=True, eq=False):
                 raise ValueError(f"{name} has shape {values.shape}, but there are {len(self.tokens)} tokens")
         if not len(self.tokens) or self.mask[0]:
             raise ValueError("a sequence starts with a token that carries no loss")
+        if self.images and self.images[-1].end >= len(self.tokens):
+            raise ValueError("the tokens end within an image; cut `images` along with them")
 
     def with_extras(self, **extras: ArrayLike) -> Self:
         """A copy with more per-token values, which reach the loss by name."""

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from asyncrl.types import Finish, Group, Lease, Spans, Trajectory, merge_spans
+from asyncrl.types import Finish, Group, Lease, Spans, TokenSequence, Trajectory, merge_spans
 
 Verdict = Literal["finished", "filtered", "failed", "cancelled"]
 
@@ -61,6 +61,7 @@ class Episode(Struct, frozen=True):
     info: dict[str, Any]
     reward: float | None = None
     parts: dict[str, float] = {}
+    thumbnails: dict[str, bytes] = {}  # JPEG files, by the digests that its turns name
 
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=_encode_other)
@@ -83,9 +84,13 @@ class GroupResult(Struct, frozen=True):
     busy: dict[str, float] = {}  # those parts' busy seconds since they last reported
     episodes: tuple[Episode, ...] = ()  # those that were transcribed
     warnings: frozenset[str] = frozenset()  # each is shown once in a run
+    pixels: dict[str, bytes] = {}  # by digest, so that an image is sent once for all its trajectories
 
     def holding(self, group: Group) -> Self:
-        return msgspec.structs.replace(self, trajectories=_encoder.encode(group.trajectories))
+        sequences = (sequence for each in group.trajectories for sequence in each.sequences)
+        pixels = {image.digest: image.pixels for sequence in sequences for image in sequence.images}
+        trajectories = _with_pixels(group.trajectories, {}) if pixels else group.trajectories
+        return msgspec.structs.replace(self, trajectories=_encoder.encode(trajectories), pixels=pixels)
 
     def ended(self, verdict: Verdict, reason: str) -> Self:
         return msgspec.structs.replace(self, verdict=verdict, reason=reason)
@@ -97,10 +102,21 @@ class GroupResult(Struct, frozen=True):
         return msgspec.structs.replace(self, episodes=()) if self.episodes else self
 
     def open(self) -> Group:
-        return Group(self.lease, _whole.decode(self.trajectories))
+        trajectories = _whole.decode(self.trajectories)
+        return Group(self.lease, _with_pixels(trajectories, self.pixels) if self.pixels else trajectories)
 
     def summaries(self) -> tuple[TrajectorySummary, ...]:
         return _summaries.decode(self.trajectories)
+
+
+def _with_pixels(trajectories: tuple[Trajectory, ...], pixels: dict[str, bytes]) -> tuple[Trajectory, ...]:
+    replace = msgspec.structs.replace
+
+    def filled(sequence: TokenSequence) -> TokenSequence:
+        images = (replace(each, pixels=pixels.get(each.digest, b"")) for each in sequence.images)
+        return replace(sequence, images=tuple(images))
+
+    return tuple(replace(each, sequences=tuple(map(filled, each.sequences))) for each in trajectories)
 
 
 class Grant(Struct, frozen=True):

@@ -118,6 +118,7 @@ class Pipeline:
         parent = find_parent(branch_from, folder)
         preflight.keep_expert_adapters(graph, parent.folder if parent else folder)
         shape = preflight.check_model(graph)
+        graph = preflight.decide_on_images(graph, shape)
         shapes = preflight.check_frozen_models(graph)
         if dry_run and not address:
             preflight.check_vllm(graph)

@@ -1,8 +1,9 @@
 """The checks that run before Ray starts or a model loads."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,7 @@ from asyncrl.config.graph import Graph, Task
 from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
 from asyncrl.data.memory import enough_memory
-from asyncrl.data.rows import Rows, name_of
+from asyncrl.data.rows import name_of, place_of
 from asyncrl.data.sources import iterators_of
 from asyncrl.engines import EngineSettings
 from asyncrl.errors import ConfigError, NotStarted, require
@@ -33,6 +34,7 @@ from asyncrl.models.replies import MISREAD
 from asyncrl.models.torch_process import call_in_subprocess
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.engine_choice import require_vllm
+from asyncrl.pipelines.image_checks import count_image_tokens, refuse_unshown, with_images_decided
 from asyncrl.pipelines.runtime.actor_set import LeftOut, planned_steps
 from asyncrl.scheduling.ranking import criterion_of
 from asyncrl.storage.run_folder import RunFolder
@@ -89,7 +91,16 @@ def check_model(graph: Graph) -> ModelShape | None:
         return None
     if learner.trainer:  # it may train what the built-in one cannot
         return read_shape(learner.model, learner.options, trains=False)
-    return read_shape(learner.model, learner.options, learner.lora)
+    shape = read_shape(learner.model, learner.options, learner.lora)
+    return structs.replace(shape, frozen=0) if learner.train_vision else shape
+
+
+def decide_on_images(graph: Graph, shape: ModelShape | None) -> Graph:
+    """The user's nodes stay as they are."""
+    generator = with_images_decided(graph.the(Generator), list(graph.tasks()), shape)
+    fault = "--train-vision needs images, and the rows have none; if episodes bring them, pass --images"
+    require(generator.images or not graph.the(Learner).train_vision, fault)
+    return graph.replacing({graph.the(Generator): generator})
 
 
 def check_frozen_models(graph: Graph) -> dict[Model, ModelShape]:
@@ -103,7 +114,7 @@ def check_vllm(graph: Graph) -> None:
     generator, learner, gpu = graph.the(Generator), graph.the(Learner), bool(shutil.which("nvidia-smi"))
     if generator.engine != "vllm" and not (generator.engine == "auto" and gpu and find_spec("vllm")):
         return
-    spec = Generator(generator.model, options=generator.options)
+    spec = Generator(generator.model, options=generator.options, images=generator.images)
     settings = EngineSettings(spec=spec, dtype=learner.dtype, gpu=gpu, lora=learner.lora)
 
     def check() -> None:
@@ -143,8 +154,10 @@ def check_rows(graph: Graph, shape: ModelShape | None, progress: Progress) -> Le
     require(not (iterators and limit), "max_prompt_tokens cannot be held for an iterator's rows")
     left_out: LeftOut = {}
     for task in graph.tasks():
-        measured = None if task.name in iterators else shape
-        if numbers := check_task(task, generator, measured, limit, buffer.on_too_long, progress):
+        has_all = task.name not in iterators
+        if numbers := check_task(
+            task, generator, shape, limit, buffer.on_too_long, progress, measures=has_all
+        ):
             left_out[task.name] = numbers
     return left_out
 
@@ -177,23 +190,22 @@ def try_envs(tasks: Iterable[Task], models: Iterable[Model] = ()) -> None:
             run_to_end(attempt(try_out, [task.rows[number] for number in spread]))
 
 
-def inspect_rows(name: str, rows: Sequence[Row], env: Any) -> int:
+def inspect_rows(
+    name: str, rows: Sequence[Row], env: Any, check_prompt: Callable[[Any], None] = lambda _: None
+) -> int:
     """Returns the size of the longest prompt in bytes, or 0 if the environment does not show its prompts."""
     check, prompt = (m if callable(m := getattr(env, name, None)) else None for name in ("check", "prompt"))
     longest = 0
     for number, row in enumerate(rows if check or prompt else ()):
         try:
             if prompt:
-                longest = max(longest, size_in_bytes(prompt(row), tools_of(env, row)))
+                check_prompt(asked := prompt(row))
+                longest = max(longest, size_in_bytes(asked, tools_of(env, row)))
             if check:
                 check(row)
         except ValueError as error:
-            raise ConfigError(f"{_place(name, rows, number)}: {error}") from None
+            raise ConfigError(f"{place_of(name, rows, number)}: {error}") from None
     return longest
-
-
-def _place(name: str, rows: Sequence[Row], number: int) -> str:
-    return f"{(isinstance(rows, Rows) and rows.where(number)) or name}, row {number}"
 
 
 def check_task(
@@ -203,25 +215,30 @@ def check_task(
     limit: int | None,
     policy: str,
     progress: Progress,
+    *,
+    measures: bool = True,
 ) -> frozenset[int]:
     """Returns the rows to leave out because their prompts are too long."""
     with enough_memory(name_of(task.rows, task.name)):
-        longest = inspect_rows(task.name, task.rows, task.env)
-    if not shape or not longest:
+        check_prompt = partial(refuse_unshown, generator=generator, shape=shape)
+        longest = inspect_rows(task.name, task.rows, task.env, check_prompt)
+        image_tokens = count_image_tokens(task, generator) if shape and generator.images else {}
+    if not (shape and longest and measures):
         return frozenset()
     chosen, reply = generator.options.get("max_model_len"), task.sampling.max_new_tokens
     if context := chosen if isinstance(chosen, int) and chosen > 0 else shape.context:
         require(context > reply, f"max_new_tokens is {reply}, and the model's context only {context}")
         limit = min(context - reply, limit or context)
     if isinstance(generator, Tokenizer):
-        numbers, what = _check_conversations(task, generator, limit, progress), "rows"
+        numbers, what = _check_conversations(task, generator, limit, image_tokens, progress), "rows"
         advice = "the limit is the model's context, or --max-tokens"
     else:
-        if limit is None or longest + TEMPLATE_ALLOWANCE <= limit:
+        if limit is None or longest + TEMPLATE_ALLOWANCE + max(image_tokens.values(), default=0) <= limit:
             return frozenset()
-        numbers, what = find_too_long(task, generator, limit), "prompts"
+        numbers, what = find_too_long(task, generator, limit, image_tokens), "prompts"
         advice = "the limit is the model's context less max_new_tokens, or max_prompt_tokens"
     if numbers:
+        advice += "; smaller images take fewer, see --image-options" * any(map(image_tokens.get, numbers))
         shown, total = ", ".join(map(str, numbers[:10])) + ", ..." * (len(numbers) > 10), len(task.rows)
         found = (
             f"{len(numbers)} of {total} {what} in {task.name} have more than {limit} tokens (rows {shown})"
@@ -232,14 +249,14 @@ def check_task(
 
 
 def _check_conversations(
-    task: Task, tokenizer: Tokenizer, limit: int | None, progress: Progress
+    task: Task, tokenizer: Tokenizer, limit: int | None, image_tokens: dict[int, int], progress: Progress
 ) -> list[int]:
     """Refuses rows of which the chat template cannot show many. Returns those that are too long."""
-    trial = try_conversations(task, tokenizer, limit)
+    trial = try_conversations(task, tokenizer, limit, image_tokens)
     if trial.faults:
         number, fault = min(trial.faults.items())
         found = f"{len(trial.faults)} of the {trial.tried} rows of {task.name} that were tried"
-        found += f" would fail. The first is {_place(task.name, task.rows, number)}: {fault}"
+        found += f" would fail. The first is {place_of(task.name, task.rows, number)}: {fault}"
         is_few = len(trial.faults) <= MOST_UNSHOWN * trial.tried
         require(is_few, f"{found}; change those rows, or the model's chat template")
         progress.warn(f"{found}. Such rows are not trained on")

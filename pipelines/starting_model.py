@@ -1,7 +1,5 @@
 """Points a graph's nodes at what their model's name stands for: an adapter, or a run's final model."""
 
-import copy
-from collections.abc import Mapping
 from typing import TypeVar
 
 from msgspec import structs
@@ -9,7 +7,7 @@ from msgspec import structs
 from asyncrl.actors import Generator, Learner, Model
 from asyncrl.config.graph import Graph
 from asyncrl.config.lora import StoredLora
-from asyncrl.config.node import Node, Port
+from asyncrl.config.node import Node
 from asyncrl.models.adapters import base_options, on_its_base
 from asyncrl.models.folders import final_model, is_adapter
 
@@ -25,7 +23,7 @@ def resolve_model(graph: Graph) -> Graph:
     if (resolved := on_its_base(learner)) is not learner:
         sampler = structs.replace(generator, model=final_model(generator.model))
         new |= {generator: with_base_options(sampler), learner: resolved}
-    return _replacing(graph, new) if new else graph
+    return graph.replacing(new)
 
 
 def with_base_options(node: Served) -> Served:
@@ -38,13 +36,3 @@ def describe_model(learner: Learner) -> str:
     if not isinstance(lora := learner.lora, StoredLora):
         return learner.model
     return f"{learner.model} with the adapter in {lora.folder} (rank {lora.rank}, alpha {lora.alpha:g})"
-
-
-def _replacing(graph: Graph, nodes: Mapping[Node, Node]) -> Graph:
-    def moved(port: Port) -> Port:
-        return structs.replace(port, node=nodes.get(port.node, port.node))
-
-    new = copy.copy(graph)
-    new.names = {nodes.get(node, node): name for node, name in graph.names.items()}
-    new.edges = [structs.replace(e, source=moved(e.source), target=moved(e.target)) for e in graph.edges]
-    return new

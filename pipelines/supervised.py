@@ -1,5 +1,7 @@
 """Completes a graph that has no Generator, so that supervised training runs on the same loop as RL."""
 
+from typing import Any
+
 from msgspec import structs
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner
@@ -35,8 +37,8 @@ def complete(graph: Graph) -> Graph:
     require(graph.edges, f"{shape}; connect them")
 
     buffer, learner, whole = _buffer(graph.the(Buffer)), _learner(graph.the(Learner)), Graph()
-    options = hub_options(learner.options)
-    tokenizer = Tokenizer(learner.model, Conversations(), replicas=1, engine=TokenizerOnly, options=options)
+    options = {"options": hub_options(learner.options), **_image_settings(buffer)}
+    tokenizer = Tokenizer(learner.model, Conversations(), replicas=1, engine=TokenizerOnly, **options)
     broadcaster = Broadcaster("object_store")  # it passes on versions, without weights
     for node in (tokenizer, buffer, learner, broadcaster):
         whole.add(node)
@@ -48,6 +50,15 @@ def complete(graph: Graph) -> Graph:
         fault = f"without a Generator, the environment of {task.name} must be Conversations"
         require(isinstance(task.env, Conversations), fault)
     return whole
+
+
+def _image_settings(buffer: Buffer) -> dict[str, Any]:
+    envs = (getattr(each, "env", None) for each in (*buffer.sources, *buffer.evaluations))
+    given = [env._image_settings for env in envs if isinstance(env, Conversations)]
+    require(
+        all(each == given[0] for each in given), "all Conversations must have the same settings for images"
+    )
+    return given[0] if given else {}
 
 
 def _buffer(buffer: Buffer) -> Buffer:

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -58,3 +59,11 @@ def embedded_ray():
 
     with ray_cluster.connect():
         yield
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """tiny_vlm(family) gives the folder of a small random vision-language model."""
+    from tests.helpers.vision import save_vision_model
+
+    return cache(lambda family="idefics3": save_vision_model(tmp_path_factory.mktemp(family), family))

@@ -10,6 +10,7 @@ from asyncrl.utils.user_code import is_async
 
 # Engine options on which the learner's logprobs and the weight updates depend.
 _RESERVED = ("model", "dtype", "generation_config", "logprobs_mode", "worker_extension_cls")
+IMAGE_SETTINGS = ("images", "image_options", "fetch_images")
 
 
 class Limits(Settings, frozen=True, kw_only=True):
@@ -59,6 +60,9 @@ class Generator(Node, frozen=True, eq=False):
             "max_generators",
         ),
     ] = None
+    images: Annotated[bool | None, Setting("images", "show images (default: if the rows have any)")] = None
+    image_options: Annotated[dict[str, Any], Setting("images", "for the model's image processor")] = {}
+    fetch_images: Annotated[bool, Setting("images", "download those that are given by a URL")] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,10 +1,11 @@
 """Nodes and edges, and the checks that refuse a wrong graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from asyncrl.config.broadcaster import Broadcaster
 from asyncrl.config.buffer import Buffer
@@ -68,6 +69,15 @@ class Graph:
             plain = callable(when) and not is_async(when)
             require(plain, f"{arrow}: when= takes a plain function of a group")
         self.edges.append(Edge(start, end, when))
+
+    def replacing(self, nodes: Mapping[Node, Node]) -> "Graph":
+        def moved(port: Port) -> Port:
+            return structs.replace(port, node=nodes.get(port.node, port.node))
+
+        new = copy.copy(self)
+        new.names = {nodes.get(node, node): name for node, name in self.names.items()}
+        new.edges = [structs.replace(e, source=moved(e.source), target=moved(e.target)) for e in self.edges]
+        return new
 
     def check(self) -> None:
         for kind in (Generator, Buffer, Learner, Broadcaster):

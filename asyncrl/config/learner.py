@@ -74,6 +74,7 @@ class Learner(Node, frozen=True, eq=False):
     export_dtype: Annotated[
         Literal["float32", "bfloat16", "float16"], Setting("output", "of model/, best/ and exports/")
     ] = "float32"
+    train_vision: Annotated[bool, Setting("images", "also train the vision tower")] = False
 
     def __post_init__(self) -> None:
         require(self.lora is None or isinstance(self.lora, Lora), f"lora must be a Lora, not {self.lora!r}")
@@ -84,6 +85,7 @@ class Learner(Node, frozen=True, eq=False):
         require(valid, f"betas must be from 0 to below 1, not {self.betas}")
         require(not {"dtype", "torch_dtype"} & set(self.options), "give dtype to Learner, not in its options")
         require(self.export_every or not self.keep_exports, "--keep-exports needs --export-every")
+        require(not (self.lora and self.train_vision), "--train-vision needs full fine-tuning, not LoRA")
         if self.shards and given(self.ranks):
             require(self.ranks % self.shards == 0, f"{self.shards} shards do not divide {self.ranks} ranks")
         objective(self)

@@ -16,6 +16,7 @@ from typing import Any
 
 from asyncrl.data import text
 from asyncrl.data.batches import data_set_batches, parquet_batches
+from asyncrl.data.image_parts import with_folder
 from asyncrl.data.json_document import json_document
 from asyncrl.data.memory import enough_memory, lacks_memory
 from asyncrl.data.nested import arrow_rows
@@ -58,6 +59,7 @@ def _load(
         with enough_memory(name), ExitStack() as files:
             if is_data_set(path):
                 numbered = arrow_rows(_data_set(str(path), config, split), verbatim)
+                numbered = with_folder(numbered, path.absolute()) if path.is_dir() else numbered
                 return _store_rows(f"{name}, item", numbered, name)
             require(not config and not split, f"{name} is a file, which has no configs or splits")
             fits = path.stat().st_size <= MAX_FILE
@@ -66,7 +68,7 @@ def _load(
             if file.peek(2)[:2] == b"\x1f\x8b":
                 file = files.enter_context(io.BufferedReader(gzip.GzipFile(fileobj=file)))
             unit, numbered = _file(file, path, str(name), encoding, verbatim)
-            return _store_rows(f"{name}, {unit}", numbered, name)
+            return _store_rows(f"{name}, {unit}", with_folder(numbered, path.absolute().parent), name)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             fault = f"there is no room in {tempfile.gettempdir()} for the rows of {name}"

@@ -90,6 +90,11 @@ def name_of(rows: object, otherwise: str) -> str:
     return (isinstance(rows, Rows) and rows._place.rpartition(", ")[0]) or otherwise
 
 
+def place_of(name: str, rows: object, number: int) -> str:
+    """Names a row for an error, by its file and line if it has them."""
+    return f"{(isinstance(rows, Rows) and rows.where(number)) or name}, row {number}"
+
+
 def _blocks(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
     block, size = [], 0
     for item in items:

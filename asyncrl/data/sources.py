@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
+from asyncrl.data.image_parts import FOLDER, has_images, is_picture
 from asyncrl.data.memory import enough_memory
 from asyncrl.data.rows import Rows, name_of
 from asyncrl.errors import ConfigError, require, require_positive
@@ -95,16 +96,20 @@ def fingerprint(rows: Sequence[Row] | RowIterator, *, as_first_release: bool = F
 
 
 def checksum(rows: Iterable[Row], start: int = 0, *, arrays: bool = True) -> int:
-    """A value that is neither JSON-serializable nor an array counts only by its type."""
+    """A value that is neither JSON-serializable nor an array or an image counts only by its type."""
 
     def plain(value: Any) -> Any:
+        if arrays and is_picture(value):
+            return zlib.crc32(value.tobytes())
         return value.tolist() if arrays and hasattr(value, "tolist") else type(value).__name__
 
     encoder = msgspec.json.Encoder(enc_hook=plain, order="deterministic")
-    for row in rows:
+    for row in map(dict, rows):
+        if FOLDER in row and has_images(row):  # the data may move
+            del row[FOLDER]
         try:
-            encoded = encoder.encode(dict(row))
+            encoded = encoder.encode(row)
         except (TypeError, ValueError):  # non-string keys, or a lone surrogate
-            encoded = json.dumps(dict(row), skipkeys=True, default=plain).encode()
+            encoded = json.dumps(row, skipkeys=True, default=plain).encode()
         start = zlib.crc32(encoded, start)
     return start

@@ -10,7 +10,7 @@ from asyncrl.config.lora import Lora, StoredLora
 from asyncrl.errors import ConfigError
 from asyncrl.models.chat import Chat
 from asyncrl.models.folders import locate
-from asyncrl.types import Array, Finish, Sampling, Spans
+from asyncrl.types import Array, Finish, ImageSpan, Sampling, Spans
 from asyncrl.weights import Weights
 
 MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more engines add nothing
@@ -33,6 +33,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     fast_path: bool = True
     trains: bool = True  # a learner must be able to compute what it samples
     receives_on_gpu: bool = False  # or else the next version waits in CPU memory
+    trains_vision: bool = False
 
     @property
     def stored_adapter(self) -> str | None:
@@ -53,6 +54,7 @@ class Request(Struct, eq=False):
     progress: int = 0  # tokens so far: the engine counts here, for a caller that gives up
     slot: int | None = None  # of an adapter, in place of the live weights
     stop_tokens: tuple[int, ...] = ()  # besides the model's own
+    images: tuple[ImageSpan, ...] = ()  # only if the engine's `chat` has a processor for them
 
 
 class Sample(Struct, frozen=True):
@@ -77,7 +79,9 @@ class Engine(Protocol):
     async def sample(self, request: Request) -> Sample:
         """Cancelling the call aborts the request."""
 
-    async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
+    async def score(
+        self, tokens: Sequence[int], slot: int | None = None, images: Sequence[ImageSpan] = ()
+    ) -> Array:
         """The logprob of each token after the first, at temperature 1."""
 
     async def load_weights(self, weights: Weights) -> float:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from asyncrl.engines import Request
 from asyncrl.engines.multi_lora import MultiLora
-from asyncrl.types import Sampling
+from asyncrl.models.vision import showing_one
+from asyncrl.types import ImageSpan, Sampling
 
 Ids = Sequence[Sequence[int]]
 
@@ -24,6 +25,12 @@ class DecodeState:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.rng = random.Random(request.seed)
+        self.next_position = len(request.prompt)  # after the prompt; under M-RoPE, images take fewer
+
+    @property
+    def position(self) -> int:
+        """Of its newest token."""
+        return self.next_position + len(self.tokens) - 1
 
 
 class Decoder(ABC):
@@ -38,20 +45,22 @@ class Decoder(ABC):
         """Removes and adds sequences, and then samples one more token for each."""
         self._remove(leaving)
         logits = [self._decode()] if self.states else []
-        alike: dict[tuple[tuple[int, ...], int | None], list[DecodeState]] = {}
+        alike: dict[Any, list[DecodeState]] = {}
         for state in joining:
-            alike.setdefault((state.request.prompt, state.request.slot), []).append(state)
-        for (prompt, slot), states in alike.items():
+            alike.setdefault((state.request.prompt, state.request.images, state.request.slot), []).append(
+                state
+            )
+        for (*_, slot), states in alike.items():
             self.states += states
             self.adapters.choose([slot])
-            logits.append(self._prefill(prompt, states).expand(len(states), -1))
+            logits.append(self._prefill(states).expand(len(states), -1))
         if logits:
             _draw(torch.cat(logits).float(), self.states)
 
     @torch.inference_mode()
-    def score(self, tokens: Sequence[int], slot: int | None) -> Tensor:
+    def score(self, tokens: Sequence[int], slot: int | None, images: Sequence[ImageSpan] = ()) -> Tensor:
         self.adapters.choose([slot])
-        logits = self._all_logits(tokens[:-1]).float()
+        logits = self._all_logits(tokens[:-1], images).float()
         targets = torch.tensor(tokens[1:], device=logits.device)
         return logits.log_softmax(-1).gather(1, targets[:, None])[:, 0].cpu()
 
@@ -65,11 +74,27 @@ class Decoder(ABC):
         options |= {"logits_to_keep": keep} if "logits_to_keep" in self._arguments else {}
         return self.model(input_ids=torch.tensor(tokens, device=self.model.device), **options)
 
+    def _forward_whole(
+        self,
+        tokens: Sequence[int],
+        images: Sequence[ImageSpan],
+        states: Sequence[DecodeState] = (),
+        keep: int = 1,
+        **options: Any,
+    ) -> Any:
+        """Computes one sequence from its start. `states` go on from it."""
+        if not images:
+            return self._forward([tokens], keep, **options)
+        with showing_one(self.model, tokens, images) as arguments:
+            for state in states:
+                state.next_position = int(arguments["position_ids"][-1].flatten()[-1]) + 1
+            return self.model(**options | arguments, logits_to_keep=keep)
+
     @abstractmethod
     def _remove(self, leaving: set[DecodeState]) -> None: ...
 
     @abstractmethod
-    def _prefill(self, prompt: tuple[int, ...], states: list[DecodeState]) -> Tensor:
+    def _prefill(self, states: list[DecodeState]) -> Tensor:
         """Computes a prompt once for the newest states, which share it. Returns one row of logits."""
 
     @abstractmethod
@@ -77,7 +102,7 @@ class Decoder(ABC):
         """Returns a row of logits for each state."""
 
     @abstractmethod
-    def _all_logits(self, tokens: Sequence[int]) -> Tensor: ...
+    def _all_logits(self, tokens: Sequence[int], images: Sequence[ImageSpan]) -> Tensor: ...
 
 
 def _draw(logits: Tensor, states: list[DecodeState]) -> None:

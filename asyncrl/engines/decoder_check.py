@@ -14,6 +14,7 @@ from asyncrl.engines.fast_decoder import FastDecoder
 from asyncrl.engines.plain_decoder import PlainDecoder
 from asyncrl.errors import one_line
 from asyncrl.models import fast_path, loading
+from asyncrl.models.vision_check import TrialPrompt
 from asyncrl.types import Sampling
 
 TOLERANCE = 1e-3  # nats, in fp32
@@ -23,42 +24,47 @@ _USUAL_LENGTH, _LONGEST_WINDOW = (
 )  # for longer windows, it is only checked that attention is told of them
 
 
-def choose_decoder(model: Any, *, may_be_fast: bool = True) -> tuple[Decoder, str | None]:
-    """Returns it with the reason, if it takes the plain path."""
+def choose_decoder(
+    model: Any, *, may_be_fast: bool = True, trial: TrialPrompt | None = None
+) -> tuple[Decoder, str | None]:
+    """Returns it with the reason, if it takes the plain path. With a `trial`, it must also take images."""
+    if trial:
+        trial.require_same_logits(model)
     if model.config.get_text_config()._attn_implementation not in ("sdpa", "eager"):
         model.set_attn_implementation("sdpa")  # the check needs one that computes in fp32
     why = fast_path.known_obstacle(model) if may_be_fast else "as asked"
-    if why is None and (why := _disagreement(FastDecoder(model), fast=True)) is None:
-        model.set_attn_implementation(fast_path.ATTENTION)
+    if why is None and (why := _disagreement(FastDecoder(model), trial, fast=True)) is None:
+        loading.set_text_attention(model, fast_path.ATTENTION)
         return FastDecoder(model), None
-    if _disagreement(PlainDecoder(model, cached=True), fast=False) is None:
+    if _disagreement(PlainDecoder(model, cached=True), trial, fast=False) is None:
         return PlainDecoder(model, cached=True), why
     return PlainDecoder(
         model, cached=False
     ), f"{why}; its cache is not usable, so each token recomputes the sequence"
 
 
-def _disagreement(decoder: Decoder, *, fast: bool) -> str | None:
+def _disagreement(decoder: Decoder, trial: TrialPrompt | None, *, fast: bool) -> str | None:
     model, reference = decoder.model, PlainDecoder(decoder.model, cached=False)
     own_attention = model.config.get_text_config()._attn_implementation
     with nullcontext() if model.dtype == torch.float32 else _InFp32():
         try:
-            model.set_attn_implementation(fast_path.ATTENTION if fast else own_attention)
-            states = _sample(decoder)
+            loading.set_text_attention(model, fast_path.ATTENTION if fast else own_attention)
+            states = _sample(decoder, trial)
         except Exception as error:  # model code may raise anything
             return (
                 str(error) if isinstance(error, NotImplementedError) else f"batching raised {one_line(error)}"
             )
         finally:
-            model.set_attn_implementation(own_attention)
+            loading.set_text_attention(model, own_attention)
         for state in states:
-            expected = reference.score([*state.request.prompt, *state.tokens], None)[-len(state.tokens) :]
+            tokens = [*state.request.prompt, *state.tokens]
+            expected = reference.score(tokens, None, state.request.images)[-len(state.tokens) :]
             if not (expected - torch.tensor(state.logprobs)).abs().max() < TOLERANCE:
                 return "its logprobs change when sequences are batched"
     return None
 
 
-def _sample(decoder: Decoder) -> list[DecodeState]:
+def _sample(decoder: Decoder, trial: TrialPrompt | None) -> list[DecodeState]:
     """Two sequences share a prompt, a longer one joins them, and then the first leaves."""
     window = loading.text_setting(decoder.model.config, "sliding_window") or 0
     length = max(_USUAL_LENGTH, window + 8 if window <= _LONGEST_WINDOW else 0)
@@ -67,6 +73,8 @@ def _sample(decoder: Decoder) -> list[DecodeState]:
     states = [
         DecodeState(Request(prompt, Sampling(), n)) for n, prompt in enumerate([long[3:8], long[3:8], long])
     ]
+    if trial:
+        states.append(DecodeState(Request(trial.tokens, Sampling(), 3, images=trial.images)))
     decoder.step(set(), states[:2])
     decoder.step(set(), states[2:])
     decoder.step({states[0]}, [])

@@ -9,6 +9,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from asyncrl.engines.decoder import Decoder, DecodeState, Ids
 from asyncrl.models.fast_path import Attend, causal_window_mask
+from asyncrl.types import ImageSpan
 
 _GROWTH = 32  # the cache grows by this many rows or positions at a time
 
@@ -24,8 +25,10 @@ class FastDecoder(Decoder):
         self._cache.clear()
         super().move(device)
 
-    def _all_logits(self, tokens: Sequence[int]) -> Tensor:
-        return self._logits([tokens], [range(len(tokens))], _causal, keep=0)[0]
+    def _all_logits(self, tokens: Sequence[int], images: Sequence[ImageSpan]) -> Tensor:
+        options = self._options([range(len(tokens))], _causal)
+        logits: Tensor = self._forward_whole(tokens, images, keep=0, **options).logits[0]
+        return logits
 
     def _remove(self, leaving: set[DecodeState]) -> None:
         """Removes sequences, and moves the last cache rows into the gaps."""
@@ -40,14 +43,16 @@ class FastDecoder(Decoder):
             self.states[gap] = self.states[mover]
         del self.states[size:]
 
-    def _prefill(self, prompt: tuple[int, ...], states: list[DecodeState]) -> Tensor:
-        first = len(self.states) - len(states)
+    def _prefill(self, states: list[DecodeState]) -> Tensor:
+        first, prompt = len(self.states) - len(states), states[0].request.prompt
 
         def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
             self._reserve(layer, k, len(prompt))[:, first:] = torch.stack([k, v])
             return _causal(layer, q, k, v, scale, window)
 
-        return self._logits([prompt], [range(len(prompt))], attend)[:, -1]
+        options = self._options([range(len(prompt))], attend)
+        logits: Tensor = self._forward_whole(prompt, states[0].request.images, states, **options).logits
+        return logits[:, -1]
 
     def _decode(self) -> Tensor:
         places = [len(state.request.prompt) + len(state.tokens) - 1 for state in self.states]
@@ -67,7 +72,9 @@ class FastDecoder(Decoder):
 
         self.adapters.choose([state.request.slot for state in self.states])
         last = [state.tokens[-1:] for state in self.states]
-        return self._logits(last, [[place] for place in places], attend)[:, 0]
+        options = self._options([[state.position] for state in self.states], attend)
+        logits: Tensor = self._forward(last, **options).logits
+        return logits[:, 0]
 
     def _reserve(self, layer: Any, key: Tensor, length: int) -> Tensor:
         """Grows the layer's cache if needed, and returns the first `length` positions of the rows in use."""
@@ -81,12 +88,9 @@ class FastDecoder(Decoder):
             cache = self._cache[layer] = pad(cache, (0, 0, 0, more_length, 0, 0, 0, more_rows))
         return cache[:, :rows, :, :length]
 
-    def _logits(self, tokens: Ids, positions: Ids, attend: Attend, keep: int = 1) -> Tensor:
+    def _options(self, positions: Ids, attend: Attend) -> dict[str, Any]:
         places = torch.tensor(positions, device=self.model.device)
-        logits: Tensor = self._forward(
-            tokens, keep, position_ids=places, use_cache=False, attend=attend
-        ).logits
-        return logits
+        return {"position_ids": places, "use_cache": False, "attend": attend}
 
 
 def _causal(layer: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:

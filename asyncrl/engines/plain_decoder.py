@@ -1,13 +1,15 @@
 """Decodes on the plain path: the model's own `forward`, with its own cache or with none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from asyncrl.engines.decoder import Decoder, DecodeState, Ids
+from asyncrl.engines.decoder import Decoder, DecodeState
+from asyncrl.types import ImageSpan
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release and by family
 
@@ -25,8 +27,8 @@ class PlainDecoder(Decoder):
         self._cache_name = next((name for name in _CACHE_NAMES if cached and name in self._arguments), None)
         self._batches: list[_Batch] = []
 
-    def _all_logits(self, tokens: Sequence[int]) -> Tensor:
-        logits: Tensor = self._forward([tokens], keep=0, use_cache=False).logits[0]
+    def _all_logits(self, tokens: Sequence[int], images: Sequence[ImageSpan]) -> Tensor:
+        logits: Tensor = self._forward_whole(tokens, images, keep=0, use_cache=False).logits[0]
         return logits
 
     def _remove(self, leaving: set[DecodeState]) -> None:
@@ -38,9 +40,10 @@ class PlainDecoder(Decoder):
         self._batches = [batch for batch in self._batches if batch.states]
         self.states = [state for batch in self._batches for state in batch.states]
 
-    def _prefill(self, prompt: tuple[int, ...], states: list[DecodeState]) -> Tensor:
+    def _prefill(self, states: list[DecodeState]) -> Tensor:
         self._batches.append(batch := _Batch(states))
-        logits = self._advance(batch, [prompt])
+        request = states[0].request
+        logits = self._advance(batch, partial(self._forward_whole, request.prompt, request.images, states))
         self._select(batch, [0] * len(states))
         return logits
 
@@ -48,18 +51,29 @@ class PlainDecoder(Decoder):
         logits = []
         for batch in self._batches:
             self.adapters.choose([batch.states[0].request.slot])
-            tokens = [
-                s.tokens[-1:] if self._cache_name else [*s.request.prompt, *s.tokens] for s in batch.states
-            ]
-            logits.append(self._advance(batch, tokens))
+            logits += self._decode_batch(batch)
         return torch.cat(logits)
 
-    def _advance(self, batch: _Batch, tokens: Ids) -> Tensor:
+    def _decode_batch(self, batch: _Batch) -> list[Tensor]:
+        states, request = batch.states, batch.states[0].request
         if self._cache_name:
-            output = self._forward(tokens, use_cache=True, **{self._cache_name: batch.cache})
+            # With M-RoPE, the model would go on from the positions of the last prompt that it saw.
+            places = torch.tensor([[state.position] for state in states], device=self.model.device)
+            given: Any = {"position_ids": places} if hasattr(self.model.base_model, "get_rope_index") else {}
+            return [self._advance(batch, partial(self._forward, [s.tokens[-1:] for s in states], **given))]
+        whole = [[*request.prompt, *state.tokens] for state in states]
+        if request.images:
+            return [
+                self._advance(batch, partial(self._forward_whole, each, request.images)) for each in whole
+            ]
+        return [self._advance(batch, partial(self._forward, whole))]
+
+    def _advance(self, batch: _Batch, forward: Callable[..., Any]) -> Tensor:
+        if self._cache_name:
+            output = forward(use_cache=True, **{self._cache_name: batch.cache})
             batch.cache = output[self._cache_name]
         else:
-            output = self._forward(tokens, use_cache=False)
+            output = forward(use_cache=False)
         logits: Tensor = output.logits[:, -1]
         return logits
 

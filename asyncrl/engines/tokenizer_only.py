@@ -15,9 +15,11 @@ class TokenizerOnly:
 
     def __init__(self, settings: EngineSettings) -> None:
         from asyncrl.models import loading  # the driver imports this file, and must not import torch
+        from asyncrl.models.image_processor import processor_for
 
         spec = settings.spec
-        self.chat = Chat(load_tokenizer(settings.stored_adapter or spec.model, spec.options))
+        tokenizer = load_tokenizer(settings.stored_adapter or spec.model, spec.options)
+        self.chat = Chat(tokenizer, images=processor_for(spec))
         self.context_length = (
             loading.context_length(loading.read_config(spec.model, spec.options)) or _UNLIMITED
         )

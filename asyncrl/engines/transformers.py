@@ -17,8 +17,10 @@ from asyncrl.engines.drain import Drain
 from asyncrl.engines.finite import NOT_FINITE, require_finite
 from asyncrl.models import loading
 from asyncrl.models.chat import Chat, load_tokenizer
+from asyncrl.models.image_processor import processor_for
 from asyncrl.models.lora import attach_lora, lora_tensors
-from asyncrl.types import Array, Finish, merge_spans
+from asyncrl.models.vision_check import TrialPrompt
+from asyncrl.types import Array, Finish, ImageSpan, merge_spans
 from asyncrl.utils.queues import Signal
 from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
@@ -49,14 +51,18 @@ class TransformersEngine:
         tokenizer = load_tokenizer(settings.stored_adapter or settings.spec.model, options)
         self._end_tokens = loading.end_tokens(self._model.generation_config.eos_token_id, tokenizer)
 
-        self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens)
+        images = processor_for(settings.spec, dtype)
+        self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens, images)
         self.workers = 1
         self.context_length = (
             loading.context_length(self._model.config, trains=settings.trains) or UNLIMITED_CONTEXT
         )
         self.vocab_size = len(self._model.get_output_embeddings().weight)
         self.version = 0
-        self._decoder, self.why_plain = choose_decoder(self._model, may_be_fast=settings.fast_path)
+        trial = TrialPrompt(images) if images else None
+        self._decoder, self.why_plain = choose_decoder(
+            self._model, may_be_fast=settings.fast_path, trial=trial
+        )
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         self._changed = Signal()
@@ -78,9 +84,11 @@ class TransformersEngine:
             self._changed.fire()
             return await job.result
 
-    async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
+    async def score(
+        self, tokens: Sequence[int], slot: int | None = None, images: Sequence[ImageSpan] = ()
+    ) -> Array:
         async with self._drain.passing(), self._busy:
-            logprobs = (await self._compute(self._decoder.score, tokens, slot)).numpy()
+            logprobs = (await self._compute(self._decoder.score, tokens, slot, images)).numpy()
         require_finite(logprobs)
         return logprobs
 
@@ -167,6 +175,6 @@ def _changing_weights(model: Any, settings: EngineSettings) -> dict[str, Any]:
     if settings.adapter:
         model.load_adapter(settings.adapter)
     if not settings.lora:
-        return loading.text_parameters(model)
+        return loading.trained_parameters(model, vision=settings.trains_vision)
     attach_lora(model, settings.lora, model.dtype)
     return lora_tensors(model.requires_grad_(False))

@@ -29,13 +29,15 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.engines.drain import Drain
 from asyncrl.engines.finite import require_finite
+from asyncrl.engines.vllm_images import VllmImages
 from asyncrl.engines.vllm_options import engine_options, zeroes_blocks
 from asyncrl.errors import ConfigError, first_few, one_line, require
 from asyncrl.models import loading, lora
 from asyncrl.models.adapters import stored_lora
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.models.folders import read_adapter_config
-from asyncrl.types import Array, Sampling, merge_spans
+from asyncrl.models.image_processor import processor_for
+from asyncrl.types import Array, ImageSpan, Sampling, merge_spans
 from asyncrl.utils.queues import Signal
 from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
@@ -65,13 +67,16 @@ class VllmEngine:
         if settings.lora:
             config = lora.attach_lora(model, settings.lora, torch.float32)
             self._lora_config, self._factors = lora.with_one_scale(model, config)
-        replaced = lora.lora_tensors(model) if arguments.enable_lora else loading.text_parameters(model)
-        self._shapes = loading.shapes(replaced)
+        self._trains_vision = settings.trains_vision
+        trained = loading.trained_parameters(model, vision=settings.trains_vision)
+        self._shapes = loading.shapes(lora.lora_tensors(model) if arguments.enable_lora else trained)
+        images = processor_for(spec, getattr(torch, arguments.dtype))
         tokenizer = load_tokenizer(settings.stored_adapter or spec.model, spec.options)
         # On a large GPU, this usage context raises the default of max_num_batched_tokens.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.OPENAI_API_SERVER)
         listed = self._llm.model_config.try_get_generation_config().get("eos_token_id")
-        self.chat = Chat(tokenizer, spec.template_options, loading.end_tokens(listed, tokenizer))
+        self.chat = Chat(tokenizer, spec.template_options, loading.end_tokens(listed, tokenizer), images)
+        self._images = VllmImages(self._llm, images) if images else None
         self.workers: int = self._llm.vllm_config.parallel_config.world_size
         self.context_length: int = self._llm.model_config.max_model_len
         self.vocab_size: int = self._llm.model_config.get_vocab_size()
@@ -101,11 +106,13 @@ class VllmEngine:
         async with self._drain.passing():
             return await self._sample(request)
 
-    async def score(self, tokens: Sequence[int], slot: int | None = None) -> Array:
+    async def score(
+        self, tokens: Sequence[int], slot: int | None = None, images: Sequence[ImageSpan] = ()
+    ) -> Array:
         parameters = SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=0, detokenize=False)
         async with self._drain.passing():
             await self._admit()
-            [*_, output] = [output async for output in self._generate(tokens, parameters, slot)]
+            [*_, output] = [output async for output in self._generate(tokens, parameters, slot, images)]
         pairs = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
         logprobs = np.array([choices[token].logprob for choices, token in pairs], np.float32)
         require_finite(logprobs)
@@ -186,7 +193,8 @@ class VllmEngine:
         first = version = self.version
         spans, logprobs = [], list[float]()
         try:
-            async with aclosing(self._generate(request.prompt, _params(request), request.slot)) as outputs:
+            stream = self._generate(request.prompt, _params(request), request.slot, request.images)
+            async with aclosing(stream) as outputs:
                 async for output in outputs:
                     completion = output.outputs[0]
                     spans.append((version, len(completion.token_ids) - request.progress))
@@ -199,6 +207,8 @@ class VllmEngine:
         except Exception as error:
             if self._llm.errored:
                 self._break(error)
+            elif self._images and request.images and not spans:
+                self._images.note_refusal()
             raise
         await self._admit()  # an update that is under way may yet fail, and spoil these tokens
         if completion.finish_reason not in ("stop", "length"):
@@ -233,11 +243,15 @@ class VllmEngine:
             with suppress(FloatingPointError):  # diverged weights mark the place as well as any
                 await self.sample(Request(_MARKER, Sampling(max_new_tokens=1), seed=0))
 
-    def _generate(self, tokens: Sequence[int], parameters: SamplingParams, slot: int | None) -> Any:
+    def _generate(
+        self, tokens: Sequence[int], parameters: SamplingParams, slot: int | None, images: Sequence[ImageSpan]
+    ) -> Any:
         slot = self._live_slot if slot is None else slot
         # The salt keeps a request away from prefixes that older weights computed.
         salt = f"v{self.version}.{self._loads[slot]}"
         prompt = {"type": "token", "prompt_token_ids": list(tokens), "cache_salt": salt}
+        if images and self._images:
+            prompt |= self._images.prompt(tokens, images, self.version if self._trains_vision else 0)
         adapter = None if slot is None else self._lora_request(slot, _LOADED)
         return self._llm.generate(prompt, parameters, next(self._ids), lora_request=adapter)
 

@@ -15,6 +15,11 @@ from asyncrl.models.sizes import shape_of
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _USUAL_GRAPH = 512  # the largest batch for which vLLM captures a CUDA graph by itself
+_FOR_IMAGES = {
+    "limit_mm_per_prompt": {"video": 0, "audio": 0},
+    "skip_mm_profiling": True,  # it would encode the largest images that the model takes
+    "mm_processor_cache_gb": 1,
+}
 
 
 def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
@@ -31,7 +36,9 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
         fault = f"with LongRoPE, the learner and vLLM agree only if max_model_len is from 1 to {length}"
         require(0 < options.get("max_model_len", length) <= length, fault)
         chosen["max_model_len"] = length
-    if hasattr(model.config, "vision_config") and not (
+    if settings.spec.images:
+        chosen |= _FOR_IMAGES
+    elif hasattr(model.config, "vision_config") and not (
         settings.adapter and lora.adapts_towers(settings.adapter)
     ):
         chosen["language_model_only"] = True

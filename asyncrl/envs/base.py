@@ -36,7 +36,7 @@ class SingleTurn:
         """Rewards also see the value of `answer_column` as `row["answer"]`."""
         self.prompt = prompt or Prompt()
         # TRL-style rewards get text or messages as the row has them, so leave out the system prompt.
-        self._bare_prompt = structs.replace(self.prompt, system=None)
+        self._bare_prompt = structs.replace(self.prompt, system=None)._before_images
         self._rewards = Rewards(reward)
         self._answer_column = answer_column
         self._settings_ = {"rewards": self._rewards.all, "prompt": self.prompt, "answer": answer_column}

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from asyncrl.data.columns import find, require_column
+from asyncrl.data.image_parts import images_in, place_images, without_images
 from asyncrl.data.nested import as_list, parse_cell
 from asyncrl.envs.prompts import Prompt, as_message, looks_like_messages, tools_in
 from asyncrl.errors import ConfigError, require
@@ -38,7 +39,16 @@ class Conversations:
         prompt: Prompt | None = None,
         completion_column: str | None = None,
         template_options: Mapping[str, Any] | None = None,
+        images: bool | None = None,
+        image_options: Mapping[str, Any] | None = None,
+        fetch_images: bool = False,
     ) -> None:
+        """The last three are as a Generator's."""
+        self._image_settings = {
+            "images": images,
+            "image_options": {**(image_options or {})},
+            "fetch_images": fetch_images,
+        }
         self._prompt, self._column = prompt or Prompt(), completion_column
         self._template_options = template_options
         self._settings_ = {"prompt": self._prompt, "completion": self._column, "options": template_options}
@@ -51,13 +61,15 @@ class Conversations:
     async def rollout(self, row: Row, policy: Policy) -> None:
         chat, tools = policy._engine.chat.with_options(self._template_options), self._tools_for(row)
         messages, places = self._read(row)
+        messages = await policy._with_marks(messages)
         turns = demonstrate(chat, messages, tools, places)
         for turn in await asyncio.get_running_loop().run_in_executor(_TOKENIZER, list, turns):
             policy._record(Asked(messages[: turn.place], tools, turn.rendered, chat), turn.prompt, turn.reply)
 
     def _texts(self, row: Row, chat: Chat) -> list[str]:
         messages, places = self._read(row)
-        return sequence_texts(chat.with_options(self._template_options), messages, tools_in(row), places)
+        chat = chat.with_options(self._template_options)
+        return sequence_texts(chat, without_images(messages), tools_in(row), places)
 
     def _tools_for(self, row: Row) -> Tools:
         return tools_in(row)
@@ -80,7 +92,7 @@ class Conversations:
         places = [n for n, each in enumerate(messages) if n >= first and _is_trained(each)]
         require(places, "it has no message of the assistant to train on")
         require(places[0], "it starts with the assistant's turn, which has no prompt")
-        return messages, places
+        return place_images(messages, images) if (images := images_in(row)) else messages, places
 
     def _whole(self, messages: list[Message]) -> list[Message]:
         require(self._prompt.template is None, "a prompt template does not apply to a whole conversation")
@@ -90,7 +102,7 @@ class Conversations:
 
     def _asked(self, row: Row) -> list[Message]:
         """Any prefill is read, so that the refusal is this one, and not RL's."""
-        prompt = structs.replace(self._prompt, continue_final_message=True)(row)
+        prompt = structs.replace(self._prompt, continue_final_message=True)._before_images(row)
         messages = [*map(normalise, as_messages(prompt))]
         fault = "its prompt ends with the assistant's turn; move that to the completion"
         require(messages[-1]["role"] != "assistant", fault)
@@ -115,7 +127,9 @@ def _messages(column: str, value: Any) -> list[Message]:
     messages = []
     for number, each in enumerate(listed):
         if not (message := as_message(_from_share_gpt(parse_cell(each) if isinstance(each, str) else each))):
-            raise ConfigError(f"message {number} of {column!r} is not a message of text: {each!r:.60}")
+            raise ConfigError(
+                f"message {number} of {column!r} is not a message of text or images: {each!r:.60}"
+            )
         messages.append(message := normalise(message))
         known = f"its role must be one of {', '.join(_ROLES)}"
         require(

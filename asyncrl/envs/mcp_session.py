@@ -15,6 +15,7 @@ import httpx2
 from mcp import Client, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from asyncrl.data.image_parts import Part, image_part
 from asyncrl.envs.mcp_tools import ServerLost, ToolError
 from asyncrl.errors import one_line
 from asyncrl.utils.user_code import guarded
@@ -52,7 +53,7 @@ class Session:
         except Exception as error:
             raise await self._lost("did not list its tools", error) from error
 
-    async def call(self, name: str, arguments: dict[str, Any], seconds: float) -> str:
+    async def call(self, name: str, arguments: dict[str, Any], seconds: float) -> str | list[Part]:
         """Raises ServerLost if the call fails and the server does not answer another request either."""
         client = await self._started()
         try:
@@ -68,6 +69,8 @@ class Session:
         text = "\n".join(map(_text, result.content))
         if result.is_error:
             raise ToolError(text)
+        if any(block.type == "image" for block in result.content):
+            return list(map(_part, result.content))
         structured = result.structured_content
         return text if text or structured is None else json.dumps(structured, ensure_ascii=False)
 
@@ -125,8 +128,14 @@ def _schema(tool: Any) -> dict[str, Any]:
     return {"type": "function", "function": described}
 
 
+def _part(block: Any) -> Part:
+    return (
+        image_part(f"data:,{block.data}") if block.type == "image" else {"type": "text", "text": _text(block)}
+    )
+
+
 def _text(block: Any) -> str:
-    """An image or a sound is only named."""
+    """A block that has none is only named."""
     return getattr(getattr(block, "resource", block), "text", f"[{block.type}]")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from asyncrl.data.image_parts import Part
 from asyncrl.envs.extras import needs_extra
 from asyncrl.errors import ConfigError, require, require_positive
 from asyncrl.rollout.policy import Policy
@@ -69,7 +70,9 @@ class Mcp:
 
         return run_to_end(ask())
 
-    async def _call(self, episode: Policy, name: str, arguments: dict[str, Any], seconds: float) -> str:
+    async def _call(
+        self, episode: Policy, name: str, arguments: dict[str, Any], seconds: float
+    ) -> str | list[Part]:
         """An episode keeps the session of its first call, since the server may hold state for it."""
         if episode not in self._in_use:
             shared = not self._per_episode and self._sessions and self._sessions[-1].healthy

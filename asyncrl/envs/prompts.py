@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from asyncrl.data.columns import PROMPTS, AnyCase, find, require_column
+from asyncrl.data.image_parts import TAG, as_part, images_in, images_of, place_images, text_of
 from asyncrl.data.nested import as_list, parse_cell, without_nulls
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.chat import Messages, as_messages
@@ -39,6 +40,11 @@ class Prompt(Struct, frozen=True, kw_only=True):
         require(valid, f"the prompt template {self.template!r} names no column; write {{prompt}} in it")
 
     def __call__(self, row: Row) -> str | Messages:
+        prompt = self._before_images(row)
+        return place_images(as_messages(prompt), images) if (images := images_in(row)) else prompt
+
+    def _before_images(self, row: Row) -> str | Messages:
+        """Without those of the row's column for images."""
         prompt = self._from_column(row) if self.template is None else self._fill(self.template, row)
         if self.system is None:
             return prompt
@@ -77,10 +83,12 @@ class Prompt(Struct, frozen=True, kw_only=True):
             latex, name = field.groups()
             if latex:
                 return field[0]
-            return normalise(messages[place])["content"] if name == "prompt" else _as_text(row, name)
+            return text_of(messages[place].get("content"), TAG) if name == "prompt" else _as_text(row, name)
 
         text = _BRACES.sub(value, template)
-        messages[place] = {**messages[place], "content": text}
+        images, messages[place] = images_of([messages[place]]), {**messages[place], "content": text}
+        if images:
+            [messages[place]] = place_images([messages[place]], images)
         return text if isinstance(own, str) else messages
 
 
@@ -156,13 +164,13 @@ def looks_like_messages(value: Any) -> bool:
 
 
 def as_message(message: Any) -> Message:
-    """Returns a message of plain data, or an empty dict if this is not a message of text."""
+    """Returns a message of plain data, or an empty dict if this is not a message of text or images."""
     message = parse_cell(message) if isinstance(message, str) else message
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return {}
     plain = {key: without_nulls(value) for key, value in message.items()}
     if isinstance(content := plain.get("content"), list):
-        valid = all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
+        valid = all(map(as_part, content))
     else:
         valid = isinstance(content, str) or bool(plain.get("tool_calls"))
     return plain if valid else {}

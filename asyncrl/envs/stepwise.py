@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from asyncrl.data.image_parts import mixed_parts
 from asyncrl.errors import require
 from asyncrl.models.chat import as_messages
 from asyncrl.rollout.policy import Policy
@@ -19,7 +20,7 @@ CLOSE_SECONDS = 10
 class Stepwise:
     """`make(row)` returns an object for one episode. Its methods are async, or all run on one thread:
 
-    - `reset()` returns the first observation: text, or a list of messages;
+    - `reset()` returns the first observation: text, an image, a list of those, or a list of messages;
     - `step(text)` returns `(observation, reward, done)`, and the episode's reward is their sum;
     - `close()`, if there is one, is called however the episode ends.
     """
@@ -39,12 +40,17 @@ class Stepwise:
 
             episode = await call(self._make, row)
             try:
-                messages, total, done = _messages(await call(episode.reset)), 0.0, False
+                # Images are read at once, since the next step may draw over them.
+                messages, total, done = (
+                    await policy._with_marks(_messages(await call(episode.reset))),
+                    0.0,
+                    False,
+                )
                 with policy.until_limit():
                     while not done:
                         reply = await policy.chat(messages)
                         observation, reward, done, *more = await call(episode.step, reply.text)
-                        messages += [reply.message, *_messages(observation)]
+                        messages += [reply.message, *await policy._with_marks(_messages(observation))]
                         total += reward
                         done = done or (len(more) == 2 and more[0])  # Gymnasium's `truncated`
                 return total
@@ -54,6 +60,8 @@ class Stepwise:
 
 
 def _messages(observation: Any) -> list[Any]:
+    if parts := mixed_parts(observation):
+        return [{"role": "user", "content": parts}]
     if isinstance(observation, tuple) and len(observation) == 2 and not isinstance(observation[0], Mapping):
-        observation = observation[0]  # Gymnasium's `reset` returns (observation, info)
+        return _messages(observation[0])  # Gymnasium's `reset` returns (observation, info)
     return as_messages(observation if isinstance(observation, str) else observation or ())

@@ -14,6 +14,7 @@ from typing import Any
 
 from msgspec import structs
 
+from asyncrl.data.image_parts import Part, mixed_parts, text_of
 from asyncrl.envs.base import SingleTurn
 from asyncrl.envs.mcp_tools import Mcp, ServerLost, ToolError
 from asyncrl.envs.prompts import Prompt
@@ -29,6 +30,9 @@ from asyncrl.utils.worker_process import WorkerError
 
 WORKERS = 8
 _BROKEN = "the call cannot be read; check its syntax"
+_NOT_SHOWN = "a tool returned an image, which the model sees only as [image]; see --images"
+
+Content = str | list[Part]
 
 
 def _missing() -> Any:
@@ -73,6 +77,7 @@ class ToolUse(SingleTurn):
         self.tool_schemas = [schema for schema, _ in offered]
         self._timeout, self._max_result_length = timeout, max_result_length
         self._settings_ |= {"tools": list(self._tools)}
+        self._shows_images = any(tool.returns_images for tool in self._functions)
 
     async def rollout(self, row: Row, policy: Policy) -> Score:
         try:
@@ -82,7 +87,7 @@ class ToolUse(SingleTurn):
                 server._release(policy)
 
     async def _play(self, row: Row, policy: Policy) -> None:
-        messages, tools = as_messages(self.prompt(row)), self._tools_for(row)
+        messages, tools = await policy._with_marks(as_messages(self.prompt(row))), self._tools_for(row)
         policy.info |= {"tool_calls": 0, "tool_errors": 0}
         with policy.until_limit():
             while True:
@@ -122,15 +127,19 @@ class ToolUse(SingleTurn):
             if call.name not in self._tools:
                 raise LookupError(f"there is no tool {call.name!r}; there are {', '.join(self._tools)}")
             if isinstance(tool := self._tools[call.name], Mcp):
-                text = await tool._call(policy, call.name, call.arguments, self._timeout)
+                content = await tool._call(policy, call.name, call.arguments, self._timeout)
             else:
-                text = await tool(call.arguments, self._timeout)
+                content = await tool(call.arguments, self._timeout)
         except (StartError, ServerLost):  # not the model's fault
             raise
         except Exception as error:
             policy.info["tool_errors"] += 1
-            text = f"Error: {_cause(error)}"
-        return {"role": "tool", "name": call.name, "content": text[: self._max_result_length]}
+            content = f"Error: {_cause(error)}"
+        if not isinstance(content, str) and not policy._engine.chat.images:
+            policy._warnings.add(_NOT_SHOWN)
+            content = text_of(content, "[image]")
+        message = {"role": "tool", "name": call.name, "content": _cut(content, self._max_result_length)}
+        return dict((await policy._with_marks([message]))[0])
 
     async def aclose(self) -> None:
         await super().aclose()
@@ -146,6 +155,7 @@ class _Tool:
         self.name: str = function.__name__
         self.workers = ProcessPool(partial(_call, function), WORKERS)
         self._function = function
+        self.returns_images = "Image" in str(inspect.signature(function).return_annotation)
         parameters, description = _schema(function), inspect.getdoc(function) or ""
         described = {"name": self.name, "description": description, "parameters": parameters}
         self.schema = {"type": "function", "function": described}
@@ -158,13 +168,13 @@ class _Tool:
             cause = error.last_line
             raise ConfigError(f"the tool {self.name} cannot be sent to a worker: {cause}") from error
 
-    async def __call__(self, arguments: dict[str, Any], seconds: float) -> str:
+    async def __call__(self, arguments: dict[str, Any], seconds: float) -> Content:
         if is_async(self._function):
             seconds = math.inf if hasattr(self._function, "_limits_its_time") else seconds
             with _short_validation_errors():
-                return _text(await guarded(_validated(self._function)(**arguments), seconds))
-        text: str = await self.workers.call(arguments, seconds=seconds)
-        return text
+                return _content(await guarded(_validated(self._function)(**arguments), seconds))
+        content: Content = await self.workers.call(arguments, seconds=seconds)
+        return content
 
 
 def _schemas_of(tool: _Tool | Mcp) -> list[dict[str, Any]]:
@@ -208,11 +218,30 @@ def _short_validation_errors() -> Iterator[None]:
         raise TypeError("; ".join(faults)) from None
 
 
-def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
+def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Content:
     with _short_validation_errors():
-        return _text(_validated(function)(**arguments))
+        return _content(_validated(function)(**arguments))
 
 
-def _text(result: Any) -> str:
-    structured = isinstance(result, dict | list)
-    return json.dumps(result, default=str, ensure_ascii=False) if structured else str(result)
+def _content(result: Any) -> Content:
+    """Images that are inside other data follow its JSON."""
+    if not isinstance(result, dict | list) or mixed_parts(result):
+        return mixed_parts(result) or str(result)
+    images: list[Part] = []
+
+    def other(value: Any) -> str:
+        images.extend(found := mixed_parts(value) or ())
+        return "[image]" if found else str(value)
+
+    text = json.dumps(result, default=other, ensure_ascii=False)
+    return [{"type": "text", "text": text}, *images] if images else text
+
+
+def _cut(content: Content, length: int) -> Content:
+    if isinstance(content, str):
+        return content[:length]
+    parts = []
+    for part in content:
+        parts.append(part | {"text": part["text"][:length]} if "text" in part else part)
+        length -= len(parts[-1].get("text", ""))
+    return parts

@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import filterfalse
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from asyncrl.models.folders import tokenizer_source
+from asyncrl.models.image_marks import encode_marked, has_marks
 from asyncrl.models.replies import ReplyParser
 from asyncrl.models.template import Template
 from asyncrl.models.tool_calls import Message, Tools
+
+if TYPE_CHECKING:
+    from asyncrl.models.image_processor import ImageProcessor
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -30,10 +34,14 @@ class Chat:
         tokenizer: Any,
         template_options: Mapping[str, Any] | None = None,
         end_tokens: Iterable[int] = (),
+        images: "ImageProcessor | None" = None,
     ) -> None:
         """`end_tokens` are those that the model has besides its tokenizer's EOS."""
         self._tokenizer, self._options = tokenizer, dict(template_options or {})
-        self._template = Template(tokenizer, self._options)
+        self.images = images
+        if images:
+            tokenizer.chat_template = images.chat_template
+        self._template = Template(tokenizer, self._options, images.syntax if images else None)
         self.replies = ReplyParser(tokenizer, self._template)
         self._not_text = {tokenizer.eos_token_id, tokenizer.pad_token_id, *end_tokens}
         self._render = lru_cache(maxsize=64)(self._render_json)
@@ -98,13 +106,16 @@ class Chat:
         return text
 
     def _make_variant(self, dumped: bytes) -> "Chat":
-        return Chat(self._tokenizer, self._options | json.loads(dumped), self._not_text)
+        return Chat(self._tokenizer, self._options | json.loads(dumped), self._not_text, self.images)
 
     def _render_json(self, dumped: bytes) -> str:
         return self._template.render(*json.loads(dumped))
 
     def _encode_text(self, text: str, add_special: bool) -> tuple[int, ...]:
-        return tuple(self._tokenizer.encode(text, add_special_tokens=add_special))
+        encode = partial(self._tokenizer.encode, add_special_tokens=add_special)
+        if self.images and has_marks(text):
+            return tuple(encode_marked(text, encode, self.images.syntax))
+        return tuple(encode(text))
 
 
 def _plain(value: Any) -> Any:

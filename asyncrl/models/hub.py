@@ -41,6 +41,7 @@ class ModelShape(Struct, frozen=True):
     largest_tensor: int = 0
     outside_layers: int = 0  # the embeddings, the head and any towers
     by_rows: tuple[tuple[int, int], ...] = ()  # a size of dimension 0, and the parameters of such tensors
+    takes_images: bool = False
 
     @property
     def decode_batch(self) -> int:

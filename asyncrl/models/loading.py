@@ -79,9 +79,21 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
 
 
 def text_parameters(model: Any) -> dict[str, nn.Parameter]:
-    """Returns what full training changes. A tied LM head is listed only as the embedding."""
+    """Returns those of the language model. A tied LM head is listed only as the embedding."""
     inside = {each for module in text_modules(model).values() for each in module.parameters(recurse=False)}
     return {name: each for name, each in model.named_parameters() if each in inside}
+
+
+def trained_parameters(model: Any, *, vision: bool) -> dict[str, nn.Parameter]:
+    """With `vision`, also those of the vision tower and of its projection into the language model."""
+    text = text_parameters(model)
+    named = model.named_parameters()
+    return {name: each for name, each in named if name in text or "audio" not in name} if vision else text
+
+
+def set_text_attention(model: Any, name: str) -> None:
+    """A tower keeps its own."""
+    model.set_attn_implementation({"": name, "text_config": name} if has_towers(model.config) else name)
 
 
 def shared_parameters(model: nn.Module) -> set[nn.Parameter]:

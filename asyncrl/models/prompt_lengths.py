@@ -1,12 +1,14 @@
 """Finds prompts that are too long. A token is at least one byte, so most need not be tokenized."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
 
 from asyncrl.config.generator import Generator
 from asyncrl.config.graph import Task
+from asyncrl.data.image_parts import without_images
 from asyncrl.models.chat import Chat, Messages, as_messages, load_tokenizer
 from asyncrl.models.tool_calls import Tools, normalise
 from asyncrl.models.torch_process import call_in_subprocess
@@ -24,7 +26,7 @@ def tools_of(env: Any, row: Row) -> Tools:
 
 
 def size_in_bytes(prompt: str | Messages, tools: Tools) -> int:
-    values = (value for message in as_messages(prompt) for value in message.values() if value)
+    values = (value for message in without_images(as_messages(prompt)) for value in message.values() if value)
     size = sum(len(str(value).encode()) for value in values) + MESSAGE_ALLOWANCE * len(as_messages(prompt))
     return size + (len(json.dumps(tools, indent=4, default=str)) + TEMPLATE_ALLOWANCE if tools else 0)
 
@@ -41,7 +43,9 @@ def _count_tokens(chat: Chat, text: str, limit: int) -> int:
     return count
 
 
-def find_too_long(task: Task, generator: Generator, limit: int) -> list[int]:
+def find_too_long(
+    task: Task, generator: Generator, limit: int, image_tokens: Mapping[int, int] = {}
+) -> list[int]:
     """Returns the indices of rows over `limit`. Uses a subprocess, since a tokenizer imports torch."""
     rows, env = task.rows, task.env
     model, options, template_options = generator.model, generator.options, generator.template_options
@@ -50,11 +54,17 @@ def find_too_long(task: Task, generator: Generator, limit: int) -> list[int]:
         chat = Chat(load_tokenizer(model, options), template_options)
 
         def tokens(asked: str | Messages, tools: Tools) -> int:
-            return _count_tokens(chat, chat.render([*map(normalise, as_messages(asked))], tools), limit)
+            messages = [*map(normalise, without_images(as_messages(asked)))]
+            return _count_tokens(chat, chat.render(messages, tools), limit)
 
         room = limit - tokens("?", ())  # what is left after the template's own tokens
         prompts = enumerate((env.prompt(row), tools_of(env, row)) for row in rows)
-        return [n for n, asked in prompts if size_in_bytes(*asked) > room and tokens(*asked) > limit]
+        measured = ((n, asked, image_tokens.get(n, 0)) for n, asked in prompts)
+        return [
+            n
+            for n, asked, more in measured
+            if size_in_bytes(*asked) + more > room and tokens(*asked) + more > limit
+        ]
 
     return call_in_subprocess(find, f"the prompts cannot be tokenised for {model}")
 
@@ -67,7 +77,9 @@ class Trial(Struct):
     faults: dict[int, str] = {}  # by row
 
 
-def try_conversations(task: Task, tokenizer: Generator, limit: int | None) -> Trial:
+def try_conversations(
+    task: Task, tokenizer: Generator, limit: int | None, image_tokens: Mapping[int, int] = {}
+) -> Trial:
     """Renders an even sample of the rows, and counts the tokens of all that may be over `limit`."""
     rows, env, model, options = task.rows, task.env, tokenizer.model, tokenizer.options
     stride = -(-len(rows) // TRIED_CONVERSATIONS)
@@ -75,7 +87,8 @@ def try_conversations(task: Task, tokenizer: Generator, limit: int | None) -> Tr
     def attempt() -> Trial:
         chat, trial = Chat(load_tokenizer(model, options)), Trial()
         for number, row in enumerate(rows):
-            most = size_in_bytes(env.prompt(row), tools_of(env, row)) + TEMPLATE_ALLOWANCE
+            more = image_tokens.get(number, 0)
+            most = size_in_bytes(env.prompt(row), tools_of(env, row)) + TEMPLATE_ALLOWANCE + more
             if number % stride and most <= (limit or most):
                 continue
             trial.tried += 1
@@ -84,7 +97,11 @@ def try_conversations(task: Task, tokenizer: Generator, limit: int | None) -> Tr
             except Exception as error:  # a template may raise anything
                 trial.faults[number] = str(error)
                 continue
-            if limit and most > limit and any(_count_tokens(chat, text, limit) > limit for text in texts):
+            if (
+                limit
+                and most > limit
+                and any(_count_tokens(chat, text, limit) + more > limit for text in texts)
+            ):
                 trial.too_long.append(number)
         return trial
 

@@ -55,6 +55,7 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
         largest_tensor=max(each.numel() for each in model.parameters()),
         outside_layers=parameters - sum(in_layers),
         by_rows=tuple(sorted(by_rows.items())),
+        takes_images=hasattr(config, "vision_config"),
     )
 
 

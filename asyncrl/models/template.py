@@ -10,6 +10,13 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
+from asyncrl.models.image_marks import (
+    ImageSyntax,
+    fill_placeholders,
+    has_marks,
+    hide_placeholders,
+    split_parts,
+)
 from asyncrl.models.reasoning import (
     ends_reasoning,
     opener_closed_in,
@@ -52,8 +59,8 @@ def split_prefill(messages: Sequence[Message]) -> tuple[Sequence[Message], str]:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        self._tokenizer, self._options = tokenizer, options
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any], images: ImageSyntax | None = None) -> None:
+        self._tokenizer, self._options, self._images = tokenizer, options, images
         self._native_tools = lru_cache(maxsize=256)(self._find_native_tools)
 
     def render(self, messages: Sequence[Message], tools: Tools) -> str:
@@ -174,7 +181,15 @@ class Template:
         """With `prompts`, the text ends with the generation prompt."""
         if not self._tokenizer.chat_template:
             return "".join(message["content"] for message in messages)
+        if self._images and any(has_marks(each["content"]) for each in messages):
+            shown = [each | {"content": self._content(each["content"], self._images)} for each in messages]
+            contents = [each["content"] for each in messages]
+            return fill_placeholders(self._call(shown, tools, prompts), contents, self._images)
         return self._call(_in_parts(messages) if self._needs_parts else messages, tools, prompts)
+
+    def _content(self, text: str, syntax: ImageSyntax) -> Any:
+        in_parts = self._needs_parts or has_marks(text)
+        return (text and [*split_parts(text, syntax)]) if in_parts else hide_placeholders(text, syntax)
 
     @cached_property
     def _needs_parts(self) -> bool:

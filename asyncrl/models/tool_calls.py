@@ -1,11 +1,12 @@
 """Messages and tool calls as chat templates read them, and as text for templates without tool support."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
+from asyncrl.data.image_parts import Part, as_part, parts_of, text_of
 from asyncrl.utils.json_depth import check_depth
 
 Message = dict[str, Any]
@@ -28,13 +29,14 @@ class ToolCall(Struct, frozen=True):
 
 
 def normalise(message: Mapping[str, Any]) -> Message:
-    """Converts a message from OpenAI's or a data set's format to the one that chat templates read."""
+    """Converts a message from OpenAI's or a data set's format to the one that chat templates read.
+
+    Its content becomes text or, if it has images, a list of parts.
+    """
     plain = {key: value for key, value in dict(message).items() if value is not None}
     content = plain.get("content", "")
     if not isinstance(content, str):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("a message's content must be text")
-        content = "".join(part["text"] for part in content)
+        content = _normal_content(content, plain.get("role"))
     if not isinstance(role := plain.get("role"), str):
         raise ValueError("a message must have a role")
     if calls := plain.pop("tool_calls", None):
@@ -88,6 +90,17 @@ def describe_tools(turns: Sequence[Message], tools: Tools) -> list[Message]:
     if turns[0]["role"] != "system":
         return [{"role": "system", "content": instructions}, *turns]
     return [turns[0] | {"content": f"{turns[0]['content']}\n\n{instructions}"}, *turns[1:]]
+
+
+def _normal_content(content: Any, role: Any) -> str | list[Part]:
+    parts = [*map(as_part, content if isinstance(content, Iterable) else [content])]
+    if not all(parts):
+        raise ValueError("a message's content must be text or images")
+    if not any(part and "image" in part for part in parts):
+        return text_of(parts)
+    if role == "assistant":
+        raise ValueError("an assistant's message cannot hold an image")
+    return parts_of(parts)
 
 
 def _normal_call(call: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ class Block(NamedTuple):
     kind: Literal["heading", "given", "sampled", "note"]
     label: str
     text: str = ""
+    images: tuple[str, ...] = ()  # digests
 
 
 def title(transcript: Transcript) -> str:
@@ -88,7 +89,8 @@ def _message(kind: Literal["given", "sampled"], message: Mapping[str, Any]) -> I
     if reasoning := message.get("reasoning_content"):
         yield Block(kind, f"{who} reasons", str(reasoning))
     if message.get("content") or not (calls or reasoning):
-        yield Block(kind, who, str(message.get("content", "")))
+        images = tuple(map(str, listed)) if isinstance(listed := message.get("images"), list) else ()
+        yield Block(kind, who, str(message.get("content", "")), images)
     for call in calls if isinstance(calls, list | tuple) else [calls]:
         match call:
             case {"function": {"name": name, "arguments": dict(arguments)}}:

@@ -2,7 +2,7 @@
 
 import io
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,9 @@ from asyncrl.models.reasoning import ends_reasoning
 from asyncrl.models.replies import find_json
 from asyncrl.models.template import split_prefill
 from asyncrl.models.tool_calls import REASONING, Message, ToolCall, Tools, calls_of
-from asyncrl.types import Finish, Spans, TokenSequence, merge_spans
+from asyncrl.types import Finish, ImageSpan, Spans, TokenSequence, merge_spans
+
+FindImages = Callable[[tuple[int, ...]], tuple[tuple[int, ...], tuple[ImageSpan, ...]]]
 
 
 class Reply(Struct, frozen=True):
@@ -62,7 +64,7 @@ class Asked(Struct, frozen=True):
 
 
 class Turn(Struct, frozen=True):
-    prompt: tuple[int, ...]
+    prompt: tuple[int, ...]  # with images as in `image_marks`
     sample: Sample
     reply: Reply
     asked: Asked | None  # None if the prompt was given as tokens
@@ -162,10 +164,10 @@ def _same(messages: Sequence[Message], others: Sequence[Message]) -> bool:
     return [each | {"prefix": None} for each in messages] == [each | {"prefix": None} for each in others]
 
 
-def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
+def sequences(turns: Sequence[Turn], find_images: FindImages) -> list[TokenSequence]:
     """Merges turns into sequences. A turn whose prompt extends no earlier sequence starts a new one."""
     if len(turns) == 1:
-        return [_sequence(turns)]
+        return [_sequence(turns, find_images)]
     runs: list[list[Turn]] = []
     for turn in turns:
         extended = (run for run in reversed(runs) if turn.prompt[: len(t := run[-1].tokens)] == t)
@@ -174,7 +176,7 @@ def sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
         else:
             runs.append([turn])
     runs.sort(key=lambda run: run[-1] is turns[-1])  # the last sequence says how the episode ended
-    return [_sequence(run) for run in runs]
+    return [_sequence(run, find_images) for run in runs]
 
 
 def text_versions(turns: Sequence[Turn], chat: Chat) -> Spans:
@@ -196,10 +198,11 @@ def text_versions(turns: Sequence[Turn], chat: Chat) -> Spans:
     return merge_spans(runs)
 
 
-def _sequence(turns: Sequence[Turn]) -> TokenSequence:
+def _sequence(turns: Sequence[Turn], find_images: FindImages) -> TokenSequence:
     last = turns[-1]
+    prompt, images = find_images(last.prompt)
     # `array` converts Python numbers several times faster than numpy does.
-    tokens = np.frombuffer(array("i", [*last.prompt, *last.sample.tokens]), np.int32)
+    tokens = np.frombuffer(array("i", [*prompt, *last.sample.tokens]), np.int32)
     mask = np.zeros(len(tokens), bool)
     logprobs = np.zeros(len(tokens), np.float32)
     for turn in turns:
@@ -207,7 +210,9 @@ def _sequence(turns: Sequence[Turn]) -> TokenSequence:
         mask[sampled] = True
         logprobs[sampled] = array("f", turn.sample.logprobs)
     versions = merge_spans([span for turn in turns for span in turn.sample.versions])
-    return TokenSequence(tokens, mask, logprobs, versions, last.sample.finish, experts=_experts(turns))
+    return TokenSequence(
+        tokens, mask, logprobs, versions, last.sample.finish, experts=_experts(turns), images=images
+    )
 
 
 def _experts(turns: Sequence[Turn]) -> bytes:

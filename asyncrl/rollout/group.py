@@ -4,15 +4,17 @@ import asyncio
 import inspect
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct, field, structs
 
-from asyncrl.config.generator import Limits
+from asyncrl.config.generator import Generator, Limits
 from asyncrl.data.columns import AnyCase
+from asyncrl.data.image_parts import folder_of
 from asyncrl.engines import Engine
 from asyncrl.rewards import RewardError
 from asyncrl.rollout.endpoint import Endpoints
+from asyncrl.rollout.images import GroupImages
 from asyncrl.rollout.policy import Policy
 from asyncrl.rollout.transcript import TranscribedPolicy, transcribe
 from asyncrl.storage.plain_data import valid_text
@@ -38,6 +40,13 @@ class RolloutContext(Struct, frozen=True):
     timeout: float
     timers: Timers = field(default_factory=Timers)
     pacer: Pacer = field(default_factory=lambda: Pacer(TURNS_AT_ONCE))
+    fetch_images: bool = False
+    leave_out_images: bool = False
+
+    @classmethod
+    def of(cls, spec: Generator, engine: Engine, endpoints: Endpoints) -> Self:
+        images = {"fetch_images": spec.fetch_images, "leave_out_images": spec.images is False}
+        return cls(engine, endpoints, spec.limits, spec.timeout, **images)  # type: ignore[arg-type]
 
 
 class GroupRollout:
@@ -51,8 +60,13 @@ class GroupRollout:
         self._is_async = is_async(self._rollout)
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
         engine, limits, url = context.engine, context.limits, context.endpoints.url
+        images = GroupImages(
+            folder_of(lease.row), fetch=context.fetch_images, leave_out=context.leave_out_images
+        )
         self._policies = [
-            TranscribedPolicy(engine, lease.sampling, seed, limits, url, context.timers, context.pacer)
+            TranscribedPolicy(
+                engine, lease.sampling, seed, limits, url, context.timers, context.pacer, images
+            )
             for seed in seeds
         ]
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]

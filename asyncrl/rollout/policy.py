@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from msgspec import structs
@@ -27,6 +28,7 @@ from asyncrl.rollout.conversation import (
     sequences,
     text_versions,
 )
+from asyncrl.rollout.images import GroupImages
 from asyncrl.types import Sampling, Trajectory
 from asyncrl.utils.pacer import Pacer
 from asyncrl.utils.seeds import derive_seed
@@ -53,6 +55,7 @@ class Policy:
         serve: Callable[["Policy"], str] | None = None,
         timers: Timers | None = None,
         pacer: Pacer | None = None,
+        images: GroupImages | None = None,
     ) -> None:
         self.info: dict[str, Any] = {}  # becomes the trajectory's info
         self._refusals: set[str] = set()  # the reasons for which turns were refused
@@ -60,7 +63,7 @@ class Policy:
         self._at_limit = False  # a turn was refused, and none has started since
         self._engine, self._sampling, self._seed = engine, sampling, seed
         self._limits, self._serve, self._pacer = limits, serve, pacer
-        self._timers = Timers(timers)
+        self._timers, self._images = Timers(timers), images or GroupImages()
         self._began = time.monotonic()
         self._turns: list[Turn] = []
         self._requests: list[Request] = []
@@ -81,17 +84,19 @@ class Policy:
         """Answer a conversation, or a single user message. `tools` are JSON schemas, as OpenAI takes them.
 
         If it ends with the start of the assistant's turn, the model goes on from there. If it continues
-        from an earlier reply, only what follows that reply is tokenized.
+        from an earlier reply, only what follows that reply is tokenized. A content may have image parts.
         """
         chat = self._engine.chat.with_options(template_options)
         plain = [*map(normalise, as_messages(messages))]
         if not plain:
             raise ValueError("the conversation has no messages")
-        asked = ask(plain, list(tools), self._turns, chat)
         if tools and chat.replies.fault:
             self._warnings.add(MISREAD.format(chat.replies.fault))
-        prompt = extend_prefix(self._turns, asked, chat)
         async with self._in_order:
+            if not all(isinstance(each["content"], str) for each in plain):
+                plain = await self._with_marks(plain)
+            asked = ask(plain, list(tools), self._turns, chat)
+            prompt = extend_prefix(self._turns, asked, chat)
             if not prompt and self._turns:  # a whole history at each turn would hold up other episodes
                 loop = asyncio.get_running_loop()
                 prompt = await loop.run_in_executor(_TOKENIZERS, chat.start, asked.rendered)
@@ -103,6 +108,8 @@ class Policy:
         """Continue these tokens."""
         async with self._in_order:
             prompt = tuple(map(int, tokens))
+        if prompt and min(prompt) < 0:  # here it could pass for an image
+            raise self._outside_vocabulary()
         return await self._take_turn(prompt, None, max_new_tokens, stop)
 
     def encode(self, text: str) -> list[int]:
@@ -130,7 +137,7 @@ class Policy:
         """Returns the episode so far."""
         if self._built is not None and self._built.info is self.info:
             return self._built
-        made = sequences(self._turns)
+        made = sequences(self._turns, partial(self._images.find, chat=self._engine.chat))
         if self._at_limit and made:
             made[-1] = structs.replace(made[-1], finish="length")
         self.info.pop(REASONING_ENDED, None)
@@ -145,6 +152,14 @@ class Policy:
     def tokens_sampled(self) -> int:
         """Includes turns that are still in flight."""
         return sum(request.progress for request in self._requests)
+
+    async def _with_marks(self, messages: Sequence[Any]) -> list[Any]:
+        return await self._images.mark(messages, self._engine.chat)
+
+    def _outside_vocabulary(self) -> ValueError:
+        return ValueError(
+            f"the prompt has a token outside the model's vocabulary of {self._engine.vocab_size}"
+        )
 
     def _prompt_text(self, prompt: tuple[int, ...], asked: Asked | None) -> tuple[str, str]:
         """Returns the prompt's text, or at least its end, and the prefill that it ends with."""
@@ -204,8 +219,8 @@ class Policy:
         engine, sampling = self._engine, self._sampling
         if not prompt:
             raise ValueError("the prompt has 0 tokens")
-        if min(prompt) < 0 or max(prompt) >= engine.vocab_size:
-            raise ValueError(f"the prompt has a token outside the model's vocabulary of {engine.vocab_size}")
+        if max(prompt) >= engine.vocab_size:
+            raise self._outside_vocabulary()
         limit = sampling.max_new_tokens if limit is None else limit
         # Wait for turns in flight, which may use fewer tokens than they reserved.
         while self._in_flight and self._limits.tokens and self._reserved + limit > self._limits.tokens:
@@ -215,7 +230,8 @@ class Policy:
         if (limit, stop) != (sampling.max_new_tokens, sampling.stop):
             sampling = structs.replace(sampling, max_new_tokens=limit, stop=stop)
 
-        request = Request(prompt, sampling, derive_seed(self._seed, len(self._requests)))
+        tokens, images = self._images.find(prompt, engine.chat)
+        request = Request(tokens, sampling, derive_seed(self._seed, len(self._requests)), images=images)
         self._requests.append(request)
         with self._timers.engine:
             sample = await (self._sample_within_limit if self._limits.tokens else engine.sample)(request)

@@ -1,13 +1,14 @@
 """Writes down an episode's conversation. A turn holds only what it adds to an earlier one."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from asyncrl.models.chat import Chat
+from asyncrl.models.image_marks import Processed, numbers_in, replace_marks
 from asyncrl.models.template import split_prefill
 from asyncrl.models.tool_calls import Message, Tools
 from asyncrl.rewards import RewardError
@@ -37,7 +38,7 @@ class TranscribedPolicy(Policy):
 
 
 def transcribe(number: int, policy: TranscribedPolicy, ended: Trajectory | BaseException) -> Episode:
-    conversation = _Conversation(policy._engine.chat)
+    conversation = _Conversation(policy._engine.chat, policy._images.by_number)
     turns = [conversation.add(turn.prompt, turn.asked, turn) for turn in list(policy._turns)]
     if policy._unanswered:
         turns.append(conversation.add(*policy._unanswered, None))
@@ -45,11 +46,13 @@ def transcribe(number: int, policy: TranscribedPolicy, ended: Trajectory | BaseE
     info = plain(policy.info, INFO_LENGTH) if isinstance(policy.info, dict) else {}  # it may be reassigned
     if isinstance(ended, BaseException):
         error = str(ended) if isinstance(ended, RewardError) else explain(ended)
-        return Episode(number, encoded, "error", plain(error, INFO_LENGTH), info)
+        return Episode(
+            number, encoded, "error", plain(error, INFO_LENGTH), info, thumbnails=conversation.thumbnails
+        )
     finish = "limit" if policy._at_limit else ended.sequences[-1].finish
     limit = "; ".join(sorted(policy._refusals)) if policy._at_limit else ""
     parts = {valid_text(name): value for name, value in ended.parts.items()}
-    return Episode(number, encoded, finish, limit, info, ended.reward, parts)
+    return Episode(number, encoded, finish, limit, info, ended.reward, parts, conversation.thumbnails)
 
 
 class _Node(Struct):
@@ -69,8 +72,9 @@ class _Node(Struct):
 
 
 class _Conversation:
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
+    def __init__(self, chat: Chat, images: Mapping[int, Processed]) -> None:
+        self.thumbnails: dict[str, bytes] = {}
+        self._chat, self._images = chat, images
         self._root = _Node({}, None)
         self._turns: list[Turn] = []
         self._tools: Tools = []
@@ -97,7 +101,7 @@ class _Conversation:
 
         number = len(self._turns) + 1
         for message in messages[shared:]:
-            logged.messages.append(plain(message, MESSAGE_LENGTH))
+            logged.messages.append(plain(self._naming_images(message), MESSAGE_LENGTH))
             node.children.append(node := _Node(message, number))
         if prefill:
             if continued := _continued(node.children, prefill):
@@ -106,6 +110,13 @@ class _Conversation:
         if turn:
             node.children.append(_Node({}, number, turn))
         return logged
+
+    def _naming_images(self, message: Message) -> Message:
+        if not (images := [self._images[number] for number in numbers_in(message["content"])]):
+            return message
+        self.thumbnails |= {each.digest: each.thumbnail for each in images}
+        text = replace_marks(message["content"], "[image]")
+        return message | {"content": text, "images": [each.digest for each in images]}
 
     def _from_tokens(self, prompt: tuple[int, ...]) -> LoggedTurn:
         follows = None

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct, field, structs
 
 from asyncrl.data.columns import PROMPTS, find
+from asyncrl.data.image_parts import without_images
 from asyncrl.scheduling.curriculum import CurriculumState
 from asyncrl.scheduling.evaluation import EvalRun
 from asyncrl.scheduling.ledger import LedgerState, Settled
@@ -56,7 +57,7 @@ def sample_line(group: Mapping[str, Any], row: Row) -> dict[str, Any]:
     """Returns an excerpt of a trained group's line, for the live view and the loggers."""
     _, prompt = find(row, PROMPTS) or ("", "")
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[-1], Mapping):
-        prompt = prompt[-1].get("content", "")
+        prompt = without_images([prompt[-1]], "[image]")[0].get("content", "")
     trajectories = [
         {"text": _excerpt(t["text"]), "reward": t["reward"], "lag": group["step"] - 1 - min(t["versions"])[0]}
         for t in group["trajectories"]

@@ -23,10 +23,11 @@ CANDIDATES = 8  # groups that are transcribed in a batch
 
 
 class TranscriptSampler:
-    """Transcripts collect in `lines`, from which the caller takes them."""
+    """Transcripts collect in `lines`, and their images in `thumbnails`, from which the caller takes them."""
 
     def __init__(self, spec: Buffer) -> None:
         self.lines: list[Transcript] = []
+        self.thumbnails: dict[str, bytes] = {}
         self._mode = spec.transcripts
         self._every = max(1, spec.groups_per_step // CANDIDATES)
         self._leases: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
@@ -87,6 +88,7 @@ class TranscriptSampler:
                 turns=Raw(episode.turns),
             )
             self.lines.append(line)
+            self.thumbnails |= episode.thumbnails
 
     def _within_quota(
         self, episodes: tuple[Episode, ...], source: str, outcome: str, step: int, *, used: bool

@@ -100,6 +100,7 @@ def _copy_logs(folder: RunFolder, parent: Parent, prefix: str) -> None:
             )
     (folder.path / "evals.jsonl").write_bytes(b"")
     folder.append("evals", parent.folder.results(version - 1))
+    folder.transcripts.copy_thumbnails(parent.folder.transcripts)
     folder.transcripts.copy_evaluations(parent.folder.transcripts, parent.folder.evaluated(version - 1))
 
 

@@ -4,7 +4,7 @@ import heapq
 import shutil
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -71,16 +71,27 @@ class Transcripts:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._training = path / "training.jsonl"
+        self._training, self._images = path / "training.jsonl", path / "images"
 
-    def append(self, transcripts: Sequence[Transcript]) -> None:
+    def append(self, transcripts: Sequence[Transcript], thumbnails: Mapping[str, bytes] = {}) -> None:
         files: defaultdict[Path, list[Transcript]] = defaultdict(list)
         for each in transcripts:
             path = self._evaluation(each.source, each.step) if each.evaluation else self._training
             files[path].append(each)
         self.path.mkdir(exist_ok=True)
+        for digest, jpeg in thumbnails.items():
+            self._images.mkdir(exist_ok=True)
+            (self._images / f"{digest}.jpg").write_bytes(jpeg)
         for path, lines in files.items():
             jsonl.append(path, lines)
+
+    def thumbnail(self, digest: str) -> bytes | None:
+        path = self._images / f"{digest}.jpg"
+        return path.read_bytes() if digest.isalnum() and path.is_file() else None
+
+    def copy_thumbnails(self, other: "Transcripts") -> None:
+        if other._images.is_dir():
+            shutil.copytree(other._images, self._images, dirs_exist_ok=True)
 
     def __iter__(self) -> Iterator[Transcript]:
         """In the order of their steps."""

@@ -89,7 +89,8 @@ class _Host(Host):
 
     def _without_model(self, argument: Any) -> Any:
         if isinstance(argument, EngineSettings):
-            return structs.replace(argument, spec=structs.replace(argument.spec, engine=self._engine))
+            spec = structs.replace(argument.spec, engine=self._engine, images=False)
+            return structs.replace(argument, spec=spec)
         if isinstance(argument, TrainerSettings):
             return structs.replace(argument, spec=structs.replace(argument.spec, trainer=ScriptedTrainer))
         return argument

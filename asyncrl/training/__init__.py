@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from msgspec import Struct
 
@@ -40,6 +40,7 @@ class TrainerSettings(Struct, frozen=True, kw_only=True):
     shards: int | None = None  # the ranks that share one copy of the model; by default, all
     uses_ipc: bool = True  # engines read snapshots from this GPU; or else these are kept in CPU memory
     is_supervised: bool = False  # then there is no engine, and no sampler's logprob
+    image_options: dict[str, Any] | None = None  # the generator's, if the run shows images
 
 
 class TrainerPath(Struct, frozen=True):

@@ -113,7 +113,9 @@ def _datum(sequence: TokenSequence, advantages: Array, temperature: float, versi
     extras = {name: extra[mask] for name, extra in sequence.extras.items()}
     experts = np.load(io.BytesIO(sequence.experts)) if sequence.experts else None
     fits = experts is not None and len(experts) == len(mask) - 1  # a stage may have changed the tokens
-    return Datum(sequence.tokens, mask, columns, extras, experts=experts if fits else None)
+    return Datum(
+        sequence.tokens, mask, columns, extras, experts=experts if fits else None, images=sequence.images
+    )
 
 
 def _lags(sequence: TokenSequence, mask: Array, targets: int, version: int) -> Array:

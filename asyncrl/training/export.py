@@ -18,6 +18,7 @@ from asyncrl.config.lora import Lora, StoredLora
 from asyncrl.errors import RunError, first_few
 from asyncrl.models import loading
 from asyncrl.models.chat import hub_options, load_tokenizer
+from asyncrl.models.image_processor import ImageProcessor
 from asyncrl.models.lora import adapter_config, weight_changes, write_adapter
 from asyncrl.models.stored_weights import StoredWeights, layer_of
 from asyncrl.training import weight_files
@@ -38,8 +39,10 @@ class _Layer(Struct):
 class Exporter:
     """Made at the start, so that a model that cannot be exported is refused before it is trained."""
 
-    def __init__(self, model: Any, spec: Learner, rank: int = 0) -> None:
-        self._model, self._spec, self._rank = model, spec, rank
+    def __init__(
+        self, model: Any, spec: Learner, rank: int = 0, images: ImageProcessor | None = None
+    ) -> None:
+        self._model, self._spec, self._rank, self._images = model, spec, rank, images
         self._dtype: torch.dtype = getattr(torch, spec.export_dtype)
         self._skeleton = loading.skeleton(model.config, self._dtype, spec.options)
         self._source = StoredWeights.of(self._skeleton, spec.model, spec.options)
@@ -60,6 +63,7 @@ class Exporter:
         if self._rank == 0:
             source = spec.lora.folder if isinstance(spec.lora, StoredLora) else spec.model
             load_tokenizer(source, spec.options).save_pretrained(folder)
+            self._write_processor(folder)
 
     def write_adapter(self, lora: Lora, trained: Readers, folder: Path) -> None:
         if self._rank == 0:
@@ -138,10 +142,14 @@ class Exporter:
         if self._model.can_generate():
             # `save_pretrained` refuses many published generation configs, so that file is written apart.
             self._model.generation_config.to_json_file(folder / "generation_config.json")
+
+    def _write_processor(self, folder: Path) -> None:
         where = hub_options(self._spec.options) | {"_raise_exceptions_for_missing_entries": False}
         for name in _PROCESSOR_FILES if hasattr(self._model.config, "vision_config") else ():
             if found := cached_file(self._spec.model, name, **where):
                 shutil.copyfile(found, folder / name)
+        if self._images:
+            self._images.save_settings(folder)
 
 
 def _kept_exact(source: Mapping[str, Tensor]) -> set[str]:

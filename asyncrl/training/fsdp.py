@@ -19,6 +19,7 @@ from asyncrl.errors import RunError, first_few
 from asyncrl.losses import Loss, MicroBatch
 from asyncrl.models import loading
 from asyncrl.models.experts import expert_modules
+from asyncrl.models.image_processor import ImageProcessor
 from asyncrl.models.lora import PREFIX, is_in_tower, lora_disabled, lora_replaced, lora_tensors
 from asyncrl.models.sizes import copy_cost, shape_of
 from asyncrl.training import TrainerPath, TrainerSettings, checkpointing
@@ -45,14 +46,16 @@ class FsdpTrainer:
         dtype = loading.compute_dtype(spec.dtype, device)
         self._store = _join_ranks(settings, device)
 
-        self._logprob_model, why_plain = load_checked(settings, device, dtype)
+        options = settings.image_options
+        images = None if options is None else ImageProcessor(spec.model, spec.options, options, dtype)
+        self._logprob_model, why_plain = load_checked(settings, device, dtype, images)
         model = self._logprob_model.model
         budget = _plain_budget(model, settings) if why_plain else settings.token_budget
         shared_cost = copy_cost(model) if settings.gpu and not why_plain else 0
         # On a CPU, memory has not set the budget.
         grows = not (settings.gpu or why_plain or spec.token_budget)
         self.path = TrainerPath(budget, why_plain, dtype == torch.float32, shared_cost, grows)
-        self._exporter = Exporter(model, spec, settings.rank)
+        self._exporter = Exporter(model, spec, settings.rank, images)
         self._reference = None  # under LoRA the base model serves, with any adapter that was given
         if needs_reference(spec) and not spec.lora:
             self._reference = load_sharded(settings, device, dtype).requires_grad_(False)
@@ -67,7 +70,8 @@ class FsdpTrainer:
         )
         for logprob_model in filter(None, (self._logprob_model, self._reference)):
             wrap_forwards(logprob_model, compiled=compiled, recomputed=recomputed)
-        self._masters: dict[str, Any] = lora_tensors(model) or loading.text_parameters(model)
+        trained = loading.trained_parameters(model, vision=spec.train_vision)
+        self._masters: dict[str, Any] = lora_tensors(model) or trained
         given = self._masters if isinstance(spec.lora, StoredLora) and needs_reference(spec) else {}
         self._given_adapter = {name: nn.Parameter(each.data.clone(), False) for name, each in given.items()}
         shards = 1 if spec.lora else settings.shards or spec.ranks  # every rank has the whole adapter

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -12,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from asyncrl.models import delta_net
 from asyncrl.models.experts import RouterReplay
 from asyncrl.models.fast_path import ATTENTION, finish_logits
-from asyncrl.models.loading import text_setting
+from asyncrl.models.loading import set_text_attention, text_parameters, text_setting
+from asyncrl.models.vision import showing
 from asyncrl.training.attention import MaskedAttention, has_flash, to_device
 from asyncrl.training.packing import Pack, as_rows
 from asyncrl.training.recurrence import PackedRecurrence
@@ -37,6 +39,10 @@ class LogprobModel(nn.Module):
         self._score: _Score = _score
         self._chunk_factor = 1
         self._keeps_logits = False
+        text = text_parameters(model)
+        self._trained_tower = [
+            n for n, each in model.named_parameters() if each.requires_grad and n not in text
+        ]
         self._conv_width = 0
         for layer in delta_net.delta_net_layers(model):
             delta_net.accept_packs(layer)
@@ -44,7 +50,7 @@ class LogprobModel(nn.Module):
 
     def take_path(self, *, fast: bool) -> None:
         if fast != self.fast:
-            self.model.set_attn_implementation(ATTENTION if fast else self._own_attention)
+            set_text_attention(self.model, ATTENTION if fast else self._own_attention)
         self.fast = fast
 
     def fuse_scoring(self, *, keep_logits: bool) -> None:
@@ -73,7 +79,13 @@ class LogprobModel(nn.Module):
         recomputed = partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
         chunks = [(score if self._keeps_logits else recomputed)(*chunk) for chunk in earlier]
         logprobs, entropies = zip(*chunks, score(*last), strict=True)
-        return torch.cat(logprobs), torch.cat(entropies) if entropy else None
+        return self._using_tower(torch.cat(logprobs)), torch.cat(entropies) if entropy else None
+
+    def _using_tower(self, logprobs: Tensor) -> Tensor:
+        """Ranks must reduce the gradients of the same weights, also where a pack has no image."""
+        for name in self._trained_tower:
+            logprobs = logprobs + 0 * self.model.get_parameter(name).flatten()[0]
+        return logprobs
 
     def _packed(self, pack: Pack, like: Tensor) -> tuple[Tensor, _Head]:
         """Returns each target's hidden state and the head, so that the full logits are never in memory."""
@@ -85,13 +97,16 @@ class LogprobModel(nn.Module):
         }
         if self._conv_width:
             mixers["recurrence"] = PackedRecurrence(pack, self._conv_width, device)
-        tokens, positions, sources = (
-            to_device(a, device) for a in (pack.tokens, pack.positions, pack.sources)
-        )
-        output = model.base_model(
-            input_ids=tokens[None], position_ids=positions[None], use_cache=False, **mixers
-        )
-        hidden = output.last_hidden_state[0].index_select(0, sources)
+        if pack.images:
+            row = np.arange(len(pack.tokens))[None]
+            with showing(model, pack.tokens, pack.images, row, pack.sequences()) as arguments:
+                output = model.base_model(**arguments, use_cache=False, **mixers)
+        else:
+            tokens, positions = to_device(pack.tokens, device), to_device(pack.positions, device)
+            output = model.base_model(
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, **mixers
+            )
+        hidden = output.last_hidden_state[0].index_select(0, to_device(pack.sources, device))
         return hidden, lambda chunk: finish_logits(model.config, model.get_output_embeddings()(chunk))
 
     def _plain(self, pack: Pack, device: torch.device) -> tuple[Tensor, _Head]:
@@ -101,9 +116,12 @@ class LogprobModel(nn.Module):
             self._replay.chosen = self._replay.chosen[to_device(rows.ravel(), device)]
         from_end = pack.positions[pack.sources] - rows.shape[1]
         needed = {"logits_to_keep": int(-from_end.min())} if self._can_skip_logits else {}
-        logits = self.model(
-            input_ids=to_device(pack.tokens[rows], device).long(), use_cache=False, **needed
-        ).logits
+        if pack.images:
+            with showing(self.model, pack.tokens, pack.images, rows, pack.sequences()) as arguments:
+                logits = self.model(**arguments, use_cache=False, **needed).logits
+        else:
+            tokens = to_device(pack.tokens[rows], device).long()
+            logits = self.model(input_ids=tokens, use_cache=False, **needed).logits
         places = (row_of_target + 1) * logits.shape[1] + from_end
         return logits.flatten(0, 1).index_select(0, to_device(places, device)), lambda chunk: chunk
 

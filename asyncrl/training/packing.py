@@ -9,10 +9,10 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from asyncrl.training import prefix_tree
-from asyncrl.types import Array
+from asyncrl.types import Array, ImageSpan
 
 
 class Datum(Struct, frozen=True, eq=False):
@@ -24,6 +24,7 @@ class Datum(Struct, frozen=True, eq=False):
     extras: dict[str, Array] = {}
     targets: Array | None = None  # by default, the next tokens
     experts: Array | None = None  # the engine's: (tokens but the last, layers, experts per token)
+    images: tuple[ImageSpan, ...] = ()
 
     @property
     def prompt_length(self) -> int:
@@ -43,6 +44,11 @@ class Pack(Struct, frozen=True, eq=False):
     extras: dict[str, Array]
     filler: bool = False  # a dummy, so that every rank runs the same number of packs
     experts: Array | None = None  # as in Datum, with -1 where they are unknown
+    images: tuple[ImageSpan, ...] = ()  # by their places in `tokens`
+
+    def sequences(self) -> list[Array]:
+        """Each segment's keys."""
+        return np.split(self.keys, self.key_ends[1:-1])
 
 
 class _Branch(Struct, frozen=True):
@@ -87,7 +93,8 @@ def as_rows(pack: Pack) -> tuple[Array, Array]:
 def _branches(data: Sequence[Datum]) -> list[_Branch]:
     """With router replay only prompts are shared: a sampled token keeps the experts that sampled it."""
     routed = next((datum.experts for datum in data if datum.experts is not None), None)
-    inputs = [datum.tokens[:-1] for datum in data]
+    numbers: dict[str, int] = {}
+    inputs = [_telling_images_apart(datum, numbers)[:-1] for datum in data]
     limits = [len(datum.tokens) if routed is None else datum.prompt_length for datum in data]
     branches: list[_Branch] = []
     for number, shared in zip(*prefix_tree.sort_by_prefix(inputs, limits), strict=True):
@@ -99,6 +106,14 @@ def _branches(data: Sequence[Datum]) -> list[_Branch]:
                 experts[:shared] = before[:shared]
         branches.append(_Branch(number, data[number], shared, experts))
     return branches
+
+
+def _telling_images_apart(datum: Datum, numbers: dict[str, int]) -> Array:
+    """Images of one size have the same tokens, so here each has a negative number in their place."""
+    tokens = datum.tokens.copy() if datum.images else datum.tokens
+    for image in datum.images:
+        tokens[image.start : image.end] = numbers.setdefault(image.digest, -1 - len(numbers))
+    return tokens
 
 
 def _fill_rows(branches: list[_Branch], budget: int, ranks: int) -> list[list[_Branch]]:
@@ -114,6 +129,7 @@ def _fill_rows(branches: list[_Branch], budget: int, ranks: int) -> list[list[_B
 
 def _pack(branches: list[_Branch], *, shares: bool = True, filler: bool = False) -> Pack:
     tokens, positions, keys, experts = [], [], [], []
+    images: list[ImageSpan] = []
     sources: dict[int, Array] = {}
     places, used = np.arange(0), 0  # where each token of the current sequence is in the pack
     for branch in branches:
@@ -126,6 +142,9 @@ def _pack(branches: list[_Branch], *, shares: bool = True, filler: bool = False)
             positions.append(np.arange(shared, len(places)))
             keys.append(places)
             experts += [] if branch.experts is None else [branch.experts[shared:]]
+            images += [
+                _moved(each, int(places[each.start])) for each in branch.datum.images if each.start >= shared
+            ]
     branches = sorted(branches, key=lambda each: each.number)  # a loss sees the batch's order
     data, ordered = [each.datum for each in branches], [sources[each.number] for each in branches]
     return Pack(
@@ -141,7 +160,12 @@ def _pack(branches: list[_Branch], *, shares: bool = True, filler: bool = False)
         extras=_join([datum.extras for datum in data]),
         filler=filler,
         experts=np.concatenate(experts) if experts else None,
+        images=tuple(images),
     )
+
+
+def _moved(image: ImageSpan, start: int) -> ImageSpan:
+    return structs.replace(image, start=start, end=start + image.end - image.start)
 
 
 def _filler() -> Pack:

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 
 from asyncrl.errors import one_line, require
 from asyncrl.models import delta_net, fast_path, loading
+from asyncrl.models.vision_check import TrialPrompt
 from asyncrl.training import recurrence
 from asyncrl.training.attention import FLASH_HEAD_SIZE, has_flash, to_device
 from asyncrl.training.logprobs import LogprobModel
 from asyncrl.training.packing import Datum, Pack, as_rows, pack_for_ranks
+from asyncrl.types import ImageSpan
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # of a layer's output, relative; and in nats
 _USUAL_LENGTH = 160  # more than two chunks of a recurrent kernel
@@ -35,13 +37,29 @@ def known_obstacle(model: Any, device: torch.device, dtype: torch.dtype) -> str 
     return "its heads are too wide for flash attention" if too_wide else fast_path.known_obstacle(model)
 
 
-def find_disagreement(wrapper: LogprobModel, dtype: torch.dtype) -> str | None:
+def find_disagreement(
+    wrapper: LogprobModel, dtype: torch.dtype, trial: TrialPrompt | None = None
+) -> str | None:
     """Leaves the model on the fast path. If it returns a reason, FSDP's state may be broken."""
-    pack = _trial_pack(wrapper.model)
+    if (why := _disagreement(wrapper, dtype, _trial_pack(wrapper.model))) or not trial:
+        return why
+    wrapper.take_path(fast=False)
+    why = _disagreement(wrapper, dtype, _pack_with_images(trial))
+    return why and f"with images, {why}"
+
+
+@torch.no_grad()
+def require_takes_images(wrapper: LogprobModel, trial: TrialPrompt) -> None:
+    """The comparison runs inside the wrapper's forward pass, where FSDP has gathered the weights."""
+    with wrapper.register_forward_pre_hook(lambda *_: trial.require_same_logits(wrapper.model)):
+        wrapper(_pack_of([_datum([10, 11], [12])]))
+
+
+def _disagreement(wrapper: LogprobModel, dtype: torch.dtype, pack: Pack) -> str | None:
     last = int(pack.sources[pack.boundaries[1:] - 1].argmax())  # the sequence that follows all others
     try:
         expected, outputs = _run_plain(wrapper, pack)
-        if not _same_head(wrapper, pack):
+        if not _same_head(wrapper):
             return "it changes its logits after the LM head"
         wrapper.take_path(fast=True)
         with _replacing(outputs, pack) as errors:
@@ -60,10 +78,7 @@ def find_disagreement(wrapper: LogprobModel, dtype: torch.dtype) -> str | None:
 
 def require_causal(wrapper: LogprobModel) -> None:
     """On the plain path, no logprob may depend on a later token."""
-    datum = Datum(
-        np.arange(10, 26, dtype=np.int32), np.arange(16) > 0, {"temperature": np.ones(15, np.float32)}
-    )
-    _, reached = _run_backward(wrapper, pack_for_ranks([datum], 16, 1)[0][0], slice(0, 8))
+    _, reached = _run_backward(wrapper, _pack_of([_datum([10], range(11, 26))]), slice(0, 8))
     fault = f"{type(wrapper.model).__name__} is not a causal language model"
     require(not reached[8:15].any(), f"{fault}: with this config, its logits depend on later tokens")
 
@@ -79,9 +94,25 @@ def _trial_pack(model: Any) -> Pack:
         prompt = rng.integers(vocabulary // 10, vocabulary // 2, prompt_length)
         for total in lengths:
             rest = rng.integers(vocabulary // 10, vocabulary // 2, total - prompt_length)
-            columns = {"temperature": np.ones(len(rest), np.float32)}
-            data.append(Datum(np.int32([*prompt, *rest]), np.arange(total) >= prompt_length, columns))  # type: ignore[arg-type]
-    return pack_for_ranks(data, 4 * length, ranks=1)[0][0]
+            data.append(_datum(prompt, rest))
+    return _pack_of(data)
+
+
+def _pack_with_images(trial: TrialPrompt) -> Pack:
+    """One prompt without images, and one with two."""
+    replies = [range(20, 28), range(30, 36)]
+    return _pack_of(
+        [_datum([10, 11], [12, 13]), *(_datum(trial.tokens, each, trial.images) for each in replies)]
+    )
+
+
+def _datum(prompt: Any, reply: Any, images: tuple[ImageSpan, ...] = ()) -> Datum:
+    tokens, columns = np.array([*prompt, *reply], np.int32), {"temperature": np.ones(len(reply), np.float32)}
+    return Datum(tokens, np.arange(len(tokens)) >= len(prompt), columns, images=images)
+
+
+def _pack_of(data: list[Datum]) -> Pack:
+    return pack_for_ranks(data, sum(len(each.tokens) for each in data), ranks=1)[0][0]
 
 
 def _mixers(model: Any) -> list[nn.Module]:
@@ -127,7 +158,7 @@ def _replacing(outputs: dict[nn.Module, list[Tensor]], pack: Pack) -> Iterator[l
 
 
 @torch.no_grad()
-def _same_head(wrapper: LogprobModel, pack: Pack) -> bool:
+def _same_head(wrapper: LogprobModel) -> bool:
     """Feeds large logits to what follows the head, since a soft cap leaves small ones alone."""
     model, seen = wrapper.model, []
 
@@ -136,12 +167,11 @@ def _same_head(wrapper: LogprobModel, pack: Pack) -> bool:
         seen.append(fast_path.finish_logits(model.config, logits))
         return logits.expand_as(output).clone()
 
-    datum = Datum(pack.tokens[:3], np.arange(3) > 0, {"temperature": np.ones(2, np.float32)})
     with (
         model.get_output_embeddings().register_forward_hook(enlarge),
         model.register_forward_hook(lambda _model, _, output: seen.append(output.logits[0, 0])),
     ):
-        wrapper(pack_for_ranks([datum], 3, ranks=1)[0][0])
+        wrapper(_pack_of([_datum([10], [11, 12])]))
     return bool(torch.isclose(seen[0].float(), seen[1].float(), rtol=1e-2).all())
 
 

@@ -13,23 +13,28 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
 
 from asyncrl.models import loading
+from asyncrl.models.image_processor import ImageProcessor
 from asyncrl.models.lora import attach_lora, lora_tensors
 from asyncrl.models.sharded_loading import ShardedLoader
 from asyncrl.models.sizes import shape_of
+from asyncrl.models.vision_check import TrialPrompt
 from asyncrl.training import TrainerSettings, path_check
 from asyncrl.training.logprobs import LogprobModel
 
 
 def load_checked(
-    settings: TrainerSettings, device: torch.device, dtype: torch.dtype
+    settings: TrainerSettings, device: torch.device, dtype: torch.dtype, images: ImageProcessor | None = None
 ) -> tuple[Any, str | None]:
     """Returns a LogprobModel on the fast path or, with the reason, on the plain one."""
     wrapper = load_sharded(settings, device, dtype)
+    trial = TrialPrompt(images) if images else None
+    if trial:
+        path_check.require_takes_images(wrapper, trial)
     why_plain = (
         path_check.known_obstacle(wrapper.model, device, dtype) if settings.spec.fast_path else "as asked"
     )
     if why_plain is None:
-        why_plain = from_rank_0(path_check.find_disagreement(wrapper, dtype))
+        why_plain = from_rank_0(path_check.find_disagreement(wrapper, dtype, trial))
         if why_plain is None:
             return wrapper, None
         del wrapper  # an exception inside FSDP leaves it in a state that gives wrong gradients
@@ -113,7 +118,7 @@ def _blocks(logprob_model: LogprobModel) -> list[Any]:
 def _build(settings: TrainerSettings, dtype: torch.dtype, loader: ShardedLoader) -> LogprobModel:
     spec = settings.spec
     model = loader.load(spec.model, dtype, spec.options)
-    trained = set(loading.text_parameters(model).values())
+    trained = set(loading.trained_parameters(model, vision=spec.train_vision).values())
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)  # FSDP takes one dtype, and some models keep a few in fp32
         parameter.requires_grad_(parameter in trained)

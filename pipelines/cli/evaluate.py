@@ -21,6 +21,7 @@ from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, run_with_engine
 from asyncrl.pipelines.cluster.engine_choice import choose_engine
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import read_flags
+from asyncrl.pipelines.image_checks import with_images_decided
 from asyncrl.pipelines.starting_model import with_base_options
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.scheduling.evaluation import EvalRun
@@ -30,7 +31,7 @@ from asyncrl.utils.tasks import gather_or_cancel
 FLAGS = """model reward reward_timeout data_config encoding prompt_column answer_column system_prompt
 prompt_template max_prompt_tokens max_new_tokens temperature seed eval_data eval_split eval_samples engine
 dtype tensor_parallel top_p top_k stop eval_pass_reward episode_timeout engine_options
-template_options continue_final_message reward_on_timeout""".split()
+template_options continue_final_message reward_on_timeout images image_options fetch_images""".split()
 
 
 def main(argv: Sequence[str]) -> None:
@@ -43,8 +44,10 @@ def main(argv: Sequence[str]) -> None:
     generator = choose_engine(generator, gpu=gpu)
     sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(model, generator.options, trains=False)
     progress, runs = Progress(None, quiet=False), []
-    for each in flags.evaluations():
-        task = Task(each.name, each.rows, each.env or generator.env, resolve_sampling(each, sampling))
+    evaluations = flags.evaluations()
+    tasks = [Task(e.name, e.rows, e.env or generator.env, resolve_sampling(e, sampling)) for e in evaluations]
+    generator = with_images_decided(generator, tasks, shape)
+    for each, task in zip(evaluations, tasks, strict=True):
         left_out = preflight.check_task(task, generator, shape, flags.max_prompt_tokens, "skip", progress)
         preflight.try_envs([task])
         runs.append(EvalRun(structs.replace(each, sampling=task.sampling), 0, flags.retries, left_out))

@@ -26,7 +26,7 @@ def run_with_engine(
 
     async def run() -> T:
         engine = await asyncio.to_thread(build_engine, settings)
-        context = RolloutContext(engine, Endpoints(), settings.spec.limits, settings.spec.timeout)
+        context = RolloutContext.of(settings.spec, engine, Endpoints())
         try:
             await first_completed(engine.run(), working := asyncio.ensure_future(work(context)))
             return working.result()

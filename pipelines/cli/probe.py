@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
     require(not flags.branch_from, "the probe cannot sample a checkpoint; give an export as --model instead")
     preflight.check_wiring(graph := build_pipeline(flags)._graph)
     graph, progress = resolve_model(graph), Progress(None, quiet=flags.quiet)
-    shape, left_out = _check(graph, Job(**flags.settings(Job)), progress)
+    graph, shape, left_out = _check(graph, Job(**flags.settings(Job)), progress)
     leases = _first_leases(graph, left_out, flags.groups, flags.seed)
     sampling = f"{len(leases)} groups of {flags.group_size} from {flags.model}"
     if flags.dry_run:
@@ -89,14 +89,15 @@ def main(argv: Sequence[str]) -> None:
         raise SystemExit(1)
 
 
-def _check(graph: Graph, job: Job, progress: Progress) -> tuple[ModelShape | None, LeftOut]:
+def _check(graph: Graph, job: Job, progress: Progress) -> tuple[Graph, ModelShape | None, LeftOut]:
     """Refuses what a run would refuse before it starts Ray."""
     preflight.check_job(graph, job)
     shape = preflight.check_model(graph)
+    graph = preflight.decide_on_images(graph, shape)
     left_out = preflight.check_rows(graph, shape, progress)
     preflight.try_envs(graph.tasks())
     preflight.check_tool_calls(graph, progress)
-    return shape, left_out
+    return graph, shape, left_out
 
 
 def _first_leases(graph: Graph, left_out: LeftOut, count: int, seed: int) -> list[Lease]:

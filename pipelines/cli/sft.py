@@ -7,6 +7,7 @@ from msgspec import structs
 
 from asyncrl import losses
 from asyncrl.actors import Buffer, Learner
+from asyncrl.config.generator import IMAGE_SETTINGS
 from asyncrl.envs import Conversations
 from asyncrl.errors import require
 from asyncrl.pipelines import Pipeline
@@ -21,7 +22,7 @@ eval_data eval_split eval_every early_stopping best_metric learners shards token
 activation_checkpointing offload_optimizer model_options fast_path address node_timeout max_restarts
 restart_window stall_timeout freeze_timeout stop_timeout time_limit on_collapse out branch_from export_every
 export_dtype keep_exports keep_best checkpoint_every keep_checkpoints transcripts wandb quiet
-dry_run""".split()
+dry_run images image_options fetch_images train_vision""".split()
 
 
 class SftFlags(Flags, frozen=True, kw_only=True):  # type: ignore[call-arg]
@@ -53,7 +54,8 @@ def main(argv: Sequence[str]) -> None:
         not from_gym, "reasoning-gym's tasks are for RL; save their questions and answers to a file first"
     )
     prompt, column = flags._prompt(flags.prompt_column), flags.completion_column
-    env = Conversations(prompt=prompt, completion_column=column, template_options=flags.template_options)
+    options = {name: getattr(flags, name) for name in ("template_options", *IMAGE_SETTINGS)}
+    env = Conversations(prompt=prompt, completion_column=column, **options)
     sources = [structs.replace(each, env=env) for each in flags.sources()]
     held_out = [structs.replace(each, env=env) for each in flags.evaluations()]
     taken: dict[str, Any] = {name: getattr(flags, name) for name in ("shuffle", "on_too_long", "transcripts")}

@@ -103,6 +103,7 @@ class Placement(Struct, frozen=True, kw_only=True):
             reports_experts=learner.router_replay,
             fast_path=learner.fast_path,
             receives_on_gpu=self.receives_on_gpu,
+            trains_vision=learner.train_vision,
         )
 
     def model_settings(self, model: Model, share: Share) -> EngineSettings:

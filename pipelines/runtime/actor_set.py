@@ -170,6 +170,8 @@ class ActorSet:
         settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
         settings = structs.replace(settings, uses_ipc=self._plan.transport == "ipc")
         settings = structs.replace(settings, is_supervised=self._plan.graph.is_supervised)
+        if (generator := self._plan.graph.the(Generator)).images:
+            settings = structs.replace(settings, image_options=generator.image_options)
         arguments = (settings, self._plan.folder, self._checkpoint, self._plan.job.steps)
         return ActorSpec(learner, LearnerActor, arguments, placement.learner_gpus)
 

@@ -24,9 +24,9 @@ PROMPTS = [tuple(range(10, 20))] * 3 + [(7,), tuple(range(30, 100))]
 
 
 @asynccontextmanager
-async def engine_for(folder, kind="transformers", options=None, **settings):
+async def engine_for(folder, kind="transformers", options=None, images=None, **settings):
     registered = dict(CONFIG_MAPPING._extra_content)
-    spec = Generator(folder, engine=kind, options=options or {})
+    spec = Generator(folder, engine=kind, options=options or {}, images=images)
     try:
         engine = build_engine(
             EngineSettings(spec=spec, **{"dtype": "float32", "cache_bytes": 1 << 28} | settings)

@@ -27,7 +27,8 @@ class TokenCount(Request, kw_only=True):
     async def respond(self, episode: Episode) -> Json:
         chat = episode.policy._engine.chat.with_options(self.chat_template_kwargs)
         messages, tools = self._conversation()
-        return {"input_tokens": len(chat.start(chat.render([*map(normalise, messages)], tools)))}
+        plain = [*map(normalise, await episode.with_marks(messages))]
+        return {"input_tokens": len(chat.start(chat.render(plain, tools)))}
 
     def _conversation(self) -> tuple[list[Message], Tools]:
         messages = [{"role": "system", "content": self.system}] if self.system else []

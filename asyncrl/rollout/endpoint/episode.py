@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from asyncrl.data.image_parts import images_of, is_remote
 from asyncrl.models.reasoning import opener_in
 from asyncrl.models.tool_calls import Message, ToolCall, Tools
 from asyncrl.rollout.conversation import Reply
@@ -47,7 +48,7 @@ class Episode:
         stop: Sequence[str] | None = None,
         count: int = 1,
     ) -> list[Reply]:
-        options = self._options(max_tokens, stop)
+        options, messages = self._options(max_tokens, stop), await self.with_marks(messages)
         options["template_options"] = request.chat_template_kwargs
         return await self._turns(lambda _: self.policy.chat(messages, tools=tools, **options), count)
 
@@ -56,6 +57,13 @@ class Episode:
     ) -> list[Reply]:
         options = self._options(max_tokens, stop)
         return await self._turns(lambda n: self.policy.sample(prompts[n], **options), len(prompts))
+
+    async def with_marks(self, messages: Sequence[Message]) -> list[Message]:
+        for image in images_of(messages):
+            # A request must not read this machine's files.
+            if not (isinstance(image, str) and (image.startswith("data:") or is_remote(image))):
+                raise ValueError(f"an image must be a URL, a data URL or base64, not {image!r:.60}")
+        return await self.policy._with_marks(messages)
 
     def token_texts(self, reply: Reply) -> list[str]:
         return [self.policy._engine.chat.decode([token], special=True) for token in reply.tokens]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from asyncrl.data.image_parts import images_of
 from asyncrl.models.tool_calls import REASONING, Message, normalise
 from asyncrl.rollout.conversation import Reply
 from asyncrl.rollout.endpoint.episode import (
@@ -131,6 +132,8 @@ def _messages(items: list[Json]) -> list[Message]:
 def _one_system_message(messages: list[Message]) -> list[Message]:
     """Joins the instructions and the developer's first messages, since many templates show only one."""
     first = list(itertools.takewhile(lambda each: each["role"] in ("system", "developer"), messages))
+    if images_of(first):
+        raise ValueError("a system or developer message cannot hold an image")
     joined = {"role": "system", "content": "\n\n".join(normalise(each)["content"] for each in first)}
     return [joined, *messages[len(first) :]] if first else messages
 
