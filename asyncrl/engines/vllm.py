@@ -89,7 +89,8 @@ class VllmEngine:
         self._loads: Counter[int | None] = Counter()  # of each slot
         self._broken: BaseException | None = None
         self._zeroes_on_gpu = settings.gpu and zeroes_blocks(settings)
-        self._starting = self._live_slot is not None or self._zeroes_on_gpu  # until `run` has prepared it
+        # Until `run` has prepared it.
+        self._starting = self._live_slot is not None or self._zeroes_on_gpu or bool(images)
 
     async def run(self) -> None:
         """Polls: vLLM has no event for its death, and never answers a weight update that it died in."""
@@ -227,6 +228,8 @@ class VllmEngine:
         async with self._update:
             if self._trains_whole:  # now, or decoding would stand still for it in the first update
                 await self._prepare_for_weights()
+            if self._images:  # or the first requests would wait for this, and could lose their order
+                await self._llm.get_supported_tasks()
             if self._zeroes_on_gpu:
                 await self._llm.collective_rpc("asyncrl_prepare_zeroing")
             if self._fixed_adapter:
@@ -292,6 +295,8 @@ def _arguments(settings: EngineSettings, model: Any) -> AsyncEngineArgs:
     from vllm.model_executor.models import supports_lora
 
     arguments, advice = AsyncEngineArgs(**engine_options(settings, model)), "pass --engine transformers"
+    if settings.spec.images:  # a newer vLLM would normalise the pixels a second time
+        arguments.mm_device_do_normalize = False
     try:
         config = arguments.create_model_config()
     except Exception as error:  # it runs each family's own code for reading a config

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 from itertools import filterfalse
 from typing import Any
+from unittest import mock
 
 import msgspec
 import torch
@@ -56,14 +57,20 @@ def _load(worker: Any, tensors: Iterable[tuple[str, Tensor]], tracker: CopyTrack
     config, model = worker.vllm_config.model_config, worker.get_model()
     if worker.device.type == "cpu":
         tensors = list(tensors)
-        worker.reload_weights(weights_iterator=iter(tensors))
+        _reload(worker, iter(tensors))
         if tracker.left:  # gpt-oss copies past the loaders that reload_weights relies on
             model.load_weights(iter([pair for pair in tensors if pair[0] in tracker.left]))
         _repack_for_cpu(config, model)
     elif _derives_weights(config, model):
-        worker.reload_weights(weights_iterator=tensors)  # slower: it repacks each layer for its kernel
+        _reload(worker, tensors)  # slower: it repacks each layer for its kernel
     else:
         model.load_weights(tensors)
+
+
+def _reload(worker: Any, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """vLLM would drop the encoded images here, though its scheduler goes on counting on them."""
+    with mock.patch.object(worker.model_runner, "reset_encoder_cache"):
+        worker.reload_weights(weights_iterator=tensors)
 
 
 def _derives_weights(config: Any, model: Any) -> bool:

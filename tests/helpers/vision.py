@@ -83,6 +83,7 @@ def save_vision_model(folder, family):
     tokenizer = make_tokenizer(
         TEMPLATES[about["template"]], [*about["tokens"].values(), *about.get("more", ())]
     )
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # as Gemma's has
     ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in about["ids"].items()}
     text = COMMON | {"max_position_embeddings": 2048} | about["text"]
     tied = text.setdefault("tie_word_embeddings", family == "gemma3")
