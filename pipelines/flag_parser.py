@@ -13,7 +13,7 @@ from asyncrl.errors import ConfigError, RunError
 from asyncrl.pipelines.config_file import NONE, read_config
 from asyncrl.utils.schema import Field, declared
 
-_SECTIONS = """hardware server limits task data training sampling episodes LoRA algorithm staleness
+_SECTIONS = """hardware server limits task data images training sampling episodes LoRA algorithm staleness
 evaluation""".split()
 
 

@@ -91,8 +91,7 @@ def check_model(graph: Graph) -> ModelShape | None:
         return None
     if learner.trainer:  # it may train what the built-in one cannot
         return read_shape(learner.model, learner.options, trains=False)
-    shape = read_shape(learner.model, learner.options, learner.lora)
-    return structs.replace(shape, frozen=0) if learner.train_vision else shape
+    return read_shape(learner.model, learner.options, learner.lora)
 
 
 def decide_on_images(graph: Graph, shape: ModelShape | None) -> Graph:

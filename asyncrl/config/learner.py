@@ -5,7 +5,7 @@ from msgspec import structs
 
 from asyncrl.advantages import Advantage, AdvantageFunction, group_relative
 from asyncrl.config.automatic import AUTOMATIC, given
-from asyncrl.config.lora import Lora
+from asyncrl.config.lora import Lora, StoredLora
 from asyncrl.config.lr_schedules import Schedule
 from asyncrl.config.node import EdgeType, Node
 from asyncrl.errors import require
@@ -105,6 +105,11 @@ def objective(spec: Learner) -> tuple[Advantage, Loss]:
     advantage = spec.advantage if isinstance(spec.advantage, Advantage) else Advantage(spec.advantage)
     require(callable(advantage.function), f"an advantage must be a function, not {advantage.function!r}")
     return advantage, spec.loss if isinstance(spec.loss, Loss) else Loss(spec.loss)
+
+
+def given_model(learner: Learner) -> str:
+    """Returns the adapter's folder if it starts from one, and otherwise its model."""
+    return learner.lora.folder if isinstance(learner.lora, StoredLora) else learner.model
 
 
 def needs_reference(spec: Learner) -> bool:

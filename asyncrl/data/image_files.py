@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import Struct
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from asyncrl.data.image_parts import BASE64_STARTS, EMPTY_PART, is_remote
+from asyncrl.data.image_parts import EMPTY_PART, is_encoded, is_remote
 from asyncrl.errors import ConfigError, one_line, require
 
 MAX_PIXELS = 80_000_000
@@ -41,6 +41,7 @@ class ImageFile(Struct, frozen=True):
         """Width and height, upright."""
         with self._opened() as image:
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
+            is_turned &= image.format != "TIFF"  # Pillow has turned its size already
             return (image.height, image.width) if is_turned else image.size
 
     def check(self) -> None:
@@ -91,14 +92,17 @@ def read_image(source: Any, folder: str = "", *, fetch: bool = False) -> ImageFi
             return ImageFile(bytes(source), "the image")
         case np.ndarray() if source.dtype == np.uint8 and source.shape[2:] in ((), (3,), (4,)):
             return ImageFile(Image.fromarray(source), "the image")
-        case str() if source.startswith(("data:", *BASE64_STARTS)):
+        case str() if source.startswith("data:") or is_encoded(source):
             return ImageFile(_from_base64(source.rpartition(",")[2]), "the image")
         case str() if is_remote(source):
             name = f"the image {source.partition('?')[0]:.200}"  # a query may hold a key
             require(fetch, f"{name} is on the network; download it, or pass --fetch-images")
             return ImageFile(_download(source, name), name)
         case str() | os.PathLike():
-            path = Path(folder, Path(os.fspath(source).strip().removeprefix("file://")).expanduser())
+            text = (
+                os.fspath(source).strip().removeprefix("file://").replace("\\", "/")
+            )  # as Windows writes it
+            path = Path(folder, Path(text).expanduser())
             return ImageFile(_from_file(path), f"the image {path}")
     raise ConfigError(f"an image must be a path, bytes, a PIL image or a data URL, not {source!r:.60}")
 

@@ -22,7 +22,13 @@ IMAGES = ("images", "image")
 FOLDER = "image_folder"  # the column that says where a row's relative paths start
 TAG = "<image>"  # in a prompt, where the row's next image goes
 EMPTY_PART = "an image part is empty; give it an image, or give the row `images`"
-BASE64_STARTS = ("/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR")  # of JPEG, PNG, GIF and WebP
+_ENCODED_STARTS = (
+    "data:image/",
+    "/9j/",
+    "iVBORw0KGgo",
+    "R0lGOD",
+    "UklGR",
+)  # or JPEG, PNG, GIF, WebP in base64
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|heif|svg|ppm|pgm)\s*\Z", re.IGNORECASE)
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _SOURCE_KEYS = ("image", "image_url", "url", "path", "source", "data", "bytes", "base64")
@@ -32,6 +38,11 @@ _IMAGE_TYPE_IN_TEXT = re.compile(r"""["']type\\?["']: *\\?["'](image|input_image
 def is_remote(source: Any) -> bool:
     source = source.get("url") or source.get("path") if isinstance(source, Mapping) else source
     return isinstance(source, str) and source.startswith(("http://", "https://"))
+
+
+def is_encoded(value: Any) -> bool:
+    """Whether it is an image in base64, alone or as a data URL."""
+    return isinstance(value, str) and value.startswith(_ENCODED_STARTS) and " " not in value
 
 
 def is_picture(value: Any) -> bool:
@@ -167,7 +178,7 @@ def _is_image(value: Any, folder: str) -> bool:
     if not isinstance(value, str):
         is_stored = isinstance(value, Mapping) and any(value.get(key) is not None for key in _SOURCE_KEYS)
         return is_stored or _is_frame(value) or is_picture(value) or isinstance(value, bytes | os.PathLike)
-    is_named = value.startswith(("data:", *BASE64_STARTS)) or is_remote(value) or _SUFFIX.search(value)
+    is_named = value.startswith("data:") or is_encoded(value) or is_remote(value) or _SUFFIX.search(value)
     return bool(is_named) or os.path.isfile(Path(folder, value))  # noqa: PTH113 (a long name is no error)
 
 

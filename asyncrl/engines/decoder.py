@@ -47,9 +47,8 @@ class Decoder(ABC):
         logits = [self._decode()] if self.states else []
         alike: dict[Any, list[DecodeState]] = {}
         for state in joining:
-            alike.setdefault((state.request.prompt, state.request.images, state.request.slot), []).append(
-                state
-            )
+            request = state.request
+            alike.setdefault((request.prompt, request.images, request.slot), []).append(state)
         for (*_, slot), states in alike.items():
             self.states += states
             self.adapters.choose([slot])

@@ -19,7 +19,7 @@ class TokenizerOnly:
 
         spec = settings.spec
         tokenizer = load_tokenizer(settings.stored_adapter or spec.model, spec.options)
-        self.chat = Chat(tokenizer, images=processor_for(spec))
+        self.chat = Chat(tokenizer, images=processor_for(spec, settings.stored_adapter))
         self.context_length = (
             loading.context_length(loading.read_config(spec.model, spec.options)) or _UNLIMITED
         )

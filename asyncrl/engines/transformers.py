@@ -51,7 +51,7 @@ class TransformersEngine:
         tokenizer = load_tokenizer(settings.stored_adapter or settings.spec.model, options)
         self._end_tokens = loading.end_tokens(self._model.generation_config.eos_token_id, tokenizer)
 
-        images = processor_for(settings.spec, dtype)
+        images = processor_for(settings.spec, settings.stored_adapter, dtype)
         self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens, images)
         self.workers = 1
         self.context_length = (

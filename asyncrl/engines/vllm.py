@@ -70,7 +70,7 @@ class VllmEngine:
         self._trains_vision = settings.trains_vision
         trained = loading.trained_parameters(model, vision=settings.trains_vision)
         self._shapes = loading.shapes(lora.lora_tensors(model) if arguments.enable_lora else trained)
-        images = processor_for(spec, getattr(torch, arguments.dtype))
+        images = processor_for(spec, settings.stored_adapter, getattr(torch, arguments.dtype))
         tokenizer = load_tokenizer(settings.stored_adapter or spec.model, spec.options)
         # On a large GPU, this usage context raises the default of max_num_batched_tokens.
         self._llm = AsyncLLM.from_engine_args(arguments, usage_context=UsageContext.OPENAI_API_SERVER)

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from asyncrl.data.image_parts import image_part, is_encoded
 from asyncrl.envs.extras import needs_extra
+from asyncrl.envs.stepwise import observed
 from asyncrl.errors import ConfigError, one_line, require, require_positive
-from asyncrl.models.chat import Messages, as_messages
 from asyncrl.rollout.policy import Policy
 from asyncrl.types import Row, Score
 
@@ -20,15 +21,15 @@ class OpenEnv:
     """Each episode has a session on the server at `url`, and is reset with the row's columns as arguments.
 
     `action` names the action's field that takes the model's reply, or is a function from the reply to the
-    action. `observation` names the field to show the model, or is a function from the observation to text or
-    messages; by default the model sees JSON. The episode's reward is the sum of its steps' rewards.
+    action. `observation` names the field to show the model, or is a function from the observation to text,
+    images or messages; by default the model sees JSON. The episode's reward is the sum of its steps' rewards.
     """
 
     def __init__(
         self,
         url: str,
         action: str | Callable[[str], dict[str, Any]],
-        observation: str | Callable[[dict[str, Any]], str | Messages] | None = None,
+        observation: str | Callable[[dict[str, Any]], Any] | None = None,
         *,
         system: str | None = None,
         timeout: float = 60.0,
@@ -116,12 +117,14 @@ class OpenEnv:
 
     def _messages(self, observation: dict[str, Any]) -> list[Any]:
         if callable(self._observation):
-            return as_messages(self._observation(observation))
+            return observed(self._observation(observation))
         shown: Any = {name: value for name, value in observation.items() if name != "metadata"}
         if self._observation:
             _require_field("observation", self._observation, list(observation))
             shown = observation[self._observation]
-        return as_messages(shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False))
+        if is_encoded(shown):  # a screenshot
+            return [{"role": "user", "content": [image_part(shown)]}]
+        return observed(shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False))
 
     async def _action_fields(self) -> list[str]:
         import aiohttp

@@ -41,16 +41,13 @@ class Stepwise:
             episode = await call(self._make, row)
             try:
                 # Images are read at once, since the next step may draw over them.
-                messages, total, done = (
-                    await policy._with_marks(_messages(await call(episode.reset))),
-                    0.0,
-                    False,
-                )
+                messages = await policy._with_marks(observed(await call(episode.reset)))
+                total, done = 0.0, False
                 with policy.until_limit():
                     while not done:
                         reply = await policy.chat(messages)
                         observation, reward, done, *more = await call(episode.step, reply.text)
-                        messages += [reply.message, *await policy._with_marks(_messages(observation))]
+                        messages += [reply.message, *await policy._with_marks(observed(observation))]
                         total += reward
                         done = done or (len(more) == 2 and more[0])  # Gymnasium's `truncated`
                 return total
@@ -59,9 +56,10 @@ class Stepwise:
                     await asyncio.wait([asyncio.ensure_future(call(episode.close))], timeout=CLOSE_SECONDS)
 
 
-def _messages(observation: Any) -> list[Any]:
+def observed(observation: Any) -> list[Any]:
+    """Returns the messages that show the model an observation."""
     if parts := mixed_parts(observation):
         return [{"role": "user", "content": parts}]
     if isinstance(observation, tuple) and len(observation) == 2 and not isinstance(observation[0], Mapping):
-        return _messages(observation[0])  # Gymnasium's `reset` returns (observation, info)
+        return observed(observation[0])  # Gymnasium's `reset` returns (observation, info)
     return as_messages(observation if isinstance(observation, str) else observation or ())

@@ -8,6 +8,7 @@ from asyncrl.errors import ConfigError, require
 
 ADAPTER_CONFIG = "adapter_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def final_model(model: str) -> str:
@@ -45,8 +46,18 @@ def locate(model: str) -> tuple[str, str | None]:
 
 def tokenizer_source(model: str) -> str:
     """An adapter's own tokenizer counts, since it may have been trained with another chat template."""
+    return _source(model, _TOKENIZER_FILES)
+
+
+def processor_source(model: str) -> str:
+    """An adapter's own image processor counts, since it may have been trained on other sizes."""
+    return _source(model, _TOKENIZER_FILES, _PROCESSOR_FILES)
+
+
+def _source(model: str, *kinds: tuple[str, ...]) -> str:
+    """Returns the adapter's folder if it has a file of each kind, or else the base model."""
     base, adapter = locate(model)
-    return adapter if adapter and any(Path(adapter, name).is_file() for name in _TOKENIZER_FILES) else base
+    return adapter if adapter and all(any(Path(adapter, n).is_file() for n in k) for k in kinds) else base
 
 
 def read_adapter_config(folder: str) -> Any:

@@ -42,6 +42,7 @@ class ModelShape(Struct, frozen=True):
     outside_layers: int = 0  # the embeddings, the head and any towers
     by_rows: tuple[tuple[int, int], ...] = ()  # a size of dimension 0, and the parameters of such tensors
     takes_images: bool = False
+    tower_activations: int = 0  # the values that a trained vision tower keeps, for each token of one image
 
     @property
     def decode_batch(self) -> int:

@@ -18,7 +18,7 @@ from asyncrl.data.image_files import thumbnail
 from asyncrl.errors import ConfigError, one_line, require
 from asyncrl.models import loading
 from asyncrl.models.chat import hub_options
-from asyncrl.models.folders import locate
+from asyncrl.models.folders import locate, processor_source
 from asyncrl.models.image_marks import ImageSyntax, Processed
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
@@ -35,11 +35,11 @@ class ImageProcessor:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         """Pixels are rounded to `dtype`, as the model would round them."""
-        config = loading.read_config(model, options)
+        config = loading.read_config(locate(model)[0], options)
         require(hasattr(config, "vision_config"), f"{model} is a text-only model, and cannot be shown images")
         try:
             self.processor = _for_images_alone(PROCESSOR_MAPPING[type(config)]).from_pretrained(
-                model, **hub_options(options)
+                processor_source(model), **hub_options(options)
             )
             placeholder, token_id = str(self.processor.image_token), config.image_token_id
         except Exception as error:  # it runs each family's own code
@@ -93,13 +93,13 @@ class ImageProcessor:
             (folder / "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
 
 
-def processor_for(spec: Generator, dtype: torch.dtype = torch.float32) -> ImageProcessor | None:
+def processor_for(
+    spec: Generator, adapter: str | None = None, dtype: torch.dtype = torch.float32
+) -> ImageProcessor | None:
     """Returns None if the run shows no images."""
-    return (
-        ImageProcessor(locate(spec.model)[0], spec.options, spec.image_options, dtype)
-        if spec.images
-        else None
-    )
+    if not spec.images:
+        return None
+    return ImageProcessor(adapter or spec.model, spec.options, spec.image_options, dtype)
 
 
 def unpack_pixels(packed: bytes) -> dict[str, Tensor]:

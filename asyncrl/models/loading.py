@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
 
 from asyncrl.errors import ConfigError, one_line, require
@@ -76,6 +77,13 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
     roots = (model.get_decoder(), model.get_output_embeddings()) if has_towers(model.config) else (model,)
     inside = {module for root in roots for module in root.modules()}
     return {name: module for name, module in model.named_modules() if module in inside}
+
+
+def tower_layers(model: Any) -> list[nn.Module]:
+    text = set(text_modules(model).values())
+    return [
+        each for each in model.modules() if isinstance(each, GradientCheckpointingLayer) and each not in text
+    ]
 
 
 def text_parameters(model: Any) -> dict[str, nn.Parameter]:

@@ -56,6 +56,7 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
         outside_layers=parameters - sum(in_layers),
         by_rows=tuple(sorted(by_rows.items())),
         takes_images=hasattr(config, "vision_config"),
+        tower_activations=_tower_activations(config),
     )
 
 
@@ -79,6 +80,18 @@ def hidden_norms(model: Any) -> list[nn.Module]:
         and getattr(getattr(module, "weight", None), "shape", None) == width
         and not name.endswith(("q_norm", "k_norm"))
     ]
+
+
+def _tower_activations(config: Any) -> int:
+    """The input of each layer, and the one layer that is being recomputed with its gradients."""
+    tower = getattr(config, "vision_config", None)
+    hidden, inner = (getattr(tower, name, 0) for name in ("hidden_size", "intermediate_size"))
+    layers = getattr(tower, "depth", None) or getattr(tower, "num_hidden_layers", 0)
+    if tokens := getattr(config, "mm_tokens_per_image", None):  # Gemma 3 pools a fixed number of patches
+        patches = (config.vision_config.image_size // config.vision_config.patch_size) ** 2 // tokens
+    else:
+        patches = (getattr(tower, "spatial_merge_size", None) or getattr(config, "scale_factor", 2)) ** 2
+    return int(patches * (layers * hidden + 2 * (14 * hidden + 4 * inner)))
 
 
 def _common_count(config: Any, name: str) -> int | None:

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.data.image_parts import BASE64_STARTS
+from asyncrl.data.image_parts import is_encoded
 
 _MAX_DEPTH = 32
 _SHORT = 200  # characters, to which no text is cut
 _VALUE = 8  # characters that any value counts as
-_ENCODED_IMAGES = ("data:image/", *BASE64_STARTS)
 
 _repr = reprlib.Repr()  # unlike repr(), it survives a __repr__ that raises
 _repr.maxother = _SHORT
@@ -40,7 +39,7 @@ def plain(value: Any, characters: int) -> Any:
     def convert(value: Any, depth: int) -> Any:
         nonlocal left
         left -= _VALUE
-        if isinstance(value, bytes) or (isinstance(value, str) and value.startswith(_ENCODED_IMAGES)):
+        if isinstance(value, bytes) or is_encoded(value):
             return f"[{len(value):,} bytes]" if len(value) > _SHORT else str(value)
         if isinstance(value, str):
             text = valid_text(shorten(value, max(left // 2, _SHORT)))

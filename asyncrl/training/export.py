@@ -13,11 +13,12 @@ from msgspec import Struct
 from torch import Tensor
 from transformers.utils import cached_file
 
-from asyncrl.config.learner import Learner
-from asyncrl.config.lora import Lora, StoredLora
+from asyncrl.config.learner import Learner, given_model
+from asyncrl.config.lora import Lora
 from asyncrl.errors import RunError, first_few
 from asyncrl.models import loading
 from asyncrl.models.chat import hub_options, load_tokenizer
+from asyncrl.models.folders import processor_source
 from asyncrl.models.image_processor import ImageProcessor
 from asyncrl.models.lora import adapter_config, weight_changes, write_adapter
 from asyncrl.models.stored_weights import StoredWeights, layer_of
@@ -61,8 +62,7 @@ class Exporter:
         else:
             self.write_adapter(spec.lora, trained, folder)
         if self._rank == 0:
-            source = spec.lora.folder if isinstance(spec.lora, StoredLora) else spec.model
-            load_tokenizer(source, spec.options).save_pretrained(folder)
+            load_tokenizer(given_model(spec), spec.options).save_pretrained(folder)
             self._write_processor(folder)
 
     def write_adapter(self, lora: Lora, trained: Readers, folder: Path) -> None:
@@ -146,7 +146,7 @@ class Exporter:
     def _write_processor(self, folder: Path) -> None:
         where = hub_options(self._spec.options) | {"_raise_exceptions_for_missing_entries": False}
         for name in _PROCESSOR_FILES if hasattr(self._model.config, "vision_config") else ():
-            if found := cached_file(self._spec.model, name, **where):
+            if found := cached_file(processor_source(given_model(self._spec)), name, **where):
                 shutil.copyfile(found, folder / name)
         if self._images:
             self._images.save_settings(folder)

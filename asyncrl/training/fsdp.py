@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from asyncrl.config.learner import needs_reference
+from asyncrl.config.learner import given_model, needs_reference
 from asyncrl.config.lora import StoredLora
 from asyncrl.errors import RunError, first_few
 from asyncrl.losses import Loss, MicroBatch
@@ -47,7 +47,7 @@ class FsdpTrainer:
         self._store = _join_ranks(settings, device)
 
         options = settings.image_options
-        images = None if options is None else ImageProcessor(spec.model, spec.options, options, dtype)
+        images = None if options is None else ImageProcessor(given_model(spec), spec.options, options, dtype)
         self._logprob_model, why_plain = load_checked(settings, device, dtype, images)
         model = self._logprob_model.model
         budget = _plain_budget(model, settings) if why_plain else settings.token_budget

@@ -80,7 +80,10 @@ def wrap_forwards(logprob_model: LogprobModel, *, compiled: bool, recomputed: bo
         if compiled:  # a small model's step is spent in Python, launching kernels
             block.forward = _compile(block.forward)
         if recomputed:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+            _recompute(block)
+    for layer in loading.tower_layers(logprob_model.model):
+        if any(each.requires_grad for each in layer.parameters()):  # a token may stand for 16 patches
+            _recompute(layer)
 
 
 def from_rank_0(value: Any) -> Any:
@@ -88,6 +91,10 @@ def from_rank_0(value: Any) -> Any:
     if dist.get_world_size() > 1:
         dist.broadcast_object_list(values)
     return values[0]
+
+
+def _recompute(layer: Any) -> None:
+    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
 
 
 def _compile(forward: Any) -> Any:

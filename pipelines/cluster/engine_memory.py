@@ -9,6 +9,7 @@ from asyncrl.pipelines.cluster.memory_estimate import (
     cache_per_token,
     compute_width,
     engine_items,
+    frozen_parameters,
 )
 
 RECEIVER_CONTEXT = GIB // 2  # CUDA's, in the process that receives weights
@@ -22,7 +23,8 @@ class EngineMemory:
         width = compute_width(learner)
         # Workers broadcast their buckets to each other, and each is freed only once the next has come.
         buckets = 2 * max(BUCKET, width * shape.largest_tensor) if parallel > 1 else 0
-        self.next_version = width * (shape.parameters - shape.frozen) // parallel + RECEIVER_CONTEXT + buckets
+        sent = shape.parameters - frozen_parameters(shape, learner)
+        self.next_version = width * sent // parallel + RECEIVER_CONTEXT + buckets
         self._left = free - sum(self.fixed.values())
 
     def cache_bytes(self, *, receiving: bool = False) -> int:

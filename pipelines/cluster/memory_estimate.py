@@ -39,9 +39,13 @@ def training_state(shape: ModelShape, learner: Learner, adapters: int, shards: i
 
 
 def trained_by_rank(shape: ModelShape, learner: Learner, adapters: int, shards: int) -> int:
-    return (
-        adapters * shape.adapter_parameters if learner.lora else shape.shard(shards) - shape.frozen // shards
-    )
+    if learner.lora:
+        return adapters * shape.adapter_parameters
+    return shape.shard(shards) - frozen_parameters(shape, learner) // shards
+
+
+def frozen_parameters(shape: ModelShape, learner: Learner) -> int:
+    return 0 if learner.train_vision else shape.frozen
 
 
 def engine_items(shape: ModelShape, learner: Learner, adapters: int, parallel: int = 1) -> Items:
@@ -83,7 +87,8 @@ class Memory:
         }
         self.learner = sum(self.learner_items.values())
         kept = shape.activations(recompute=recompute, lora=bool(learner.lora))
-        self.activations = width * kept  # per token
+        # Per token. The tower's backward pass follows the language model's, so the two do not add up.
+        self.activations = width * max(kept, shape.tower_activations * learner.train_vision)
         self.engine = sum(engine_items(shape, learner, adapters).values())
         self.cache = cache_per_token(shape, learner)
         self.least_budget = max(learner.token_budget or MIN_TOKEN_BUDGET, longest)

@@ -53,7 +53,7 @@ class RankMemory:
         )
         self._adapts_experts = bool(learner.lora and learner.lora.experts)
         # Loading, exporting and an offloaded update each hold less than the last of these phases.
-        self._phases = [self._in_head(), *self._in_layers(), *self._at_end()]
+        self._phases = [self._in_head(), *self._in_layers(), *self._in_tower(), *self._at_end()]
 
     def tensors(self, tokens: int) -> Items:
         """At the peak of a step whose micro-batches have this many tokens."""
@@ -103,6 +103,12 @@ class RankMemory:
         for (fixed, per_token), (parameters, temporary) in itertools.product(places, moments):
             gradients = {"unsharded gradients": self._width * (self._head + parameters) * trains}
             yield _Phase(self._gathered(2) | gradients | fixed, per_token | {"temporaries": temporary})
+
+    def _in_tower(self) -> list[_Phase]:
+        """The backward pass through a vision tower, for an image that fills the micro-batch."""
+        fixed = self._gathered(0) | {"unsharded gradients": self._width * self._root}
+        per_token = {"activations of the vision tower": self._width * self._shape.tower_activations}
+        return [_Phase(fixed, per_token)] if self._learner.train_vision else []
 
     def _at_end(self) -> list[_Phase]:
         """The embeddings' and the head's gradients are copied into one fp32 buffer, and then reduced."""

@@ -1,5 +1,6 @@
 """An MCP server with faults on request. It uses stdio, or HTTP on the socket whose descriptor it is given."""
 
+import base64
 import os
 import signal
 import socket
@@ -31,8 +32,8 @@ def divide(a: int, b: int) -> float:
 
 
 @server.tool()
-def picture():
-    return ["a dot", Image(data=b".", format="png")]
+def picture(png: str = "Lg=="):
+    return ["a dot", Image(data=base64.b64decode(png), format="png")]
 
 
 @server.tool()

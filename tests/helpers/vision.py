@@ -1,12 +1,20 @@
 """Tiny random vision-language models, with their families' real processors and chat templates."""
 
+import base64
+import io
 import json
+import re
+from contextlib import asynccontextmanager
 
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from asyncrl.models.chat import Chat, load_tokenizer
+from asyncrl.models.image_processor import ImageProcessor
+from tests.helpers.canned import serving
 from tests.helpers.families import DELTA_NET, FAMILIES, randomise
 from tests.helpers.templates import TEMPLATES
 from tests.helpers.tiny_models import COMMON, make_tokenizer, save_with_tokenizer
@@ -24,6 +32,7 @@ _QWEN_TOKENS = {
 _QWEN_TOWER = {"depth": 2, "hidden_size": 64, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 _QWEN = {
     "tokens": _QWEN_TOKENS,
+    "more": ["<|im_end|>"],
     "ids": {f"{name}_id": token for name, token in _QWEN_TOKENS.items()},
     "processor": {"processor_class": "Qwen3VLProcessor"},
     "images": {
@@ -92,6 +101,12 @@ def save_vision_model(folder, family):
     torch.manual_seed(0)
     save_with_tokenizer(randomise(AutoModelForImageTextToText.from_config(config)), folder)
     tokenizer.save_pretrained(folder)
+    if family == "gemma3":  # vLLM knows only the names that it was published with
+        tensors = load_file(path := folder / "model.safetensors")
+        old = {
+            re.sub(r"(?<=vision_tower\.)(?!vision_model)", "vision_model.", n): t for n, t in tensors.items()
+        }
+        save_file(old, path, {"format": "pt"})
     _update(folder / "tokenizer_config.json", about["tokens"])
     _update(folder / "processor_config.json", about["processor"])
     _update(folder / "preprocessor_config.json", about["images"] | _NORMALISED | about["processor"])
@@ -106,6 +121,37 @@ def picture(seed, width=64, height=64):
     """Coloured blocks."""
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
     return Image.fromarray(blocks).resize((width, height), Image.Resampling.NEAREST)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def data_url(image):
+    return "data:image/png;base64," + base64.b64encode(saved(image)).decode()
+
+
+@asynccontextmanager
+async def seeing(folder, *texts):
+    """As `serving`, with this model's processor and template."""
+    async with serving() as engine:
+        tokenizer = load_tokenizer(folder, {})
+        end = tokenizer.convert_tokens_to_ids("<|im_end|>")
+        engine.chat = Chat(tokenizer, {}, [end], ImageProcessor(folder, {}, {}))
+        engine.turns, engine.vocab_size = [[*engine.chat.encode(text), end] for text in texts], len(tokenizer)
+        yield engine
+
+
+def shown(engine):
+    """The pixels of each image in the episode, which must be one sequence."""
+    [sequence] = engine.policy.trajectory().sequences
+    assert engine.requests[-1].images == sequence.images
+    return [each.pixels for each in sequence.images]
+
+
+def pixels(engine, *images):
+    return [engine.chat.images(each, "").pixels for each in images]
 
 
 def user(*content):

@@ -152,6 +152,16 @@ async def test_a_prompt_has_the_tokens_that_the_processor_gives_it(tiny_vlm, fam
         assert used <= processor.count_tokens(each.size) <= used + 20
 
 
+async def test_an_adapter_goes_on_with_the_image_options_that_it_was_trained_with(tiny_vlm, tmp_path):
+    with trainer_for(tiny_vlm(), image_options={"do_image_splitting": False}, lora=Lora(4)) as trainer:
+        trainer.export(str(tmp_path))
+    counts = []
+    for folder in (tiny_vlm(), str(tmp_path)):
+        async with parity.engine_for(folder, images=True) as engine:
+            counts.append(engine.chat.images(picture(0), "").count)
+    assert counts == [20, 4]
+
+
 @contextmanager
 def counting_calls(model):
     calls, tower = [], next(each for name, each in model.base_model.named_children() if "vis" in name)

@@ -37,7 +37,7 @@ EVERYTHING = """--steps 3 --epochs 2 --seed 4 --max-restarts 1 --stall-timeout 9
 --model-options {"revision":"v1"} --no-router-replay --no-fast-path --restart-window 7 --freeze-timeout 8
 --stop-timeout 6 --time-limit 99 --on-collapse stop --shards 1 --transcripts all --keep-best --keep-exports 3
 --export-dtype bfloat16 --early-stopping 2 --best-metric accuracy --best-mode min
---curriculum signal""".split()
+--curriculum signal --images --image-options {"size":{"longest_edge":512}} --fetch-images""".split()
 
 
 @pytest.fixture(autouse=True)
@@ -54,6 +54,8 @@ def from_file(content, *flags):
 @pytest.mark.parametrize("kind", [Generator, Buffer, Learner, Broadcaster, Job, Limits])
 def test_every_setting_that_is_plain_data_is_changed_by_a_flag(kind):
     changed, usual = parse_flags(EVERYTHING).settings(kind), Flags().settings(kind)
+    if kind is Learner:  # EVERYTHING has LoRA, which rules this out
+        changed["train_vision"] = parse_flags(["--train-vision"]).settings(kind)["train_vision"]
     assert set(changed) == set(kind.__struct_fields__) - {"model", "env", "rows", "evaluations", "trainer"}
     assert [name for name in changed if changed[name] == usual[name]] == []
 
