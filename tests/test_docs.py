@@ -7,8 +7,10 @@ from asyncrl.pipelines import parse_flags
 from asyncrl.testing import run_scripted
 from tests.helpers.commands import call
 from tests.helpers.docs import python_blocks, run_page
+from tests.helpers.libraries import tool_call
 from tests.helpers.paths import ROOT
 from tests.helpers.runs import Run, audit, pipeline
+from tests.helpers.vision import pixels, seeing, shown
 
 
 @pytest.mark.slow
@@ -82,6 +84,16 @@ def test_the_frozen_models_guide_runs(name, reply, reward):
     graph.add(page["user"])
     [line] = run_scripted(graph, [reply]).metrics
     assert (line["reward_mean"], line["episodes_lost"]) == (reward, 0)
+
+
+@pytest.mark.parametrize("name", ["rollout", "tools"])
+async def test_the_guide_to_images_runs(tiny_vlm, name):
+    page, row = run_page("docs/images.md"), {"prompt": "?", "colour": "red", "answer": 1}
+    replies = [tool_call("swatch", colour="red")] * (name == "tools") + ["Red."]
+    async with seeing(tiny_vlm("qwen3_vl"), *replies) as engine:
+        await getattr(page[name], "rollout", page[name])(row, engine.policy)
+        await page["tools"].aclose()
+        assert shown(engine) == pixels(engine, page["swatch"]("red"))
 
 
 async def test_the_guide_to_supervised_training_runs(tiny, tmp_path):
