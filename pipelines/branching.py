@@ -46,10 +46,8 @@ class Branch:
         before, step, run = parent.record["identity"], parent.checkpoint.version, parent.folder.path
         config = [f" (--config {path} has its flags)" for path in sorted(run.glob("config*.toml"))[:1]]
         found = f"the model of {run} was {before.get('model')}, and this is {identity['model']}"
-        require(
-            before.get("model") == identity["model"],
-            f"{found}; a branch needs its parent's model and LoRA settings{''.join(config)}",
-        )
+        advice = f"a branch needs its parent's model, LoRA settings and --train-vision{''.join(config)}"
+        require(before.get("model") == identity["model"], f"{found}; {advice}")
         self.same_data = before == identity or before == as_first_release()
 
         fault = f"a branch counts on from its parent's {step} steps, so --steps {job.steps} leaves it none"

@@ -17,6 +17,7 @@ from asyncrl.pipelines.cluster import nodes, ray_cluster
 from asyncrl.pipelines.cluster.actor_logs import actor_logs
 from asyncrl.pipelines.cluster.breakdown import Breakdown
 from asyncrl.pipelines.cluster.engine_choice import require_installed
+from asyncrl.pipelines.cluster.memory_estimate import frozen_parameters
 from asyncrl.pipelines.cluster.placement import Placement, Share, TooFewGpus
 from asyncrl.pipelines.cluster.shares import place_graph
 from asyncrl.pipelines.cluster.workload import BatchShape
@@ -132,7 +133,7 @@ def _disk_needs(learner: Learner, shape: ModelShape | None) -> DiskNeeds:
     """A checkpoint holds each trained weight and its two moments, in fp32."""
     if not shape or learner.trainer:
         return DiskNeeds()
-    trained = shape.adapter_parameters or shape.parameters - shape.frozen
+    trained = shape.adapter_parameters or shape.parameters - frozen_parameters(shape, learner)
     exported = trained if learner.lora and not learner.lora.merge else shape.parameters
     width = 4 if learner.export_dtype == "float32" else 2
     most = learner.keep_exports and learner.keep_exports + 1  # a new one is written before an old one goes

@@ -43,9 +43,8 @@ def _settings(graph: Graph, job: Job) -> dict[str, Any]:
 
 def _fingerprint(model: Model) -> str:
     base, adapter = locate(model.model)
-    return fingerprint_model(base, model.options) + (
-        f" with {fingerprint_adapter(adapter)}" if adapter else ""
-    )
+    adapted = f" with {fingerprint_adapter(adapter)}" if adapter else ""
+    return fingerprint_model(base, model.options) + adapted
 
 
 def run_identity(
@@ -53,12 +52,6 @@ def run_identity(
 ) -> dict[str, Any]:
     """What a resume may not change: the model, what the rows are for, and what fixes their order."""
     buffer, learner = graph.the(Buffer), graph.the(Learner)
-    lora, adapted = learner.lora, ""
-    if lora:
-        targets = ", ".join(sorted(lora.targets or ["all layers"]))
-        adapted = f" with LoRA of rank {lora.rank} and alpha {lora.alpha:g} on {targets}"
-    if isinstance(lora, StoredLora):
-        adapted += f", from {fingerprint_adapter(lora.folder)}"
     sources = (
         f"{source.name}: {fingerprint(source.rows, as_first_release=as_first_release)}"
         + (f" at weight {source.weight:g}" if source.weight and len(buffer.sources) > 1 else "")
@@ -66,7 +59,16 @@ def run_identity(
         for source in buffer.sources
     )
     return {
-        "model": fingerprint_model(learner.model, learner.options) + adapted,
+        "model": fingerprint_model(learner.model, learner.options) + _what_is_trained(learner),
         "data": "; ".join(sources) + ", for supervised training" * graph.is_supervised,
         "order": f"shuffled by seed {job.seed}" if buffer.shuffle else "not shuffled",
     }
+
+
+def _what_is_trained(learner: Learner) -> str:
+    """A checkpoint holds only the weights that are trained, so a resume must train the same ones."""
+    if not (lora := learner.lora):
+        return " with --train-vision" if learner.train_vision else ""
+    targets = ", ".join(sorted(lora.targets or ["all layers"]))
+    start = f", from {fingerprint_adapter(lora.folder)}" if isinstance(lora, StoredLora) else ""
+    return f" with LoRA of rank {lora.rank} and alpha {lora.alpha:g} on {targets}{start}"

@@ -42,7 +42,8 @@ def _differences(old: Any, new: Any, path: Path) -> Iterator[tuple[Path, Any, An
         is_call = len(path) > 1 and "function" in new and "class" not in new
         free_keys = is_call or any(name.endswith("options") for name in path)
         for name in old | new:
-            if name != "class" and (free_keys or (name in old and name in new)):
+            starts_images = name == "images" and new.get(name)  # a release without that setting showed none
+            if name != "class" and (free_keys or starts_images or (name in old and name in new)):
                 yield from _differences(old.get(name), new.get(name), (*path, name))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and _has_dicts(new):
         for number, pair in enumerate(zip(old, new, strict=True)):

@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from asyncrl import ConfigError, Evaluation, Lora, Prompt, Sampling, Source, load_rows
 from asyncrl.actors import Buffer, Learner, Map, Model
+from asyncrl.config.generator import IMAGE_SETTINGS
 from asyncrl.envs import Conversations
 from asyncrl.models.image_processor import ImageProcessor
 from asyncrl.pipelines import Pipeline, cli
@@ -22,6 +24,7 @@ from asyncrl.report import write_report
 from tests.helpers import parity
 from tests.helpers.agents import show
 from tests.helpers.commands import TRAIN, call, make_project
+from tests.helpers.counting import without_ray
 from tests.helpers.paths import EXAMPLES, STORED
 from tests.helpers.runs import Run, audit, pipeline, read, varied
 from tests.helpers.vision import data_url, picture, user
@@ -131,6 +134,57 @@ async def test_a_run_resumes_and_its_logs_hold_no_image(tiny_vlm, tmp_path, sett
     assert not any(
         "iVBOR" in path.read_text() for path in tmp_path.rglob("*.json*") if "model" not in path.parts
     )
+
+
+def test_a_run_resumes_branches_and_repeats_from_its_config_file(tiny_vlm, data, tmp_path, monkeypatch):
+    Path("score.py").write_text("async def score(completion, row): return sum(completion.encode()) % 7")
+    first = "--reward=score.py:score --groups-per-step=1 --group-size=3 --max-new-tokens=4 --max-staleness=0"
+    first += ' --image-options={"do_image_splitting":false} --train-vision --checkpoint-every=1 --lr=1e-2'
+
+    def train(flags):
+        cli.main(["train", "--config", str(tmp_path / "run/config.toml"), *flags.split()])
+
+    with without_ray():
+        cli.main(["train", "--model", tiny_vlm(), "--data", data, *first.split(), "--steps=1", "--out=run"])
+        monkeypatch.chdir("set")
+        train("--steps=2 --out=../run")
+        train("--branch-from=../run/checkpoints/step-000001 --out=../branch")
+        train("--out=../again")
+    run, *others = (tmp_path / name for name in ("run", "branch", "again"))
+    for other in others:
+        weights = (load_file(each / "model/model.safetensors") for each in (run, other))
+        torch.testing.assert_close(*weights, atol=0, rtol=0)
+        assert len(list(other.glob("transcripts/images/*.jpg"))) == 2
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_resume_or_a_branch_cannot_change_whether_the_tower_is_trained(tmp_path, trained):
+    """A checkpoint holds only the trained weights, so a trained tower would be lost."""
+
+    def run(train_vision, **job):
+        return pipeline(8, generator=SHOWN, learner={"train_vision": train_vision}).run(quiet=True, **job)
+
+    with without_ray():
+        out = run(trained, out=tmp_path / "run", steps=1).out
+        for start in ({"out": out}, {"out": tmp_path / "b", "branch_from": out / "checkpoints/step-000001"}):
+            with pytest.raises(ConfigError, match="with --train-vision"):
+                run(not trained, steps=2, **start)
+
+
+def test_a_run_from_before_images_resumes_and_is_told_if_it_now_shows_them(tmp_path):
+    def resume(steps, **generator):
+        record = json.loads((path := tmp_path / "run.json").read_text())
+        for name in IMAGE_SETTINGS:
+            del record["settings"]["nodes"]["generator"][name]
+        path.write_text(json.dumps(record))
+        pipeline(8, generator=generator).run(out=tmp_path, steps=steps, quiet=True)
+        return "".join(runs[-1].warnings)
+
+    with without_ray() as runs:
+        pipeline(8).run(out=tmp_path, steps=1, quiet=True)
+        assert "images" not in resume(2)
+        assert "images" not in resume(3, images=False)
+        assert "generator.images was None, and is now True" in resume(4, images=True)
 
 
 async def test_the_supervised_loss_is_that_of_plain_transformers(tiny_vlm, data, tmp_path):
