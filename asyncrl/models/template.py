@@ -182,14 +182,18 @@ class Template:
         if not self._tokenizer.chat_template:
             return "".join(message["content"] for message in messages)
         if self._images and any(has_marks(each["content"]) for each in messages):
-            shown = [each | {"content": self._content(each["content"], self._images)} for each in messages]
+            shown = [self._with_image_parts(each, self._images) for each in messages]
             contents = [each["content"] for each in messages]
             return fill_placeholders(self._call(shown, tools, prompts), contents, self._images)
         return self._call(_in_parts(messages) if self._needs_parts else messages, tools, prompts)
 
-    def _content(self, text: str, syntax: ImageSyntax) -> Any:
-        in_parts = self._needs_parts or has_marks(text)
-        return (text and [*split_parts(text, syntax)]) if in_parts else hide_placeholders(text, syntax)
+    def _with_image_parts(self, message: Message, syntax: ImageSyntax) -> Message:
+        """Also hides any placeholder in its texts, such as one that the model sampled while reasoning."""
+        texts = {key: each for key, each in message.items() if isinstance(each, str)}
+        shown = message | {key: hide_placeholders(text, syntax) for key, text in texts.items()}
+        if (content := message["content"]) and (self._needs_parts or has_marks(content)):
+            shown["content"] = [*split_parts(content, syntax)]
+        return shown
 
     @cached_property
     def _needs_parts(self) -> bool:
