@@ -1,6 +1,6 @@
 """One rank of the learner: fp32 master weights under FSDP2, computed in the engine's dtype."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
@@ -161,10 +161,7 @@ class FsdpTrainer:
 
     def load(self, folder: str) -> None:
         checkpointing.load(self._state(), folder)
-        saved = checkpointing.saved_names(folder)
-        names = [name.removeprefix("model.") for name in saved if name.startswith(f"model.{PREFIX}")]
-        if left := [name for name in names if name not in self._optimizer.masters and not is_in_tower(name)]:
-            raise RunError(f"the checkpoint in {folder} also adapts {first_few(left)}, which would be lost")
+        _require_nothing_lost(folder, self._optimizer.masters)
 
     def export(self, folder: str) -> None:
         self._exporter.export(self._readers(), Path(folder))
@@ -228,6 +225,20 @@ def _plain_budget(model: Any, settings: TrainerSettings) -> int:
     shape = shape_of(loading.skeleton(model.config, torch.float32, settings.spec.options))
     kept = shape.activations(recompute=settings.activation_checkpointing)
     return settings.token_budget * kept // (kept + PLAIN_LOGIT_COPIES * shape.vocabulary)
+
+
+def _require_nothing_lost(folder: str, loaded: Container[str]) -> None:
+    """Raises RunError if the checkpoint holds trained weights besides those that were `loaded`."""
+    saved, fault = checkpointing.saved_names(folder), f"the checkpoint in {folder}"
+    names = [name.removeprefix("model.") for name in saved if name.startswith("model.")]
+    left = [name for name in names if name not in loaded]
+    if adapted := [name for name in left if name.startswith(PREFIX) and not is_in_tower(name)]:
+        raise RunError(f"{fault} also adapts {first_few(adapted)}, which would be lost")
+    # Older checkpoints also hold a tower that was never updated. Adam's step count tells them apart.
+    if states := {name: {"step": torch.zeros(())} for name in left if not name.startswith(PREFIX)}:
+        checkpointing.load({"optimizer": states}, folder)
+        if any(state["step"] for state in states.values()):
+            raise RunError(f"{fault} has a trained vision tower, which would be lost; pass --train-vision")
 
 
 def _join_ranks(settings: TrainerSettings, device: torch.device) -> Any:

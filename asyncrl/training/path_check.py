@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from asyncrl.errors import one_line, require
@@ -29,22 +30,22 @@ _LONGEST_WINDOW = 1024  # for longer ones, it is only checked that attention is 
 
 def known_obstacle(model: Any, device: torch.device, dtype: torch.dtype) -> str | None:
     if delta_net.delta_net_layers(model):
-        return recurrence.missing_kernel(device, dtype) or fast_path.known_obstacle(
-            model, [delta_net.LAYER_TYPE]
-        )
+        missing = recurrence.missing_kernel(device, dtype)
+        return missing or fast_path.known_obstacle(model, [delta_net.LAYER_TYPE])
     widest = max((getattr(layer, "head_dim", 0) for layer in _mixers(model)), default=0)
     too_wide = has_flash(device, dtype) and widest > FLASH_HEAD_SIZE
     return "its heads are too wide for flash attention" if too_wide else fast_path.known_obstacle(model)
 
 
-def find_disagreement(
-    wrapper: LogprobModel, dtype: torch.dtype, trial: TrialPrompt | None = None
-) -> str | None:
-    """Leaves the model on the fast path. If it returns a reason, FSDP's state may be broken."""
-    if (why := _disagreement(wrapper, dtype, _trial_pack(wrapper.model))) or not trial:
+def find_disagreement(wrapper: LogprobModel, dtype: torch.dtype, trial: TrialPrompt | None) -> str | None:
+    """Leaves the model on the fast path. If it returns a reason, FSDP's state may be broken.
+
+    Every rank takes rank 0's result of each comparison, so that all go on to the same collectives.
+    """
+    if (why := _from_rank_0(_disagreement(wrapper, dtype, _trial_pack(wrapper.model)))) or not trial:
         return why
     wrapper.take_path(fast=False)
-    why = _disagreement(wrapper, dtype, _pack_with_images(trial))
+    why = _from_rank_0(_disagreement(wrapper, dtype, _pack_with_images(trial)))
     return why and f"with images, {why}"
 
 
@@ -53,6 +54,13 @@ def require_takes_images(wrapper: LogprobModel, trial: TrialPrompt) -> None:
     """The comparison runs inside the wrapper's forward pass, where FSDP has gathered the weights."""
     with wrapper.register_forward_pre_hook(lambda *_: trial.require_same_logits(wrapper.model)):
         wrapper(_pack_of([_datum([10, 11], [12])]))
+
+
+def require_causal(wrapper: LogprobModel) -> None:
+    """On the plain path, no logprob may depend on a later token."""
+    _, reached = _run_backward(wrapper, _pack_of([_datum([10], range(11, 26))]), slice(0, 8))
+    fault = f"{type(wrapper.model).__name__} is not a causal language model"
+    require(not reached[8:15].any(), f"{fault}: with this config, its logits depend on later tokens")
 
 
 def _disagreement(wrapper: LogprobModel, dtype: torch.dtype, pack: Pack) -> str | None:
@@ -69,18 +77,15 @@ def _disagreement(wrapper: LogprobModel, dtype: torch.dtype, pack: Pack) -> str 
     if not set(np.flatnonzero(reached)) <= set(as_rows(pack)[0][last]):
         return "packed sequences would see each other"
     gaps = [*errors, (logprobs - expected).abs().mean()]
-    return (
-        None
-        if all(gap < TOLERANCE[dtype] for gap in gaps)
-        else "its outputs change when sequences are packed"
-    )
+    is_same = all(gap < TOLERANCE[dtype] for gap in gaps)
+    return None if is_same else "its outputs change when sequences are packed"
 
 
-def require_causal(wrapper: LogprobModel) -> None:
-    """On the plain path, no logprob may depend on a later token."""
-    _, reached = _run_backward(wrapper, _pack_of([_datum([10], range(11, 26))]), slice(0, 8))
-    fault = f"{type(wrapper.model).__name__} is not a causal language model"
-    require(not reached[8:15].any(), f"{fault}: with this config, its logits depend on later tokens")
+def _from_rank_0(why: str | None) -> str | None:
+    values = [why]
+    if dist.get_world_size() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]
 
 
 def _trial_pack(model: Any) -> Pack:
@@ -99,11 +104,9 @@ def _trial_pack(model: Any) -> Pack:
 
 
 def _pack_with_images(trial: TrialPrompt) -> Pack:
-    """One prompt without images, and one with two."""
-    replies = [range(20, 28), range(30, 36)]
-    return _pack_of(
-        [_datum([10, 11], [12, 13]), *(_datum(trial.tokens, each, trial.images) for each in replies)]
-    )
+    """One sequence without images, and two that share a prompt with images."""
+    shared = [_datum(trial.tokens, reply, trial.images) for reply in (range(20, 28), range(30, 36))]
+    return _pack_of([_datum([10, 11], [12, 13]), *shared])
 
 
 def _datum(prompt: Any, reply: Any, images: tuple[ImageSpan, ...] = ()) -> Datum:

@@ -1,11 +1,10 @@
-"""Loading a model into FSDP's shards. Each rank reads the files itself, and keeps only its own rows."""
+"""Loads a model into FSDP's shards. Each rank reads the files itself, and keeps only its own rows."""
 
 import gc
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.fx.experimental._config
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -30,11 +29,10 @@ def load_checked(
     trial = TrialPrompt(images) if images else None
     if trial:
         path_check.require_takes_images(wrapper, trial)
-    why_plain = (
-        path_check.known_obstacle(wrapper.model, device, dtype) if settings.spec.fast_path else "as asked"
-    )
+    may_be_fast = settings.spec.fast_path
+    why_plain = path_check.known_obstacle(wrapper.model, device, dtype) if may_be_fast else "as asked"
     if why_plain is None:
-        why_plain = from_rank_0(path_check.find_disagreement(wrapper, dtype, trial))
+        why_plain = path_check.find_disagreement(wrapper, dtype, trial)
         if why_plain is None:
             return wrapper, None
         del wrapper  # an exception inside FSDP leaves it in a state that gives wrong gradients
@@ -82,15 +80,9 @@ def wrap_forwards(logprob_model: LogprobModel, *, compiled: bool, recomputed: bo
         if recomputed:
             _recompute(block)
     for layer in loading.tower_layers(logprob_model.model):
-        if any(each.requires_grad for each in layer.parameters()):  # a token may stand for 16 patches
+        # A trained tower is always recomputed, since it may run on 16 patches for each token.
+        if any(each.requires_grad for each in layer.parameters()):
             _recompute(layer)
-
-
-def from_rank_0(value: Any) -> Any:
-    values = [value]
-    if dist.get_world_size() > 1:
-        dist.broadcast_object_list(values)
-    return values[0]
 
 
 def _recompute(layer: Any) -> None:
@@ -114,9 +106,8 @@ def _blocks(logprob_model: LogprobModel) -> list[Any]:
     kinds = set(model._no_split_modules or ())
     blocks: dict[str, nn.Module] = {}
     for name, module in loading.text_modules(model).items():
-        is_layer = name.rpartition(".")[2].isdigit() and kinds & {
-            each.__name__ for each in type(module).__mro__
-        }
+        bases = {each.__name__ for each in type(module).__mro__}
+        is_layer = name.rpartition(".")[2].isdigit() and kinds & bases
         if is_layer and not name.startswith(tuple(blocks)):
             blocks[f"{name}."] = module
     return list(blocks.values())
