@@ -9,10 +9,11 @@ from asyncrl.actors.checkpointer import write_into
 from asyncrl.actors.peers import BufferPeer
 from asyncrl.config.learner import Learner
 from asyncrl.storage.run_folder import RunFolder
+from asyncrl.storage.step_folders import step_name
 from asyncrl.training.state import LearnerState
 
 
-class Rank(Protocol):
+class _Rank(Protocol):
     async def export(self, folder: str) -> None: ...
 
 
@@ -22,7 +23,7 @@ class Exporter:
         spec: Learner,
         folder: RunFolder,
         state: LearnerState,
-        ranks: Sequence[Rank],
+        ranks: Sequence[_Rank],
         buffer: BufferPeer,
         compute: Callable[..., Awaitable[Any]],
     ) -> None:
@@ -35,7 +36,8 @@ class Exporter:
         """Call it before publishing, so that the export exists when its evaluation is logged."""
         version, export = self._state.version, None
         if self._state.export_due():
-            await self._export(export := self._folder.exports / f"step-{version:06}")
+            export = self._folder.exports / step_name(version)
+            await self._export(export)
             if self._keep:
                 await self._compute(self._folder.prune_exports, self._keep, version)
         if self.best and is_ranked:

@@ -9,6 +9,7 @@ import msgspec
 
 from asyncrl.errors import require
 from asyncrl.storage import atomic
+from asyncrl.storage.step_folders import step_folders, step_name
 from asyncrl.wire import Score
 
 _SCORE = "best.json"
@@ -22,13 +23,14 @@ class BestModel:
         self._candidates = run / ".best"
 
     def candidate(self, version: int) -> Path:
-        return self._candidates / f"step-{version:06}"
+        return self._candidates / step_name(version)
 
     def versions(self) -> list[int]:
-        """Of the candidates, oldest first."""
-        return sorted(int(path.name.removeprefix("step-")) for path in self._candidates.glob("step-*"))
+        """The candidates' versions, oldest first."""
+        return [version for version, _ in step_folders(self._candidates)]
 
     def check_own(self) -> None:
+        """Raises ConfigError if best/ exists and the user put it there."""
         is_own = not self.path.exists() or score_of(self.path)
         require(is_own, f"--keep-best would replace {self.path}, which it did not write; move that away")
 

@@ -26,14 +26,13 @@ class Parent(Struct, frozen=True):
 
     @classmethod
     def open(cls, place: Path) -> Self:
-        """`place` is resolved. Raises ConfigError unless it is a whole checkpoint in a run."""
+        """Raises ConfigError unless `place`, a resolved path, is an undamaged checkpoint in a run."""
         if not (place / "manifest.json").is_file():
             run = next((each for each in (place, *place.parents[:2]) if (each / "run.json").is_file()), None)
             kept = [each.name for each in sorted(run.glob("checkpoints/step-*"))] if run else []
-            there = (
-                f"{run}/checkpoints has {', '.join(kept) or 'none'}" if run else "give RUN/checkpoints/step-N"
-            )
-            raise ConfigError(f"{place} is not a checkpoint to branch from; {there}")
+            names = ", ".join(kept) or "none"
+            advice = f"{run}/checkpoints has {names}" if run else "give RUN/checkpoints/step-N"
+            raise ConfigError(f"{place} is not a checkpoint to branch from; {advice}")
         folder = RunFolder(place.parent.parent)
         in_run = place.parent.name == "checkpoints" and (folder.path / "run.json").is_file()
         require(in_run, f"{place} is not in a run's checkpoints/, and a branch needs that run's logs")
@@ -45,9 +44,8 @@ class Parent(Struct, frozen=True):
             raise ConfigError(f"the checkpoint {place} is damaged: {damage}") from None
         for name in ("metrics", "groups"):
             log, size = folder.path / f"{name}.jsonl", parent.checkpoint.logs.get(name, 0)
-            require(
-                log.is_file() and log.stat().st_size >= size, f"{log} has lost the steps before {place.name}"
-            )
+            is_complete = log.is_file() and log.stat().st_size >= size
+            require(is_complete, f"{log} has lost the steps before {place.name}")
         return parent
 
     def point(self, *, same_data: bool) -> BranchPoint:
@@ -94,10 +92,10 @@ def _copy_logs(folder: RunFolder, parent: Parent, prefix: str) -> None:
     for name, size in copied.items():
         (target := folder.path / name).parent.mkdir(exist_ok=True)
         lines = _first_lines(parent.folder.path / name, size)
+        if prefix and name != "metrics.jsonl":
+            lines = (_renamed(line, prefix) for line in lines)
         with target.open("wb") as file:
-            file.writelines(
-                (_renamed(line, prefix) for line in lines) if prefix and "metrics" not in name else lines
-            )
+            file.writelines(lines)
     (folder.path / "evals.jsonl").write_bytes(b"")
     folder.append("evals", parent.folder.results(version - 1))
     folder.transcripts.copy_thumbnails(parent.folder.transcripts)

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from asyncrl.errors import ConfigError, require
 from asyncrl.storage import atomic
+from asyncrl.storage.step_folders import step_folders, step_name
 
 FORMAT = 1
 VERIFY_THREADS = 8
@@ -45,7 +46,7 @@ class Checkpoint(Struct, frozen=True):
 
 
 class Checkpoints:
-    def __init__(self, path: Path, first_version: Callable[[], int] = int) -> None:
+    def __init__(self, path: Path, first_version: Callable[[], int] = lambda: 0) -> None:
         """A branch cannot go back beyond its `first_version`, which therefore counts as healthy."""
         self.path, self._first_version = path, first_version
 
@@ -64,18 +65,19 @@ class Checkpoints:
         healthy: int | None = None,
         digests: Mapping[str, Digest] = {},
     ) -> None:
-        """Commits the draft, and only then prunes. `digests` has the ranks' own, by path."""
+        """Commits the draft, and only then prunes. `digests` has those that the ranks computed, by path."""
         draft.scheduler_state.write_bytes(scheduler_state)
-        paths = [path for path in draft.path.rglob("*") if path.is_file()]
         files = {
-            path.relative_to(draft.path).as_posix(): digests.get(str(path)) or digest(path) for path in paths
+            path.relative_to(draft.path).as_posix(): digests.get(str(path)) or digest(path)
+            for path in draft.path.rglob("*")
+            if path.is_file()
         }
         manifest = draft.path / "manifest.json"
         manifest.write_bytes(msgspec.json.encode(_Manifest(FORMAT, draft.version, draft.logs, files)))
         for version, path in self._committed():
             if version >= draft.version:  # found damaged, or the run would have resumed from it
                 self._remove(path)
-        atomic.commit(draft.path, self.path / f"step-{draft.version:06}")
+        atomic.commit(draft.path, self.path / step_name(draft.version))
         self.prune(keep, healthy)
 
     def prune(self, keep: int, healthy: int | None = None) -> None:
@@ -124,8 +126,7 @@ class Checkpoints:
 
     def _committed(self) -> list[tuple[int, Path]]:
         """Newest first."""
-        numbered = ((path.name.removeprefix("step-"), path) for path in self.path.glob("step-*"))
-        return sorted(((int(number), path) for number, path in numbered if number.isdigit()), reverse=True)
+        return step_folders(self.path)[::-1]
 
     def _remove(self, path: Path) -> None:
         atomic.remove(path, self.path / "trash")

@@ -16,22 +16,20 @@ class DiskNeeds(Struct, frozen=True):
 
     checkpoint: int = 0
     export: int = 0
-    most_exports: int | None = None  # in exports/, at one time
+    max_exports: int | None = None  # in exports/, at one time
     best: int = 0  # the exports that best/ is chosen from
 
     def shortfall(self, path: Path, checkpoints: int, exports: int, held: int) -> str | None:
         """Returns a warning if these will not fit. `held` counts the bytes of checkpoints on the disk."""
-        exports = min(exports, 1 + (self.most_exports or exports)) + self.best  # the 1 is model/
+        exports = min(exports, 1 + (self.max_exports or exports)) + self.best  # the 1 is model/
         needed, free = checkpoints * self.checkpoint + exports * self.export - held, _free(path)
         if needed <= free:
             return None
-        parts = (
-            f"{checkpoints} x {_size(self.checkpoint)} of checkpoints and {exports} x {_size(self.export)}"
-        )
+        of_checkpoints = f"{checkpoints} x {_size(self.checkpoint)} of checkpoints"
+        of_models = f"{exports} x {_size(self.export)} of models"
+        needs = f"{_size(needed)} ({of_checkpoints} and {of_models})"
         advice = "free some space, or see --keep-checkpoints and --export-every"
-        return (
-            f"{path} has {_size(free)} free, and the run needs {_size(needed)} ({parts} of models); {advice}"
-        )
+        return f"{path} has {_size(free)} free, and the run needs {needs}; {advice}"
 
     def explain(self, path: Path, error: OSError) -> str:
         sizes = f"a checkpoint needs {_size(self.checkpoint)} and the model {_size(self.export)}, and "

@@ -21,7 +21,7 @@ def append(path: Path, lines: Sequence[object]) -> None:
 
 
 def read(path: Path, kind: type[T]) -> Iterator[T]:
-    """Without a last line that is still being written."""
+    """Leaves out a last line that is still being written."""
     decoder = msgspec.json.Decoder(kind)
     try:
         with path.open("rb") as lines:

@@ -12,7 +12,7 @@ import numpy as np
 from asyncrl.data.image_parts import is_encoded
 
 _MAX_DEPTH = 32
-_SHORT = 200  # characters, to which no text is cut
+_SHORT = 200  # characters; no text is cut to fewer
 _VALUE = 8  # characters that any value counts as
 
 _repr = reprlib.Repr()  # unlike repr(), it survives a __repr__ that raises

@@ -11,6 +11,7 @@ from asyncrl.errors import ConfigError
 from asyncrl.storage import atomic
 from asyncrl.storage.best import BestModel
 from asyncrl.storage.checkpoints import Checkpoints
+from asyncrl.storage.step_folders import step_folders
 
 LR_FACTOR = 0.5
 _RECORD, _UNFINISHED = "rollback.json", "unfinished"
@@ -37,7 +38,7 @@ class Rollbacks:
         return found
 
     def count(self, lr: float | None) -> int:
-        """A run that is given another rate takes that as it is, and starts counting again."""
+        """Counts those made with this `lr` setting, so a run that is given a new rate starts from 0."""
         return sum(each.lr == lr for each in self.all().values())
 
     def lr_factor(self, lr: float | None) -> float:
@@ -64,10 +65,8 @@ class Rollbacks:
             if (folder / _UNFINISHED).exists():
                 checkpoints.discard_after(rollback.to_version, folder / "checkpoint")
                 BestModel(self._run).restore(rollback.to_version, folder / "best")
-                for export in sorted(exports.glob("step-*")):
-                    if (step := export.name.removeprefix("step-")).isdigit() and int(
-                        step
-                    ) > rollback.to_version:
+                for version, export in step_folders(exports):
+                    if version > rollback.to_version:
                         (folder / "exports").mkdir(exist_ok=True)
                         shutil.move(export, folder / "exports" / export.name)
                 (folder / _UNFINISHED).unlink()

@@ -20,6 +20,7 @@ from asyncrl.storage import atomic, jsonl
 from asyncrl.storage.best import BestModel
 from asyncrl.storage.checkpoints import Checkpoint, Checkpoints
 from asyncrl.storage.rollbacks import Rollback, Rollbacks
+from asyncrl.storage.step_folders import step_folders
 from asyncrl.storage.transcripts import Transcripts
 
 FORMAT = 1
@@ -90,7 +91,7 @@ class RunFolder:
                     self.path.rmdir()
 
     def check_shared(self) -> None:
-        """Raise if this node does not see the folder that the driver has locked."""
+        """Raises if this node does not see the folder that the driver has locked."""
         if not (self.path / ".lock").exists():
             node = socket.gethostname()
             raise RunError(f"the node {node} does not see {self.path}; put --out on shared storage")
@@ -154,9 +155,8 @@ class RunFolder:
 
     def prune_exports(self, keep: int, version: int) -> None:
         """Keeps the newest up to this version. Later ones are from before a restart, and will be replaced."""
-        steps = ((path.name.removeprefix("step-"), path) for path in self.exports.glob("step-*"))
-        own = sorted((int(step), path) for step, path in steps if step.isdigit() and int(step) <= version)
-        for _, path in own[:-keep]:
+        paths = [path for step, path in step_folders(self.exports) if step <= version]
+        for path in paths[:-keep]:
             atomic.remove(path, self._draft_for(path))
 
     def append(self, log: Log, lines: Sequence[object]) -> None:
@@ -183,6 +183,7 @@ class RunFolder:
             raise ConfigError(f"{self.path} holds a run.json that cannot be read") from None
 
     def first_version(self) -> int:
+        """The version that a branch started from, or 0."""
         return max((point.step for point in self.branch_points()), default=0)
 
     def starts_on_other_data(self) -> set[int]:
@@ -221,6 +222,7 @@ class RunFolder:
         return {self._log(log): sizes.get(log, 0) for log in get_args(Log)} | transcripts
 
     def _results(self, version: int) -> tuple[int, list[dict[str, Any]]]:
+        """Returns the size in bytes of the lines of evals.jsonl up to this version, and those lines."""
         size, results = 0, []
         with suppress(FileNotFoundError), self._log("evals").open("rb") as lines:
             for line in lines:

@@ -113,7 +113,7 @@ class Transcripts:
         return sizes
 
     def size_at(self, mark: int, version: int) -> int:
-        """Of the training log. If that was deleted since, the mark belongs to another file."""
+        """The size to cut the training log back to: 0 if it was deleted after the checkpoint's `mark`."""
         return mark if self._training.exists() and not self._begins_after(version) else 0
 
     def copy_evaluations(self, other: "Transcripts", evaluated: Collection[tuple[str, int]]) -> None:

@@ -111,5 +111,5 @@ def test_a_users_own_best_folder_is_left_alone(tmp_path):
 
 
 def test_the_disk_estimate_counts_only_the_exports_that_stay(tmp_path):
-    warning = DiskNeeds(1, 1 << 60, most_exports=3, best=4).shortfall(tmp_path, 1, 100, 0)
+    warning = DiskNeeds(1, 1 << 60, max_exports=3, best=4).shortfall(tmp_path, 1, 100, 0)
     assert "of checkpoints and 8 x " in warning
