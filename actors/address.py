@@ -2,7 +2,7 @@ import sys
 
 
 def node_address() -> str:
-    """Where other actors reach this process."""
+    """Where other actors reach this process. Unlike `remote.node_address`, it never imports Ray."""
     if "ray" not in sys.modules:  # it is slow to import
         return "127.0.0.1"
     from asyncrl.actors import remote

@@ -1,11 +1,11 @@
 """The base class of all actors. They are plain asyncio objects, which `remote` puts on Ray."""
 
-import asyncio
 import gc
 
 from asyncrl.actors.peers import Peers
 from asyncrl.utils.queues import Signal
 from asyncrl.utils.stacks import stacks
+from asyncrl.utils.tasks import until_cancelled
 
 
 class Actor:
@@ -37,7 +37,7 @@ class Actor:
 
     async def wait_forever(self) -> None:
         """Never returns, so that the death of an actor which has finished is still seen."""
-        await asyncio.Future()
+        await until_cancelled()
 
     async def rewire(self, peers: Peers) -> None:
         """Called when a generator or a stage has been replaced."""

@@ -9,6 +9,7 @@ from asyncrl.actors.peers import BufferPeer
 from asyncrl.scheduling.ranking import worth_keeping
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.training.state import LearnerState
+from asyncrl.utils.tasks import until_cancelled
 from asyncrl.wire import Standings
 
 
@@ -49,8 +50,7 @@ class BestKeeper:
             self._standings = await self._buffer.standings(self._standings.latest if self._standings else -1)
             await self._choose()
         self._ended.set()
-        await asyncio.Future()
-        raise AssertionError
+        await until_cancelled()
 
     async def finish(self) -> None:
         """Waits for the last evaluation, unless the run is being stopped."""

@@ -12,11 +12,11 @@ from asyncrl.actors.peers import PeerLost
 from asyncrl.errors import RunError
 from asyncrl.monitoring.progress import News
 from asyncrl.scheduling.collapse import ROLLBACK_ADVICE, Collapsed
-from asyncrl.scheduling.collapse_history import replay
 from asyncrl.scheduling.evaluation import EvalPins
-from asyncrl.scheduling.ranking_history import restore_ranking
+from asyncrl.scheduling.group_log import sample_line
+from asyncrl.scheduling.history import restore_detector, restore_ranking
 from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig
-from asyncrl.scheduling.state import SchedulerState, sample_line
+from asyncrl.scheduling.state import SchedulerState
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.run_folder import Log, RunFolder
 from asyncrl.storage.transcripts import Transcript
@@ -38,7 +38,7 @@ class BufferActor(Actor):
         self._folder, self._on_collapse = folder, config.job.on_collapse
         self._write_error: OSError | None = None
         self._rows_ahead = config.rules.groups_per_step
-        self._moves, self._announced = 0, -1
+        self._progress, self._announced = 0, -1
         self._news: deque[News] = deque(maxlen=1000)  # a slow terminal must not slow the run
         self._room: defaultdict[int, Signal] = defaultdict(Signal)  # for each generator that asks for leases
         self._writing = asyncio.Lock()
@@ -49,8 +49,8 @@ class BufferActor(Actor):
     async def run(self) -> None:
         """Waits for lines to log, until the run is over."""
         scheduler, health = self._scheduler, self._scheduler.health
-        self._detector = await asyncio.to_thread(replay, self._folder)
-        self._act_on(self._detector.standing_alarm())
+        self._detector = await asyncio.to_thread(restore_detector, self._folder)
+        self._act_on(self._detector.current_alarm())
         freeze_gc()
         self._began = time.monotonic() - self._elapsed
         self._wake()
@@ -122,13 +122,13 @@ class BufferActor(Actor):
 
     async def announce(self, generator: int, version: int, paused: float) -> None:
         if version > self._announced:  # or engines that join and are lost in turn would hide a stall
-            self._moves, self._announced = self._moves + 1, version
+            self._progress, self._announced = self._progress + 1, version
         self._scheduler.announce(generator, version, paused, self._now)
         self._wake([generator])
 
     async def put(self, results: list[GroupResult]) -> None:
         if self._sampling:
-            self._moves += 1
+            self._progress += 1
             room = {each for result in results for each in self._scheduler.receive(result, self._now)}
             if self._scheduler.health.stuck or self._scheduler.trained:  # no step will show these groups
                 self._act_on(self._detector.add_untrained(self._scheduler.take_flat_batches()))
@@ -149,10 +149,10 @@ class BufferActor(Actor):
     async def end_step(self, metrics: dict[str, Any], is_fp32: bool = False) -> EvalPins:
         if not self._open:
             raise PeerLost("the buffer has closed")
-        self._moves += 1
+        self._progress += 1
         self._act_on(self._detector.add(self._scheduler.end_step(metrics, self._now, is_fp32)))
-        if self._scheduler.trained and (doubt := self._detector.doubt(self._folder.checkpoints)):
-            self._scheduler.health.warnings.append(doubt)
+        if self._scheduler.trained and (warning := self._detector.warning_at_end(self._folder.checkpoints)):
+            self._scheduler.health.warnings.append(warning)
         self._wake()
         return self._scheduler.evaluator.pins
 
@@ -162,7 +162,7 @@ class BufferActor(Actor):
             if not self._open:
                 raise PeerLost("the buffer has closed")
             saved = self._scheduler.save(self._now)
-            await self._write_out()
+            await self._write_locked()
             return await asyncio.to_thread(lambda: (saved.encode(), self._folder.mark()))
 
     async def healthy_version(self, at_end: bool = False) -> int:
@@ -173,7 +173,7 @@ class BufferActor(Actor):
         self._news.append(("exports", {"version": version, "path": path}))
         self._changed.fire()
 
-    async def failed_source(self) -> str | None:
+    async def why_failed(self) -> str | None:
         """Returns why a run that has ended has not done what was asked. Its last save may be the cause."""
         scheduler = self._scheduler
         return scheduler.curriculum.failure or (scheduler.failures.at_end() if scheduler.done else None)
@@ -186,8 +186,9 @@ class BufferActor(Actor):
         self._stopping = True
         self._changed.fire()
 
-    async def moves(self) -> int:
-        return self._moves
+    async def progress_count(self) -> int:
+        """For the watchdog: it rises with each result, step and weight update."""
+        return self._progress
 
     async def depths(self) -> Depths:
         return self._scheduler.depths()
@@ -232,7 +233,7 @@ class BufferActor(Actor):
         return grant
 
     def _wake(self, generators: Iterable[int] | None = None) -> None:
-        """Has these generators try again for a lease. All of them at every change would be quadratic."""
+        """Has these generators, or all, try again for a lease. Always waking all would be quadratic."""
         self._changed.fire()
         for generator in self._room if generators is None else generators:
             if signal := self._room.get(generator):
@@ -247,9 +248,9 @@ class BufferActor(Actor):
 
     async def _write(self) -> None:
         async with self._writing:
-            await self._write_out()
+            await self._write_locked()
 
-    async def _write_out(self) -> None:
+    async def _write_locked(self) -> None:
         scheduler = self._scheduler
         if scheduler.waits_for_log or (scheduler.curriculum.name and scheduler.trained):
             self._wake()  # for more rows; or for the last evaluation, which skipped rows may have made due

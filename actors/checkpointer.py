@@ -15,7 +15,7 @@ from asyncrl.utils.tasks import gather_or_cancel
 
 
 class Checkpointer:
-    """It writes one at a time."""
+    """Writes one checkpoint at a time."""
 
     def __init__(
         self, checkpoints: Checkpoints, keep: int, ranks: Sequence[LearnerPeer], buffer: BufferPeer
@@ -24,7 +24,7 @@ class Checkpointer:
         self._tasks, self._begun = Background(), Signal()
         self._writing: asyncio.Task[None] | None = None
         self._unproven: int | None = None  # the last checkpoint's version, until it is known to be healthy
-        self.seconds_held = 0.0  # in `begin`, in all
+        self.seconds_held = 0.0  # the total for which `begin` has held up training
         self._last_seconds: float | None = None
 
     @property
@@ -59,7 +59,7 @@ class Checkpointer:
             await self._begun.until(lambda: self._writing is not seen)
 
     async def prune(self, *, at_end: bool = False) -> None:
-        """An older checkpoint may have been spared only until the last one's samples were seen."""
+        """Removes the older checkpoint that was kept as healthy, once the last one is known to be too."""
         if self.is_writing or not self._unproven:
             return
         if (healthy := await self._buffer.healthy_version(at_end)) >= self._unproven:
@@ -75,6 +75,7 @@ class Checkpointer:
 
 
 async def write_into(draft: Path, writes: Iterable[Coroutine[Any, Any, Any]]) -> list[Any]:
+    """Runs the ranks' writes. If one fails on a full disk, raises that as the cause."""
     try:
         return await gather_or_cancel(*writes)
     except Exception:

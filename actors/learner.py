@@ -35,7 +35,7 @@ from asyncrl.wire import Batch, GroupResult
 if TYPE_CHECKING:
     from asyncrl.weights.snapshot import Snapshot
 
-STEP_LIMITS = 10  # freeze timeouts that any step may take, since it may have to compile
+STEP_LIMITS = 10  # a step may take this many times the freeze timeout, since it may have to compile
 _NO_WEIGHTS = Layout("float32", ())
 
 
@@ -67,12 +67,10 @@ class LearnerActor(TrainerActor[Trainer]):
             await self._take_snapshot()
         await self._gpu.hand_to("sampling")
         self._ranks = [self, *peers.learners[1:]]
-        keep = self._spec.keep_checkpoints
+        spec, keep = self._spec, self._spec.keep_checkpoints
         self._checkpointer = Checkpointer(self._folder.checkpoints, keep, self._ranks, peers.buffer)
-        self._exporter = Exporter(
-            self._spec, self._folder, self._state, self._ranks, peers.buffer, self._compute
-        )
-        is_silent = self._settings.rank or self._spec.trainer
+        self._exporter = Exporter(spec, self._folder, self._state, self._ranks, peers.buffer, self._compute)
+        is_silent = self._settings.rank or spec.trainer
         return None if is_silent else describe_path("learner", self._path.why_plain)
 
     async def run(self) -> None:
@@ -84,7 +82,7 @@ class LearnerActor(TrainerActor[Trainer]):
 
     async def close(self) -> None:
         if hasattr(self, "_checkpointer"):
-            with suppress(Exception):  # a restart is the better for it, but can do without
+            with suppress(Exception):  # a restart can use the checkpoint before, if this one fails
                 await self._checkpointer.finish()
         if self._server:
             self._server.close()

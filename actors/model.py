@@ -2,8 +2,8 @@
 
 import asyncio
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from msgspec import structs
@@ -19,7 +19,9 @@ from asyncrl.rollout.policy import Policy
 from asyncrl.types import Array, ImageSpan, Sampling
 from asyncrl.utils.queues import Depths
 
-FAILURE_SECONDS = 5  # within which an engine that has broken a call ends its `run`
+T = TypeVar("T")
+
+FAILURE_SECONDS = 5  # an engine that has failed in a call ends its `run` within this time
 
 
 class ModelActor(EngineActor):
@@ -28,18 +30,19 @@ class ModelActor(EngineActor):
         super().__init__(settings)
         self._policy = policy
         self._has_failed = asyncio.Event()
-        self._foreign: dict[int, str] = {}
+        self._mismatched: dict[int, str] = {}
         self._image_token = -1  # the policy's, if it is shown images
-        self._takes_its_images = False
+        self._scores_images = False
 
     async def start(self, peers: Peers) -> None:
         await super().start(peers)
         await self._build()
-        if isinstance(self._settings.spec.engine, str) and isinstance(self._policy.engine, str):
-            self._foreign = await asyncio.to_thread(_foreign_tokens, self._policy, self._settings.spec)
+        own = self._settings.spec
+        if isinstance(own.engine, str) and isinstance(self._policy.engine, str):
+            self._mismatched = await asyncio.to_thread(_mismatched_tokens, self._policy, own)
             if self._policy.images:
-                found = await asyncio.to_thread(_compare_images, self._policy, self._settings.spec)
-                self._image_token, self._takes_its_images = found
+                found = await asyncio.to_thread(_compare_images, self._policy, own)
+                self._image_token, self._scores_images = found
 
     async def run(self) -> None:
         try:
@@ -51,25 +54,26 @@ class ModelActor(EngineActor):
         self, messages: str | Messages, sampling: Sampling, seed: int, options: Mapping[str, Any]
     ) -> Reply:
         policy = Policy(cast(Engine, self._watched), sampling, seed)
-        reply: Reply = await self._unless_broken(policy.chat(messages, **options))
-        return reply
+        return await self._unless_broken(policy.chat(messages, **options))
 
     async def score(self, tokens: list[int], images: Sequence[ImageSpan] = ()) -> Array:
-        if images and not self._takes_its_images:
-            raise ValueError(
-                "to score the policy's images, it needs images=True and the same image processor"
-            )
+        if images and not self._scores_images:
+            needs = "images=True and the same image processor"
+            raise ValueError(f"to score the policy's images, it needs {needs}")
         if not images and (self._image_token, self._image_token) in itertools.pairwise(tokens):
             raise ValueError("these tokens stand for images; pass the sequence's `images` too")
-        vocabulary, most = self._engine.vocab_size, self._engine.context_length - 1
-        if not 0 < len(tokens) <= most:
-            raise ValueError(f"it can score 1 to {most} tokens, and was given {len(tokens)}")
+        vocabulary, longest = self._engine.vocab_size, self._engine.context_length - 1
+        if not 0 < len(tokens) <= longest:
+            raise ValueError(f"it can score 1 to {longest} tokens, and was given {len(tokens)}")
         for token in tokens:
-            if token in self._foreign:
-                raise ValueError(f"its tokenizer is not the policy's: token {token} {self._foreign[token]}")
+            if token in self._mismatched:
+                difference = self._mismatched[token]
+                raise ValueError(f"its tokenizer is not the policy's: token {token} {difference}")
             if not 0 <= token < vocabulary:
                 raise ValueError(f"token {token} is outside its vocabulary of {vocabulary}")
-        scored = await self._unless_broken(self._watched.score(tokens, None, images)) if tokens[1:] else []
+        if len(tokens) == 1:
+            return np.zeros(1, np.float32)
+        scored = await self._unless_broken(self._watched.score(tokens, None, images))
         return np.array([0, *scored], np.float32)
 
     async def depths(self) -> Depths:
@@ -78,8 +82,8 @@ class ModelActor(EngineActor):
     def describe(self) -> str:
         return "serves calls" if hasattr(self, "_engine") else "is loading its engine"
 
-    async def _unless_broken(self, call: Any) -> Any:
-        """If the engine is at fault, the caller should try another replica."""
+    async def _unless_broken(self, call: Awaitable[T]) -> T:
+        """Raises PeerLost if the engine has failed, so that the caller tries another replica."""
         try:
             return await call
         except (ValueError, TypeError):
@@ -105,7 +109,7 @@ def _compare_images(policy: Generator, own: Generator) -> tuple[int, bool]:
     return theirs.syntax.token_id, ours is not None and TrialPrompt(ours).images == TrialPrompt(theirs).images
 
 
-def _foreign_tokens(policy: Generator, own: Generator) -> dict[int, str]:
+def _mismatched_tokens(policy: Generator, own: Generator) -> dict[int, str]:
     """Returns the ids that stand for other text in the two tokenizers, each with the difference."""
     theirs, ours = (
         {number: text for text, number in load_tokenizer(each.model, each.options).get_vocab().items()}

@@ -29,9 +29,8 @@ class ModelClient:
         self._rewired.fire()
 
     def describe(self) -> str:
-        return "".join(
-            f"; {n} calls wait for the Model {label}" for (label, _), n in (+self._waiting).items()
-        )
+        waiting = self._waiting.items()
+        return "".join(f"; {n} calls wait for the Model {label}" for (label, _), n in waiting if n)
 
     async def _call_from_any_loop(self, key: Key, method: str, *arguments: Any) -> Any:
         """Code that is not async runs in a thread, and calls through a loop of its own."""

@@ -1,4 +1,4 @@
-"""The `Model` node. Users' code calls its methods, so it stands above the nodes that only hold settings."""
+"""The `Model` node. Users' code calls its methods, so it is not in `config` with the other nodes."""
 
 import random
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
@@ -100,7 +100,7 @@ class Model(Node, frozen=True, eq=False):
 
 @contextmanager
 def calls_go_to(callers: Mapping[Key, Caller]) -> Iterator[None]:
-    """It also holds for the tasks that are started inside."""
+    """Sends the calls of each `Model` to its caller, also in the tasks that are started inside."""
     before = _callers.set(callers)
     try:
         yield

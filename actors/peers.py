@@ -11,7 +11,7 @@ from asyncrl.training import Rendezvous
 from asyncrl.training.metrics import Totals
 from asyncrl.training.packing import Pack
 from asyncrl.training.step import Share
-from asyncrl.types import Array, Group, Sampling
+from asyncrl.types import Array, Group, ImageSpan, Sampling
 from asyncrl.weights import Address, Ipc, Layout, Sources, Weights
 from asyncrl.wire import Batch, Grant, GroupResult, Standings
 
@@ -68,7 +68,7 @@ class GeneratorPeer(Protocol):
 
 class ModelPeer(Protocol):
     async def chat(self, messages: Any, sampling: Sampling, seed: int, options: Mapping[str, Any]) -> Any: ...
-    async def score(self, tokens: list[int]) -> Array: ...
+    async def score(self, tokens: list[int], images: Sequence[ImageSpan] = ()) -> Array: ...
 
 
 class Route(Struct, frozen=True):

@@ -68,7 +68,7 @@ def spawn(
 def _show_only_own_gpus() -> None:
     """Ray does this too, unless its RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES is set.
 
-    Its order differs from process to process, so they are sorted.
+    Ray lists the GPUs in a different order in each process, so they are sorted.
     """
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(sorted(map(str, ray.get_gpu_ids())))
 
@@ -78,5 +78,4 @@ def kill(proxy: Any) -> None:
 
 
 def node_address() -> str:
-    """Where other actors reach this process."""
     return str(ray.util.get_node_ip_address()) if ray.is_initialized() else "127.0.0.1"

@@ -101,7 +101,7 @@ class StageActor(Actor):
         for attempt in range(self._spec.retries):
             with suppress(Exception):
                 return await self._attempt(group, throttled)
-            await asyncio.sleep(min(0.1 * 2**attempt, 10))  # a service that is failing needs a rest
+            await asyncio.sleep(min(0.1 * 2**attempt, 10))  # exponential backoff
         return await self._attempt(group, throttled)
 
     async def _attempt(self, group: Group, throttled: Timer) -> Any:

@@ -37,7 +37,7 @@ class TinkerEngineActor(EngineActor):
         """Returns the engine's context length, and the size of its vocabulary."""
         await self._build()
         self._slots = Slots(cast(Engine, self._watched), self._settings.slots)
-        self._tasks: dict[int, asyncio.Task[Any] | None] = {}
+        self._tasks: dict[int, asyncio.Task[Any] | None] = {}  # by ticket
         return self._engine.context_length, self._engine.vocab_size
 
     async def run(self) -> None:

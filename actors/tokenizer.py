@@ -37,9 +37,8 @@ class TokenizerActor(GeneratorActor):
         """The learner holds the version under evaluation, since no batch is released meanwhile."""
         while True:
             pairs = await self._held_out.take(HELD_OUT_AT_ONCE)
-            losses = await self._peers.learners[0].held_out(
-                [result.holding(group) for result, group in pairs]
-            )
+            results = [result.holding(group) for result, group in pairs]
+            losses = await self._peers.learners[0].held_out(results)
             for (result, group), loss in zip(pairs, losses, strict=True):
                 scored = structs.replace(group.trajectories[0], info={"loss": loss})
                 await self._router.send(result, structs.replace(group, trajectories=(scored,)))

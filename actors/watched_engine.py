@@ -27,7 +27,7 @@ class WatchedEngine:
         self._last_answered: Request | None = None
         self._probes = Background()
         self._asleep = False
-        self._cpu_seconds: dict[Silence, tuple[float, float]] = {}  # early in a silence, with its length
+        self._cpu_seconds: dict[Silence, tuple[float, float]] = {}  # (used, silent) when a silence grew long
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -46,10 +46,10 @@ class WatchedEngine:
     async def score(
         self, tokens: Sequence[int], slot: int | None = None, images: Sequence[ImageSpan] = ()
     ) -> Array:
-        with self._tokens.waiting():  # a user's own engine need not take images
-            return await (
-                self._engine.score(tokens, slot, images) if images else self._engine.score(tokens, slot)
-            )
+        with self._tokens.waiting():
+            if not images:  # a user's own engine need not take that argument
+                return await self._engine.score(tokens, slot)
+            return await self._engine.score(tokens, slot, images)
 
     async def load_weights(self, weights: Weights) -> float:
         with self._loads.waiting():
@@ -113,4 +113,6 @@ class WatchedEngine:
             return True
         # A busy CPU may be computing or compiling. But waiting for a hung GPU keeps it busy too.
         is_idle = used - used_before < IDLE_CORES * (silence.seconds - since)
-        return is_idle or self._settings.gpu if silence.has_worked else is_idle and self._is_built_in
+        if silence.has_worked:
+            return is_idle or self._settings.gpu
+        return is_idle and self._is_built_in

@@ -18,6 +18,6 @@ def on_same_data(saved: SchedulerState) -> SchedulerState:
 
 
 def on_other_data(saved: SchedulerState, sources: Iterable[str]) -> SchedulerState:
-    """Only the version and the clock go on."""
+    """Keeps only the version and the elapsed time."""
     ledger = LedgerState(saved.ledger.version, 0, saved.ledger.max_staleness, [], [])
     return SchedulerState(ledger, {}, Counts(unproven_sources=dict.fromkeys(sources, (0, ""))), saved.elapsed)

@@ -8,8 +8,8 @@ from asyncrl.errors import RunError
 from asyncrl.scheduling.collapse_signs import WINDOW, BlowUp, RewardFall
 from asyncrl.storage.checkpoints import Checkpoints
 
-LEAST_GAP = 0.1
-MOST_GAP = 0.2  # up to a lag of 2; the weights then drift like a random walk
+MIN_GAP = 0.1  # a smaller logprob gap is never a sign of collapse
+MAX_GAP = 0.2  # a larger one always is; beyond a lag of 2, it grows with the lag's square root
 ROLLBACK_ADVICE = "With --on-collapse rollback, the run goes back to it and halves the learning rate"
 
 
@@ -28,14 +28,14 @@ class CollapseDetector:
         self.healthy_version = healthy_version  # the newest whose samples were seen to be good
         self._step = self._last_good_step = 0
         self._reported: set[object] = set()  # the signs of the current collapse
-        self.start_again()
+        self.reset_baselines()
 
-    def start_again(self) -> None:
+    def reset_baselines(self) -> None:
         """Forgets what is usual, which new settings may change, unless a collapse may have begun."""
         if self._step == self._last_good_step:
             self._reward = RewardFall()
             self._gradient = BlowUp("the gradient norm")
-            self._gap = BlowUp("the logprob gap between sampler and learner", LEAST_GAP)
+            self._gap = BlowUp("the logprob gap between sampler and learner", MIN_GAP)
 
     @property
     def healthy_version_at_end(self) -> int:
@@ -52,7 +52,7 @@ class CollapseDetector:
         if line["groups_varied"] or reward is None:  # otherwise the gradient is about zero
             self._gradient.add(line["grad_norm"], is_harmless=self._reward.is_rising)
         if not line.get("supervised"):
-            self._gap.add(line["logprob_gap_mean"], most=MOST_GAP * math.sqrt(max(1, line["lag_max"] / 2)))
+            self._gap.add(line["logprob_gap_mean"], maximum=MAX_GAP * math.sqrt(max(1, line["lag_max"] / 2)))
         if any(sign.is_suspect for sign in self._signs):
             return self._new_alarm()
         self._last_good_step, self._reported = self._step, set()
@@ -65,19 +65,18 @@ class CollapseDetector:
             self._reward.add(reward, reward)
         return self._new_alarm()
 
-    def standing_alarm(self) -> Collapsed | None:
-        """For a run that resumes in a collapse."""
+    def current_alarm(self) -> Collapsed | None:
+        """Returns the alarm even if it has been reported, for a run that resumes in a collapse."""
         self._reported = set()
         return self._new_alarm()
 
-    def doubt(self, checkpoints: Checkpoints) -> str | None:
-        """For a run that ends too soon after it has turned for an alarm."""
+    def warning_at_end(self, checkpoints: Checkpoints) -> str | None:
+        """Returns a warning if the last steps were suspect, but too few to raise an alarm."""
         if self._reported or self._step - self._last_good_step < WINDOW / 2:
             return None
         what = f"training may have begun to collapse at step {self._last_good_step + 1}"
-        return Collapsed(what, self.healthy_version).explain(
-            checkpoints, "Evaluate the model before you use it"
-        )
+        advice = "Evaluate the model before you use it"
+        return Collapsed(what, self.healthy_version).explain(checkpoints, advice)
 
     @property
     def _signs(self) -> tuple[RewardFall | BlowUp, ...]:

@@ -11,7 +11,7 @@ HISTORY = 128  # steps that say what is usual
 STANDARD_ERRORS = 4  # taken off a mean, since the best of many means is a lucky one
 FALL = 0.4  # of the way from the best level to what the worst samples get
 EVIDENCE = 20  # the log-likelihood ratio that means a collapse
-LEAST_GROUPS = 32  # for a level from fewer steps than a window
+MIN_GROUPS = 32  # for a level from fewer steps than a window
 DEEP_FALL = 0.75  # like FALL, for the t-test
 T_SUSPECT, T_ALARM = 3.5, 5
 BLOW_UP = 10  # times the usual value
@@ -29,14 +29,14 @@ class RewardFall:
         self._errors: list[float] = []  # of the first steps, which are too few to show the noise
         self._groups = 0
         self._level, self._floor = -math.inf, math.inf
-        self._shown = self._noise = 0.0  # the mean that gave the level, and the deviation of its steps
-        self._evidence = self._doubt = 0.0  # of a whole fall, and of half of one
+        self._level_mean = self._noise = 0.0  # the mean that set the level, and its steps' deviation
+        self._evidence = self._suspicion = 0.0  # the CUSUM sums for a whole fall, and for half of one
         self._t = 0.0
         self.alarm: str | None = None
 
     @property
     def is_suspect(self) -> bool:
-        return self._doubt > 0 or self._t >= T_SUSPECT
+        return self._suspicion > 0 or self._t >= T_SUSPECT
 
     @property
     def is_rising(self) -> bool:
@@ -55,7 +55,7 @@ class RewardFall:
         if error is not None and len(means) < WINDOW:
             self._errors.append(error)
             self._groups += groups
-        if len(means) < WINDOW and self._groups < LEAST_GROUPS:
+        if len(means) < WINDOW and self._groups < MIN_GROUPS:
             return
         noise = max(_noise(means), _rms(self._errors) if len(means) < WINDOW else 0)
         self.alarm = None
@@ -68,17 +68,17 @@ class RewardFall:
             average = statistics.fmean(window := means[-size:])
             deviation = max(noise, _rms([each - average for each in window]))
             if (level := average - STANDARD_ERRORS * deviation / math.sqrt(len(window))) > self._level:
-                self._level, self._shown, self._noise = level, average, deviation
+                self._level, self._level_mean, self._noise = level, average, deviation
 
     def _weigh(self, recent: Sequence[float], span: float, noise: float) -> None:
         drop = FALL * span
         below = self._level - drop - recent[-1]
         # Both sums have a ceiling, so that a recovery is seen in a few steps.
         self._evidence = min(max(0, self._evidence + 2 * drop * below / noise**2), 2 * EVIDENCE)
-        self._doubt = min(max(0, self._doubt + (below + drop / 2) / span), WINDOW / 4)
+        self._suspicion = min(max(0, self._suspicion + (below + drop / 2) / span), WINDOW / 4)
         stays_down = sum(each < self._level - drop for each in recent) >= WINDOW - 1
         if stays_down and self._evidence >= EVIDENCE:
-            self.alarm = _fall(self._shown, statistics.median(recent))
+            self.alarm = _fall(self._level_mean, statistics.median(recent))
 
     def _compare_with_peak(self, means: list[float]) -> None:
         self._t, size = 0, 2 * WINDOW
@@ -97,29 +97,26 @@ class RewardFall:
 class BlowUp:
     """A value that is far above its usual size in most of the last steps."""
 
-    def __init__(self, name: str, least: float = 0) -> None:
-        """A value under `least` has never blown up."""
-        self._name, self._least = name, least
+    def __init__(self, name: str, minimum: float = 0) -> None:
+        """A value under `minimum` has never blown up."""
+        self._name, self._minimum = name, minimum
         self._recent: deque[float] = deque(maxlen=WINDOW)
         self._earlier: deque[float] = deque(maxlen=HISTORY)
         self._alarmed = 0  # steps in a row
         self.is_suspect = False
         self.alarm: str | None = None
 
-    def add(self, value: float | None, *, most: float = math.inf, is_harmless: bool = False) -> None:
-        """A value over `most` is never usual, and a harmless one always is. None stands for not finite."""
+    def add(self, value: float | None, *, maximum: float = math.inf, is_harmless: bool = False) -> None:
+        """A value over `maximum` is never usual, and a harmless one always is. None stands for not finite."""
         value = math.inf if value is None or math.isnan(value) else value
         # What has lasted long is the new usual, so that the next blow-up can be seen.
-        if (
-            len(self._recent) == WINDOW
-            and not 0 < self._alarmed < 4 * WINDOW
-            and 0 < self._recent[0] < math.inf
-        ):
+        is_new_alarm = 0 < self._alarmed < 4 * WINDOW
+        if len(self._recent) == WINDOW and not is_new_alarm and 0 < self._recent[0] < math.inf:
             self._earlier.append(self._recent[0])
         self._recent.append(value)
         known = len(self._earlier) >= WINDOW
         usual = sorted(self._earlier)[len(self._earlier) * 9 // 10] if known else 0
-        limit = min(most, max(self._least, BLOW_UP * usual)) if known else most
+        limit = min(maximum, max(self._minimum, BLOW_UP * usual)) if known else maximum
         over = sum(each > limit for each in self._recent)
         self.is_suspect = over > 1 or value > limit or (known and value > max(limit / 3, 2 * usual))
         before = f" from under {usual:.2g}" * known
@@ -136,7 +133,7 @@ def _fall(high: float, low: float) -> str:
 
 
 def _noise(means: Sequence[float]) -> float:
-    """Differences of neighbours leave out the trend."""
+    """The standard deviation, from differences of neighbours so that a trend does not count."""
     return _rms([(b - a) / math.sqrt(2) for a, b in itertools.pairwise(means)])
 
 

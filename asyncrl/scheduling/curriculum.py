@@ -24,7 +24,7 @@ from asyncrl.utils.attributes import Attributes
 from asyncrl.utils.user_code import explain
 
 # A sampler may skip two epochs of rows in a row, within these limits. The ledger holds them in memory.
-LEAST_SKIPS, MOST_SKIPS = 10_000, 100_000
+MIN_SKIPS, MAX_SKIPS = 10_000, 100_000
 _FAILED = object()
 
 
@@ -50,7 +50,7 @@ class Curriculum:
     def __init__(
         self,
         setting: Any,
-        usual: RowSampler,
+        unranked: RowSampler,
         health: Health,
         saved: CurriculumState | None,
         taken: int,
@@ -62,12 +62,12 @@ class Curriculum:
         self.name = None if sampler is None else type(sampler).__name__
         self.name = "signal" if type(sampler) is SignalCurriculum else self.name
         self.failure: str | None = None
-        self._usual, self._health, self._version = usual, health, version
+        self._unranked, self._health, self._version = unranked, health, version
         self._unobserved: list[Result] = []
-        self._most_skips = min(max(LEAST_SKIPS, 2 * usual.epoch_length), MOST_SKIPS)
-        self._pause_at = min(usual.epoch_length or MOST_SKIPS, self._most_skips // 2)
+        self._max_skips = min(max(MIN_SKIPS, 2 * unranked.epoch_length), MAX_SKIPS)
+        self._pause_at = min(unranked.epoch_length or MAX_SKIPS, self._max_skips // 2)
         rank = self._rank if hasattr(sampler, "rank") else None
-        self.rows = RankedRows(usual, rank, saved.orders if saved else (), taken)
+        self.rows = RankedRows(unranked, rank, saved.orders if saved else (), taken)
 
         if saved and saved.name != self.name:
             self.rows.rank_again()
@@ -75,14 +75,14 @@ class Curriculum:
                 health.warnings.append(f"the state of the earlier curriculum, {saved.name}, is dropped")
         elif saved and self.name:
             self._restore(saved)
-        if not usual.sizes and (self.name == "signal" or rank):
+        if not unranked.sizes and (self.name == "signal" or rank):
             what = "signal" if self.name == "signal" else f"{self.name}'s rank"
             health.warnings.append(f"the curriculum {what} has no effect on the rows of an iterator")
 
     def grant(self, ledger: Ledger, version: int) -> tuple[Ticket | None, list[Settled]]:
         """Like `Ledger.grant`, and also returns the rows that are settled as skipped."""
         self._version, skipped = ledger.version, list[Settled]()
-        while not self.failure and not self._usual.waits_for:
+        while not self.failure and not self._unranked.waits_for:
             row = ledger.next_row(version) if hasattr(self._sampler, "choose") else None
             if row and not self._may_ask(ledger):
                 break
@@ -119,11 +119,9 @@ class Curriculum:
         if faults:
             self._fail(f"cannot be saved: {'; '.join(faults)}. The checkpoint has its other attributes")
         orders = self.rows.save()
-        return (
-            CurriculumState(self.name, attributes, orders, [*self._unobserved])
-            if self.name or orders
-            else None
-        )
+        if not self.name and not orders:
+            return None
+        return CurriculumState(self.name, attributes, orders, [*self._unobserved])
 
     def _restore(self, saved: CurriculumState) -> None:
         try:
@@ -140,7 +138,7 @@ class Curriculum:
             return True
         if ledger.expects_outcomes:
             return False
-        if ledger.skipping >= self._most_skips:
+        if ledger.skipping >= self._max_skips:
             self._fail(f"skipped {ledger.skipping:,} rows in a row. A resume offers them again")
         return not self.failure
 
@@ -151,7 +149,7 @@ class Curriculum:
         return last
 
     def _choose(self, row: RowId) -> bool:
-        answer = self._call("choose", Candidate(**self._describe(row)), "True or False", _is_truth)
+        answer = self._call("choose", Candidate(**self._describe(row)), "True or False", _is_bool)
         return answer is not _FAILED and bool(answer)
 
     def _rank(self, source: str, epoch: int, numbers: Array) -> Array | None:
@@ -165,12 +163,12 @@ class Curriculum:
 
     def _describe(self, row: RowId) -> dict[str, Any]:
         return {
-            "row": self._usual.rows[row.source][row.number],
+            "row": self._unranked.rows[row.source][row.number],
             "index": row.number,
             "source": row.source,
             "epoch": row.epoch,
             "step": self._version,
-            "repeats": row.source in self._usual.sizes,
+            "repeats": row.source in self._unranked.sizes,
         }
 
     def _call(
@@ -198,8 +196,8 @@ class Curriculum:
         self._health.stuck = self._health.stuck or self.failure
 
 
-def _is_truth(answer: object) -> bool:
-    """Not any value: the None of a forgotten `return` would skip the row."""
+def _is_bool(answer: object) -> bool:
+    """Only a bool will do: the None of a forgotten `return` would skip the row."""
     return isinstance(answer, bool | np.bool_)
 
 

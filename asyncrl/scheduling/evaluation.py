@@ -86,11 +86,10 @@ class EvalRun:
         """Returns the evals.jsonl line. The standard error is over rows: a row's samples are correlated."""
         line = {"name": self.evaluation.name, "version": self.version, "rows": len(self._rewards)}
         lost = sum(self.evaluation.group_size - len(rewards) for rewards in self._rewards)
-        line |= {
-            "rows_failed": self._lost,
-            **({"samples_failed": lost} if lost > 0 else {}),
-            **self._means.result(),
-        }
+        line["rows_failed"] = self._lost
+        if lost > 0:
+            line["samples_failed"] = lost
+        line |= self._means.result()
         if (rows := len(self._rewards)) > 1:
             line["reward_stderr"] = statistics.stdev(map(statistics.fmean, self._rewards)) / math.sqrt(rows)
         if rows:
@@ -99,7 +98,7 @@ class EvalRun:
         return line
 
     def _is_correct(self, trajectory: TrajectorySummary) -> bool:
-        """By a verl-style reward's `acc`, if there is one and the user has set no threshold."""
+        """Goes by a verl-style reward's `acc`, if there is one and the user has set no threshold."""
         acc, least = trajectory.info.get(trajectory.info.get(ACCURACY_KEY, "")), self.evaluation.pass_reward
         return acc >= 1 if isinstance(acc, int | float) and least == 1 else (trajectory.reward or 0) >= least
 
@@ -114,7 +113,7 @@ class EvalRun:
 
 
 class HeldOutRun(EvalRun):
-    """Reports the loss for a token, over all rows. The learner has put each row's own in its `info`."""
+    """Reports the mean loss per token, over all rows. Each row's loss arrives in its `info`."""
 
     _loss_sum, _tokens = 0.0, 0
 

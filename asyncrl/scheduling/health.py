@@ -8,8 +8,8 @@ from asyncrl.wire import GroupResult, TrajectorySummary
 
 FLAT_GROUPS_WARNING = 32  # warn if the first this many trained groups each have equal rewards
 FP32_GAP, BF16_GAP = 0.001, 0.05  # mean logprob gaps that rounding does not explain
-STALE_CACHE_GAP = 0.2  # nor this, a KV cache that older weights have computed
-DROPPED_SHARE_WARNING, DROPPED_LEAST = 0.1, 16  # of recent episodes; and their least number
+STALE_CACHE_GAP = 0.2  # the same, where older weights may have computed the KV cache
+DROPPED_SHARE_WARNING, MIN_DROPPED = 0.1, 16  # warn at this share of recent episodes, and this count
 
 
 class SourceFailures:
@@ -122,7 +122,7 @@ class Health:
         size, failed = result.lease.group_size, result.reason and result.verdict != "filtered"
         self._dropped.append(max(0, size - usable) if failed else 0)
         dropped, total = sum(self._dropped), size * len(self._dropped)
-        if self._dropped[-1] and dropped >= max(DROPPED_LEAST, DROPPED_SHARE_WARNING * total):
+        if self._dropped[-1] and dropped >= max(MIN_DROPPED, DROPPED_SHARE_WARNING * total):
             of_rl = "episodes were dropped, so the model is not penalised for them"
             what = "rows failed, and are not trained on" if self._is_supervised else of_rl
             count = f"{dropped} of the last {total} {what}"

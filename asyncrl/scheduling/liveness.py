@@ -76,7 +76,7 @@ class RestartBudget:
         return f"restart {count} of at most {self._limit}" if count <= self._limit else None
 
     def why_spent(self, now: float) -> str | None:
-        """Begins with the first cause, since later ones may only follow from it."""
+        """Returns a message if the limit is exceeded. The first cause leads: the rest may follow from it."""
         recent = self._recent(now)
         if len(recent) <= self._limit:
             return None

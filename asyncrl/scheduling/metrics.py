@@ -103,6 +103,7 @@ class Counts(Struct):
 
     @property
     def drop_shortening(self) -> float:
+        """The fraction by which dropping stale groups has lowered the mean length of trained episodes."""
         if not self.stale_episodes:
             return 0.0
         offered = (self.trained_tokens + self.stale_tokens) / (self.trained_episodes + self.stale_episodes)
@@ -153,7 +154,7 @@ class StepMetrics:
         self._paused = 0.0
         self._loads: list[tuple[int, int, float]] = []
         self._last_end = elapsed
-        self._flat = 0, 0.0
+        self._flat = 0, 0.0  # see `take_flat`
 
     def arrived(self, result: GroupResult, usable: Sequence[TrajectorySummary], *, training: bool) -> None:
         self.counts.varied_groups += _is_varied(usable)
@@ -180,7 +181,7 @@ class StepMetrics:
         self._flat = self._flat[0] + 1, self._flat[1] + reward
 
     def take_flat(self) -> tuple[int, float]:
-        """The number of those groups since the last call, and the sum of their mean rewards."""
+        """The number of groups filtered as flat since the last call, and the sum of their mean rewards."""
         flat, self._flat = self._flat, (0, 0.0)
         return flat
 

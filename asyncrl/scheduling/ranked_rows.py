@@ -21,9 +21,9 @@ class RankedRows:
     order must go on from it, even in a run that now has no curriculum.
     """
 
-    def __init__(self, usual: RowSampler, rank: Rank | None, saved: Sequence[SavedOrder], taken: int) -> None:
+    def __init__(self, rows: RowSampler, rank: Rank | None, saved: Sequence[SavedOrder], taken: int) -> None:
         """The first `taken` rows were used before the checkpoint, and are not ranked again."""
-        self._usual, self._rank, self._taken = usual, rank, taken
+        self._unranked, self._rank, self._taken = rows, rank, taken
         # An order may begin within its epoch, so it is indexed from the end.
         self._orders: dict[tuple[str, int], Array] = {
             (source, epoch): np.frombuffer(numbers, _NUMBER) for source, epoch, numbers in saved
@@ -33,8 +33,8 @@ class RankedRows:
     def __iter__(self) -> Iterator[RowId]:
         counts: Counter[str] = Counter()
         ranked: dict[str, int] = {}  # each source's latest epoch
-        for position, row in enumerate(self._usual):
-            size, key = self._usual.sizes.get(row.source), (row.source, row.epoch)
+        for position, row in enumerate(self._unranked):
+            size, key = self._unranked.sizes.get(row.source), (row.source, row.epoch)
             counts[row.source] += 1
             if size is None or position < self._taken:
                 yield row
@@ -50,7 +50,7 @@ class RankedRows:
         self._kept.clear()
 
     def used(self, row: RowId) -> None:
-        """No resume can go back to before this row."""
+        """Forgets the order of the epoch before this row's, to which no resume can go back."""
         self._orders.pop((row.source, row.epoch - 1), None)
 
     def save(self) -> list[SavedOrder]:
@@ -59,6 +59,6 @@ class RankedRows:
     def _sort(self, source: str, epoch: int, from_end: int) -> None:
         if self._rank:
             order = self._orders.get((source, epoch))
-            left = (self._usual.order(source, epoch) if order is None else order)[from_end:]
+            left = (self._unranked.order(source, epoch) if order is None else order)[from_end:]
             if (keys := self._rank(source, epoch, left)) is not None:
                 self._orders[source, epoch] = left[np.argsort(keys, kind="stable")]

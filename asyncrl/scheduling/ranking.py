@@ -41,7 +41,7 @@ def criterion_of(job: Job, evaluations: Sequence[Evaluation]) -> Criterion | Non
 
 
 class Ranking:
-    """It follows from the lines of evals.jsonl alone, so it follows a resume or a rollback too."""
+    """Depends only on the lines of evals.jsonl, so it is right after a resume or a rollback too."""
 
     def __init__(
         self,
@@ -70,9 +70,8 @@ class Ranking:
             self.scores.append(Score(self.latest, name, metric, self.criterion.lower_is_better, value))
         elif line["rows"]:
             found = ", ".join(each for each in line if each.startswith(_OWN_METRICS)) or "none of that kind"
-            self.fault = (
-                f"{name} has no {metric} at version {self.latest}, so it is not ranked; it has {found}"
-            )
+            missing = f"{name} has no {metric} at version {self.latest}"
+            self.fault = f"{missing}, so it is not ranked; it has {found}"
 
     @property
     def reason_to_stop(self) -> str | None:
@@ -87,7 +86,7 @@ class Ranking:
 
 
 def best_of(scores: Iterable[Score]) -> Score | None:
-    """Of equals, the earliest."""
+    """The earliest wins a tie."""
     return max(scores, key=lambda each: each.merit, default=None)
 
 

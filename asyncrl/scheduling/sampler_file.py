@@ -13,9 +13,8 @@ class SamplerFile:
         try:
             self._build = FileFunction(source)
         except ConfigError as error:
-            cause = (
-                str(error).replace("the reward ", "the ", 1).replace("no function named", "no class named")
-            )
+            cause = str(error).replace("the reward ", "the ", 1)
+            cause = cause.replace("no function named", "no class named")
             if cause.startswith("a reward is given"):
                 cause = "give it as FILE.py:CLASS or MODULE:CLASS"
             raise ConfigError(f"the curriculum {source} cannot be loaded: {cause}") from error

@@ -31,7 +31,7 @@ from asyncrl.utils.queues import Depths
 from asyncrl.utils.seeds import derive_seed
 from asyncrl.wire import Batch, Grant, GroupResult, TrajectorySummary
 
-MOST_LINES = 50_000  # of skipped rows, at which leasing waits for the caller to take them
+MAX_LINES = 50_000  # of skipped rows, at which leasing waits for the caller to take them
 
 
 class SchedulerConfig(Struct, frozen=True, kw_only=True):
@@ -46,7 +46,7 @@ class SchedulerConfig(Struct, frozen=True, kw_only=True):
     is_supervised: bool = False
 
     @property
-    def most_open(self) -> int:
+    def max_open(self) -> int:
         return self.rules.groups_per_step * (1 + self.rules.run_ahead)
 
 
@@ -65,7 +65,7 @@ class Scheduler:
         self.lines: list[tuple[Log, dict[str, Any]]] = []
         spec, job = config.spec, config.job
         patience = spec.patience or max(100, 10 * spec.groups_per_step)
-        window = max(32, 2 * config.most_open)
+        window = max(32, 2 * config.max_open)
         self.health = Health(patience, spec.max_error_rate, window, is_supervised=config.is_supervised)
         self.row_sampler = RowSampler(config.sources, job.epochs, job.seed if spec.shuffle else None)
         self.evaluator = Evaluator(spec.evaluations, spec.retries, config.left_out, evaluated, ranking)
@@ -84,7 +84,7 @@ class Scheduler:
         self.failures = SourceFailures(self.row_sampler.sizes, patience, counts.unproven_sources)
         self._rows = count_rows(config.sources, job.epochs)
         self._times = StepTimes()
-        self._evaluation_ids = itertools.count(-1, -1)  # the ledger's count up
+        self._evaluation_ids = itertools.count(-1, -1)  # negative, since the ledger's ids count up
         self._dropped: set[int] = set()  # cancelled as stale, and have not yet reported their tokens
         self._step_started: float | None = None
         self._log = GroupLog(self._add_group, self._ledger, self._metrics, self.transcripts, self.curriculum)
@@ -109,7 +109,7 @@ class Scheduler:
 
     @property
     def waits_for_log(self) -> bool:
-        return bool(self.curriculum.name) and len(self.lines) >= MOST_LINES
+        return bool(self.curriculum.name) and len(self.lines) >= MAX_LINES
 
     def join(self, generator: int) -> None:
         self._generators.join(generator, self._ledger.version)
@@ -161,7 +161,7 @@ class Scheduler:
     def receive(self, result: GroupResult, now: float) -> Collection[int]:
         """Accepts any result, and returns the generators for which it may have made room.
 
-        One for a closed lease changes only the metrics.
+        The result of a closed lease changes only the metrics.
         """
         leased = self._leased.get(result.lease.id)
         self._times.worked(result.busy, len(self._generators))
@@ -267,19 +267,18 @@ class Scheduler:
         running = [leased for leased in self._leased.values() if leased.result is None]
         oldest = ", ".join(f"{each.lease.source} row {each.lease.index}" for each in running[:5])
         versions = {number: self._generators.version(number) for number in self._generators}
+        iterators = (f"; it waits for a row from the iterator of {n}" for n in self.row_sampler.waits_for)
         return (
             f"is at version {self._ledger.version}, with {len(self._ledger.finished)} finished groups for a "
             f"batch of {self._config.rules.groups_per_step}, and waits for {len(running)} more ({oldest}); "
-            f"the generators hold the versions {versions}"
-        ) + "".join(
-            f"; it waits for a row from the iterator of {name}" for name in self.row_sampler.waits_for
+            f"the generators hold the versions {versions}{''.join(iterators)}"
         )
 
     def depths(self) -> Depths:
         running, finished = self._ledger.open_counts
         return {
-            "leased": (running, self._config.most_open),
-            "finished": (finished, self._config.most_open),
+            "leased": (running, self._config.max_open),
+            "finished": (finished, self._config.max_open),
             "behind": (self._generators.count_behind(self._ledger.version), len(self._generators)),
             "evaluating": (len(self.evaluator.pins.generators), len(self._generators)),
         }
@@ -295,9 +294,8 @@ class Scheduler:
 
     def _lease_training(self, generator: int, now: float) -> LeaseState | None:
         config, version = self._config, self._generators.version(generator)
-        room = self._generators.has_room_to_train(
-            generator, self._ledger.capacity(version), config.spec.group_size
-        )
+        capacity = self._ledger.capacity(version)
+        room = self._generators.has_room_to_train(generator, capacity, config.spec.group_size)
         if not room or self.waits_for_log:
             return None
         ticket, skipped = self.curriculum.grant(self._ledger, version)
@@ -320,7 +318,7 @@ class Scheduler:
 
     def _lease_evaluation(self, generator: int, now: float) -> LeaseState | None:
         config, version = self._config, self._generators.version(generator)
-        if not self._generators.has_room_to_evaluate(generator, config.most_open, config.spec.group_size):
+        if not self._generators.has_room_to_evaluate(generator, config.max_open, config.spec.group_size):
             return None
         for eval_run in self.evaluator.runs:
             if eval_run.version == version and (number := eval_run.next_row()) is not None:

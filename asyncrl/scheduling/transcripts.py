@@ -1,6 +1,6 @@
 """Chooses the episodes whose conversations are kept, and adds what became of them.
 
-Only a generator can write a conversation down, and when a lease is granted nobody knows which step will
+Only a generator can record a conversation, and when a lease is granted it is not known which step will
 train it. So several groups of each batch are transcribed, and the sample is taken from those at the step.
 """
 
@@ -45,10 +45,8 @@ class TranscriptSampler:
         return SAMPLE if chosen else 0
 
     def settled(self, groups: Sequence[tuple[Settled, LeaseState | None]], version: int) -> None:
-        """Takes them by their seeds: the ledger's order would favour old groups and low rows."""
-        held = [
-            (each, leased) for each, leased in groups if leased and leased.result and leased.result.episodes
-        ]
+        """Adds them in the order of their seeds: the ledger's order would favour old groups and low rows."""
+        held = [(s, leased) for s, leased in groups if leased and leased.result and leased.result.episodes]
         for (ticket, outcome), leased in sorted(held, key=lambda pair: pair[1].lease.seed):
             self.add(leased, outcome, version if outcome == "trained" else version + 1, ticket.attempt + 1)
 

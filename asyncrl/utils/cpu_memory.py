@@ -1,3 +1,5 @@
+"""How much CPU memory is free."""
+
 from contextlib import suppress
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Running a coroutine from code that may or may not be inside an event loop."""
+"""Runs a coroutine from code that may or may not be inside an event loop."""
 
 import asyncio
 from collections.abc import Coroutine

@@ -11,7 +11,7 @@ def with_descendants(process: psutil.Process) -> list[psutil.Process]:
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
-    """With that of their children that have ended, such as compilers."""
+    """Includes the time of their children that have ended, such as compilers."""
     total = 0.0
     for process in processes:
         with suppress(psutil.Error):

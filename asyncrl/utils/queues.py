@@ -20,7 +20,7 @@ class Signal:
         self._event.clear()
 
     async def until(self, attempt: Callable[[], T | None]) -> T:
-        """Call `attempt` now and after each firing, and return its first true result."""
+        """Calls `attempt` now and after each firing, and returns its first true result."""
         while not (result := attempt()):
             await self._event.wait()
         return result
@@ -42,7 +42,7 @@ class Queue(Generic[T]):
         return len(self._items)
 
     async def put(self, items: Iterable[T]) -> None:
-        """Add the items in order, waiting for room. If cancelled, those already added stay."""
+        """Adds the items in order, waiting for room. If cancelled, those already added stay."""
         async with self._put_lock:
             for item in items:
                 await self._emptied.until(lambda: len(self._items) < self.capacity)
@@ -50,7 +50,7 @@ class Queue(Generic[T]):
                 self._filled.fire()
 
     async def take(self, limit: int) -> list[T]:
-        """Wait for an item, and return up to `limit`. The rest stay. If cancelled, nothing is taken."""
+        """Waits for an item, and returns up to `limit`. The rest stay. If cancelled, nothing is taken."""
         await self._filled.until(lambda: len(self._items))
         taken = [self._items.popleft() for _ in range(min(limit, len(self._items)))]
         self._emptied.fire()

@@ -52,7 +52,7 @@ def blocked_in_children() -> Iterator[None]:
 
 
 def ignore_blocked_sigterm() -> None:
-    """Goes on ignoring it, but not in what this thread starts: users' code terminates its subprocesses."""
+    """Ignores SIGTERM instead of blocking it, so that users' code can terminate its subprocesses."""
     if signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, ()):
         # A handler is not inherited, and this is the only one that a thread but the main one can set.
         faulthandler.register(signal.SIGTERM, os.open(os.devnull, os.O_WRONLY), all_threads=False)

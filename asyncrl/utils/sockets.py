@@ -1,9 +1,11 @@
+"""TCP sockets for other actors to connect to."""
+
 import socket
 import struct
 
 
 def listen(host: str) -> socket.socket:
-    """On a free port of this address alone."""
+    """Listens on a free port of this address alone."""
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 

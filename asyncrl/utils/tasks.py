@@ -1,9 +1,14 @@
-"""Running several coroutines at once."""
+"""Runs several coroutines at once."""
 
 import asyncio
 from collections.abc import Awaitable, Coroutine, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
+
+
+async def until_cancelled() -> NoReturn:
+    await asyncio.Future()
+    raise AssertionError
 
 
 async def gather_or_cancel(*loops: Coroutine[Any, Any, Any]) -> list[Any]:
@@ -21,7 +26,7 @@ async def gather_or_cancel(*loops: Coroutine[Any, Any, Any]) -> list[Any]:
 
 
 async def first_completed(*calls: Awaitable[Any]) -> None:
-    """Wait until one ends or raises, and cancel the others."""
+    """Waits until one ends or raises, and cancels the others."""
     tasks = [asyncio.ensure_future(call) for call in calls]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -19,7 +19,7 @@ class Layout(Struct, frozen=True):
 
     dtype: str
     buckets: tuple[dict[str, Shape], ...]
-    shards: int = 1  # the learner's ranks from 0 on that each hold some rows of every tensor
+    shards: int = 1  # the learner's first this many ranks each hold some rows of every tensor
 
     @property
     def itemsize(self) -> int:
@@ -37,7 +37,7 @@ class Layout(Struct, frozen=True):
         return owners
 
     def check(self, expected: Mapping[str, Shape]) -> None:
-        """Raise unless these are exactly the model's tensors."""
+        """Raises unless these are exactly the model's tensors."""
         given = {name: shape for bucket in self.buckets for name, shape in bucket.items()}
         faults = {
             "missing": [name for name in expected if name not in given],
@@ -70,7 +70,7 @@ class Weights(Struct, frozen=True):
 
 
 class Address(Struct, frozen=True):
-    """Of a process that serves weights to whoever has the token."""
+    """Where a process serves weights to whoever has the token."""
 
     host: str
     port: int

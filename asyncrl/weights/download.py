@@ -10,7 +10,7 @@ from asyncrl.weights import Address, Sources
 from asyncrl.weights.blocks import Block
 from asyncrl.weights.tcp import Connection
 
-# Each may wait for the whole limit on silence. Together they outlast the driver's check for a frozen rank.
+# Each attempt may wait for tcp.SILENCE_SECONDS. Together they outlast the driver's check for a frozen rank.
 ATTEMPTS = 24
 RETRY_SECONDS = 1.0
 

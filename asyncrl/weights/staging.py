@@ -20,7 +20,7 @@ from asyncrl.weights.tcp import Read
 
 STREAMS = 4  # one TCP stream fills neither a fast network nor loopback
 GRACE_SECONDS = 3.0  # for a reader of the old version to end, and for a new one to begin here
-STUCK_SECONDS = 30.0  # in the buffer, as on a hung GPU, after which readers are sent to another source
+STUCK_SECONDS = 30.0  # a call into the buffer that lasts longer sends readers to another source
 
 
 class Buffer(Protocol):

@@ -72,9 +72,8 @@ class ActorPool:
             await gather_within(0, [*monitors, *(self._runs[each] for each in actors if each in self._runs)])
             placed = [actor for actor in actors if actor not in self._pending]
             answers = await gather_within(CLOSE_SECONDS, (actor.close() for actor in placed))
-            silent = (
-                a for a, answer in zip(placed, answers, strict=True) if isinstance(answer, TimeoutError)
-            )
+            pairs = zip(placed, answers, strict=True)
+            silent = (actor for actor, answer in pairs if isinstance(answer, TimeoutError))
             await gather_within(CLOSE_SECONDS, map(self._host.kill_processes, silent))
         finally:  # even for a caller that is cancelled, or they would keep their GPUs
             for actor in actors:
@@ -93,7 +92,7 @@ class ActorPool:
         return self.budget.why_spent(time.monotonic()) is not None
 
     def check_restarts(self) -> None:
-        """Raises while there have been too many."""
+        """Raises RunError if there have been too many."""
         if why := self.budget.why_spent(time.monotonic()):
             raise RunError(why) from None
 

@@ -50,14 +50,14 @@ class Plan(Struct, frozen=True):
 
     @property
     def steps(self) -> int | None:
-        """Counts on from the steps in the log."""
+        """The planned length of the run, given the steps that are already in the log."""
         last = deque(self.folder.lines("metrics"), maxlen=1)
         if last and last[0]["step"] in self.folder.starts_on_other_data():  # its counts are of other rows
             last[0] = {"step": last[0]["step"]}
         return planned_steps(self.graph.the(Buffer), self.job, self.left_out, *last)
 
     @property
-    def most_generators(self) -> int:
+    def max_generators(self) -> int:
         asked = self.graph.the(Generator).max_replicas if can_add_engines(self.placement) else None
         return max(self.placement.generators, asked or 0)
 
@@ -122,7 +122,7 @@ class ActorSet:
             await asyncio.gather(*calls, return_exceptions=True)
 
     def spawn_generator(self, name: str) -> Any:
-        """One that follows another of its name gets a new id."""
+        """A replacement keeps the name, and gets a new id."""
         if name in self.actors:
             self.specs[name] = self._generator()
         self.actors[name] = self.pool.spawn(self.specs[name])
@@ -137,8 +137,12 @@ class ActorSet:
             *map(self._stage_or_model, graph.all(Map)),
             *map(self._stage_or_model, graph.all(Model)),
             [self._rank(rank) for rank in range(plan.placement.ranks(graph.the(Learner)))],
-            [self._generator() for _ in range(plan.most_generators)],
-            [ActorSpec(graph.the(Buffer), BufferActor, (_scheduling(plan), plan.folder, self._checkpoint))],
+            [self._generator() for _ in range(plan.max_generators)],
+            [
+                ActorSpec(
+                    graph.the(Buffer), BufferActor, (_scheduler_config(plan), plan.folder, self._checkpoint)
+                )
+            ],
             [ActorSpec(graph.the(Broadcaster), BroadcasterActor, (plan.transport,))],
         ]
         return {
@@ -166,14 +170,14 @@ class ActorSet:
         return ActorSpec(generator, kind, arguments, placement.generator_gpus, number)
 
     def _rank(self, rank: int) -> ActorSpec:
-        learner, placement = self._plan.graph.the(Learner), self._plan.placement
-        settings = placement.trainer_settings(learner, rank, self._plan.job.seed)
-        settings = structs.replace(settings, uses_ipc=self._plan.transport == "ipc")
-        settings = structs.replace(settings, is_supervised=self._plan.graph.is_supervised)
-        if (generator := self._plan.graph.the(Generator)).images:
+        plan, graph = self._plan, self._plan.graph
+        learner, uses_ipc = graph.the(Learner), plan.transport == "ipc"
+        settings = plan.placement.trainer_settings(learner, rank, plan.job.seed)
+        settings = structs.replace(settings, uses_ipc=uses_ipc, is_supervised=graph.is_supervised)
+        if (generator := graph.the(Generator)).images:
             settings = structs.replace(settings, image_options=generator.image_options)
-        arguments = (settings, self._plan.folder, self._checkpoint, self._plan.job.steps)
-        return ActorSpec(learner, LearnerActor, arguments, placement.learner_gpus)
+        arguments = (settings, plan.folder, self._checkpoint, plan.job.steps)
+        return ActorSpec(learner, LearnerActor, arguments, plan.placement.learner_gpus)
 
 
 def can_add_engines(placement: Placement) -> bool:
@@ -181,7 +185,7 @@ def can_add_engines(placement: Placement) -> bool:
     return not (placement.takes_turns or 0 < placement.generator_gpus < 1)
 
 
-def _scheduling(plan: Plan) -> SchedulerConfig:
+def _scheduler_config(plan: Plan) -> SchedulerConfig:
     # Iterators and environments must not be sent to the buffer's process, so its spec has a dummy source.
     buffer = plan.graph.the(Buffer)
     evaluations = [structs.replace(each, env=None) for each in buffer.evaluations]

@@ -20,7 +20,7 @@ from asyncrl.pipelines.runtime.generators import Generators
 from asyncrl.pipelines.runtime.iterator_feed import feed
 from asyncrl.pipelines.runtime.stop_times import StopTimes
 from asyncrl.scheduling.collapse import Collapsed
-from asyncrl.utils.tasks import first_completed, gather_or_cancel, gather_within
+from asyncrl.utils.tasks import first_completed, gather_or_cancel, gather_within, until_cancelled
 from asyncrl.utils.terminal import escape_control_chars, uncoloured
 
 
@@ -39,7 +39,7 @@ class Driver:
         self._requests, self._times = requests, times
         self._unfinished = {actor_set.buffer, actor_set.leader}
         self._finished = asyncio.Event()
-        self._others = list(actor_set.actors)  # than the generators
+        self._others = list(actor_set.actors)  # the names of all but the generators
         self._generators = Generators(actor_set, job, progress, requests.stop)
         self._running = False
 
@@ -72,16 +72,15 @@ class Driver:
     async def _end(self) -> None:
         await self._finished.wait()
         try:
-            failed = await self._set.buffer.failed_source()  # only now, when the model has been saved
+            failed = await self._set.buffer.why_failed()  # only now, when the model has been saved
         except PeerLost as error:
             raise Crash(failure("the buffer", error, self._pool.frozen(self._set.buffer))) from None
         if failed:
             raise RunError(escape_control_chars(uncoloured(failed)))
 
     async def _watch_for_stall(self) -> NoReturn:
-        stall = await watchdog.watch(
-            self._set, self._job.stall_timeout, lambda: self._generators.waits_for_gpus
-        )
+        timeout = self._job.stall_timeout
+        stall = await watchdog.until_stalled(self._set, timeout, lambda: self._generators.waits_for_gpus)
         [hung] = await gather_within(watchdog.ANSWER_SECONDS, [self._set.leader.is_computing()])
         raise Crash(stall) if self._running and hung is True else RunError(stall)
 
@@ -92,7 +91,7 @@ class Driver:
                 async with asyncio.timeout(seconds := max(self._job.stop_timeout, self._times.needed)):
                     with suppress(PeerLost):
                         await self._set.buffer.request_stop()
-                    await asyncio.Future()
+                    await until_cancelled()
             waits = await watchdog.describe(self._set)
             raise RunError(f"the run had not saved {seconds:g} s after it was told to stop.\n{waits}")
 
@@ -140,7 +139,7 @@ class Driver:
             self._progress.say(line)
 
     async def _await_death(self, name: str) -> None:
-        """For the time in which it has started, and the run still waits for engines."""
+        """Watches an actor that has started, while the run still waits for engines."""
         try:
             await (actor := self._set.actors[name]).wait_forever()
         except PeerLost as error:
@@ -170,7 +169,7 @@ class Driver:
         while True:
             await asyncio.gather(reissue(), self._pool.close(actor), return_exceptions=True)
             if self._requests.stop.is_set():  # the same signal may have ended it
-                await asyncio.Future()
+                await until_cancelled()
             if node := await self._pool.lost_node(actor):
                 self._progress.warn(f"the node {node} was lost, with {name}; replacing it")
             else:
@@ -191,7 +190,7 @@ class Driver:
             await reissue()  # again, for what was sent to the old one meanwhile
 
     async def _reissue(self) -> None:
-        """Leases again all that had left the generators. It has no deadline, or those rows could be lost."""
+        """Leases again the groups that had left the generators. A deadline here could lose those rows."""
         calls = (each.running_leases() for each in self._set.generators.values())
         answers = await asyncio.gather(*calls, return_exceptions=True)
         running = [lease for held in answers if isinstance(held, list) for lease in held]

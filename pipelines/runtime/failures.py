@@ -9,7 +9,7 @@ from asyncrl.utils.user_code import explain
 
 
 class Crash(RunError):
-    """An actor has died or frozen whose state only a checkpoint can restore."""
+    """An actor has died or frozen, and only a checkpoint can restore its state."""
 
 
 def failure(name: str, error: BaseException, frozen: str | None = None) -> RunError:
@@ -18,7 +18,7 @@ def failure(name: str, error: BaseException, frozen: str | None = None) -> RunEr
 
 
 def for_supervisor(error: BaseException) -> BaseException | None:
-    """Returns a collapse or a full disk, which are no fault of the actor that met them."""
+    """Returns the cause if it is a collapse or a full disk. The supervisor handles those."""
     cause = _unwrapped(error)
     return cause if isinstance(cause, Collapsed) or disk.is_full(cause) else None
 

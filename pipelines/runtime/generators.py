@@ -20,7 +20,7 @@ from asyncrl.pipelines.runtime.failures import failure
 from asyncrl.pipelines.runtime.watchdog import check_for_crash
 from asyncrl.scheduling.replicas import Replicas, State
 from asyncrl.utils.queues import Signal
-from asyncrl.utils.tasks import first_completed, gather_or_cancel, gather_within
+from asyncrl.utils.tasks import first_completed, gather_or_cancel, gather_within, until_cancelled
 
 START_SECONDS = 30.0  # an actor that has no process after this long is waiting for a GPU
 
@@ -32,8 +32,8 @@ class Generators:
         self._names, wanted = actor_set.generator_names, actor_set.first_generators
         needs_gpu = actor_set.specs[self._names[0]].gpus > 0
         self._replicas = Replicas(self._names, wanted, START_SECONDS if needs_gpu else math.inf)
-        self.awaited = self._names[:wanted]  # by the live view, at the start
-        self.waits_for_gpus = False  # and so the run cannot move
+        self.awaited = self._names[:wanted]  # the names that the live view waits for, at the start
+        self.waits_for_gpus = False  # the watchdog does not count that time as a stall
         self._is_short = False
         self._lost_nodes: set[str] = set()
         self._begun = asyncio.Event()
@@ -56,7 +56,7 @@ class Generators:
         self._begun.set()
 
     async def _let_others_take_gpus(self) -> None:
-        """Or engines could take those that the learner needs, after its node was lost."""
+        """Waits for the other actors' GPUs. After a node is lost, engines could take the learner's."""
         others = {n: actor for n, actor in self._set.actors.items() if self._set.specs[n].gpus}
         await gather_within(START_SECONDS, map(self._pool.until_placed, others.values()))
         if pending := [name for name, actor in others.items() if self._pool.is_pending(actor)]:
@@ -99,8 +99,7 @@ class Generators:
             except Exception as error:
                 await self._remove(name, actor, error)
         await self._release_learner()
-        await asyncio.Future()
-        raise AssertionError
+        await until_cancelled()
 
     async def _start(self, name: str, actor: Any) -> None:
         """Training goes on meanwhile. The other actors are told of the new one only once it has started."""
@@ -144,9 +143,8 @@ class Generators:
     async def _release_learner(self) -> None:
         """A learner that takes turns with a generator would wait for its replacement, and never save."""
         if self._begun.is_set():
-            await gather_within(
-                CLOSE_SECONDS, [self._set.leader.rewire(self._set.peers_of(self._set.leader))]
-            )
+            leader = self._set.leader
+            await gather_within(CLOSE_SECONDS, [leader.rewire(self._set.peers_of(leader))])
 
     def _enter(self, name: str, state: State) -> None:
         self._replicas.set(name, state, time.monotonic())

@@ -13,6 +13,7 @@ from asyncrl.data.sources import RowIterator, checksum, iterators_of
 from asyncrl.errors import RunError, require
 from asyncrl.scheduling.state import SchedulerState
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.utils.tasks import until_cancelled
 from asyncrl.utils.user_code import explain, in_thread
 
 _ROUND_SECONDS = 0.05  # a slow iterator's rows are handed over as they come
@@ -39,8 +40,7 @@ async def feed(name: str, iterator: RowIterator, buffer: BufferActor) -> NoRetur
             await _draw(name, iterator, await buffer.rows_wanted(name), _ROUND_SECONDS)
             await buffer.rows_added(name, False)
         await buffer.rows_added(name, True)
-    await asyncio.Future()
-    raise AssertionError
+    await until_cancelled()
 
 
 async def _draw(name: str, iterator: RowIterator, total: int, seconds: float = float("inf")) -> None:

@@ -14,9 +14,8 @@ POLL_SECONDS = 1.0
 
 async def poll(actor_set: ActorSet, show: Callable[[dict[str, Depths]], None]) -> NoReturn:
     """An actor that is slow to answer keeps its last figures, and is not asked twice."""
-    has_queues = (
-        n for n, spec in actor_set.specs.items() if spec.replaceable or isinstance(spec.node, Buffer)
-    )
+    specs = actor_set.specs.items()
+    has_queues = (name for name, spec in specs if spec.replaceable or isinstance(spec.node, Buffer))
     latest: dict[str, Depths] = {name: {} for name in has_queues}
 
     async def follow(name: str) -> None:
@@ -40,7 +39,7 @@ def _by_node(actors: dict[str, Depths], actor_set: ActorSet) -> dict[str, Depths
         if actor_set.specs[name].generator is not None and name not in actor_set.working:
             continue
         total = nodes.setdefault(actor_set.node_name(name), {})
-        for queue, (held, most) in depths.items():
+        for queue, (size, capacity) in depths.items():
             before = total.get(queue, (0, 0))
-            total[queue] = (before[0] + held, before[1] + most)
+            total[queue] = (before[0] + size, before[1] + capacity)
     return nodes

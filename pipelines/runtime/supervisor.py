@@ -79,11 +79,9 @@ class Supervisor:
         plan.folder.remove_drafts()
         if not plan.disk.checkpoint:
             return
-        steps, every = (
-            planned_steps(plan.graph.the(Buffer), plan.job, plan.left_out),
-            learner.checkpoint_every,
-        )
-        # A new one is written before an old one is removed.
+        steps = planned_steps(plan.graph.the(Buffer), plan.job, plan.left_out)
+        every = learner.checkpoint_every
+        # A new checkpoint is written before an old one is removed.
         checkpoints = min(learner.keep_checkpoints + 1, math.ceil((steps or 1e9) / every)) if every else 0
         exports = 1 + ((steps or 0) // learner.export_every if learner.export_every else 0)
         held = disk.bytes_in(plan.folder.checkpoints.path) + disk.bytes_in(plan.folder.exports)

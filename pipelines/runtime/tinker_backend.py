@@ -33,8 +33,7 @@ from asyncrl.utils.tasks import gather_or_cancel
 T = TypeVar("T")
 
 SLOTS = 4  # adapters that an engine samples from at once
-REPAIR_SECONDS = 1.0  # between looks for an actor to replace
-_REMEDY = "Replacing it"
+REPAIR_SECONDS = 1.0  # between checks for an actor to replace
 
 
 class TinkerBackend:
@@ -278,7 +277,7 @@ class TinkerBackend:
 
     def _count_failure(self, index: int | None, cause: str) -> None:
         self._down[index] = cause
-        self._pool.count_failure(cause, _REMEDY)
+        self._pool.count_failure(cause, "Replacing it")
 
     def _why_ended(self, actor: Any) -> str | None:
         run = self._pool.watch(actor)

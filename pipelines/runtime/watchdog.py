@@ -22,18 +22,18 @@ async def check_for_crash(actor_set: ActorSet) -> None:
             raise Crash(failure(name, answer, frozen)) from None
 
 
-async def watch(actor_set: ActorSet, timeout: float, waits_for_gpus: Callable[[], bool]) -> str:
-    """Returns once there is no result, step or weight update. It polls: a stuck actor cannot report."""
-    moves, still, interval = 0, 0.0, min(timeout / 4, 10)
+async def until_stalled(actor_set: ActorSet, timeout: float, waits_for_gpus: Callable[[], bool]) -> str:
+    """Returns a report after `timeout` seconds with no progress. It polls: a stuck actor cannot call."""
+    seen, still, interval = 0, 0.0, min(timeout / 4, 10)
     while still < timeout:
         await asyncio.sleep(interval)
         if not waits_for_gpus():  # which has a timeout of its own
             still += interval  # not by the clock, which runs on while the whole job is suspended
         with suppress(TimeoutError, PeerLost):
             async with asyncio.timeout(ANSWER_SECONDS):  # wait_for can swallow a cancellation in Python 3.11
-                now = await actor_set.buffer.moves()
-            if now != moves:
-                moves, still = now, 0
+                count = await actor_set.buffer.progress_count()
+            if count != seen:
+                seen, still = count, 0
     return f"nothing has moved for {timeout:g} s.\n{await describe(actor_set)}"
 
 
@@ -49,10 +49,8 @@ async def _report(actor_set: ActorSet, name: str) -> tuple[str, str]:
     try:
         state, stacks = await asyncio.wait_for(actor_set.actors[name].report(), ANSWER_SECONDS)
     except TimeoutError:
-        return (
-            f"  {name} does not answer: it is stopped, its event loop is blocked, or Ray has no room for it",
-            "",
-        )
+        causes = "it is stopped, its event loop is blocked, or Ray has no room for it"
+        return f"  {name} does not answer: {causes}", ""
     except PeerLost:
         return f"  {name} is dead", ""
     return f"  {name} {state}", f"Stacks of {name}:\n{stacks}"

@@ -45,7 +45,7 @@ def test_healthy_real_runs_raise_no_alarm_wherever_they_end(path, tmp_path):
     detector = CollapseDetector()
     for line in stored(path):
         assert detector.add(line) is None
-        assert detector.doubt(Checkpoints(tmp_path)) is None
+        assert detector.warning_at_end(Checkpoints(tmp_path)) is None
     assert detector.healthy_version > line["step"] - 10
 
 

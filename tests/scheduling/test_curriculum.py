@@ -331,7 +331,7 @@ def faulty(fault):
     ],
 )
 async def test_a_faulty_sampler_ends_the_run_and_a_mended_one_goes_on(tmp_path, monkeypatch, fault, said):
-    monkeypatch.setattr(curriculum, "LEAST_SKIPS", 40)
+    monkeypatch.setattr(curriculum, "MIN_SKIPS", 40)
     settings = {"learner": {"checkpoint_every": 0}, "generator": UNEVEN}
     with pytest.raises(RunError, match=f"(?s)the curriculum Faulty .*{said}"):
         await Run(graph(faulty(fault), 12, **settings), tmp_path, epochs=5)
@@ -416,7 +416,7 @@ async def test_lines_and_orders_do_not_pile_up(tmp_path, monkeypatch):
         sizes["orders"].append(len(self.curriculum.rows.save()))
         return granted
 
-    monkeypatch.setattr(scheduler, "MOST_LINES", 100)
+    monkeypatch.setattr(scheduler, "MAX_LINES", 100)
     monkeypatch.setattr(scheduler.Scheduler, "grant", watched)
     run = await Run(graph(Rare, 100, groups_per_step=16), tmp_path, steps=3)
     assert run.outcomes["trained"] == 48

@@ -169,7 +169,7 @@ class CurriculumMachine(LedgerMachine):
 
 @pytest.fixture(autouse=True)
 def short_streaks(monkeypatch):
-    monkeypatch.setattr(curriculum, "LEAST_SKIPS", 0)
+    monkeypatch.setattr(curriculum, "MIN_SKIPS", 0)
 
 
 def test_the_ledger_keeps_the_contract_under_any_sampler():
