@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import Struct
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from asyncrl.data.image_parts import EMPTY_PART, is_encoded, is_remote
+from asyncrl.data.image_parts import EMPTY_PART, is_encoded, is_remote, unwrap
 from asyncrl.errors import ConfigError, one_line, require
 
 MAX_PIXELS = 80_000_000
@@ -47,9 +47,11 @@ class ImageFile(Struct, frozen=True):
     def check(self) -> None:
         """Finds a damaged file, several times faster than decoding it."""
         with self._opened() as image:
-            if image is not self.content and image.format == "PNG":
+            if image is self.content:  # a PIL image, which `verify` and `draft` would spoil
+                return
+            if image.format == "PNG":
                 image.verify()
-            elif image is not self.content:
+            else:
                 image.draft(None, THUMBNAIL)
                 image.load()
 
@@ -75,22 +77,22 @@ class ImageFile(Struct, frozen=True):
             raise ConfigError(too_large) from None
         except UnidentifiedImageError:
             raise ConfigError(f"{self.name} is in no format that can be read; use PNG or JPEG") from None
-        except Exception as error:  # each of Pillow's decoders has its own
+        except Exception as error:  # the errors of Pillow's decoders have no common base
             raise ConfigError(f"{self.name} is damaged: {one_line(error)}") from None
 
 
 def read_image(source: Any, folder: str = "", *, fetch: bool = False) -> ImageFile:
     """A relative path starts from `folder`. Raises ConfigError."""
-    if isinstance(source, Mapping):  # as `datasets` stores an image, or as an API takes one
-        keys = ("bytes", "data", "image", "url", "path")
-        source = next((source[key] for key in keys if source.get(key) is not None), source)
+    source = unwrap(source)
     require(source is not None, EMPTY_PART)
     match source:
         case Image.Image():
             return ImageFile(source, "the image")
         case bytes() | bytearray() | memoryview():
             return ImageFile(bytes(source), "the image")
-        case np.ndarray() if source.dtype == np.uint8 and source.shape[2:] in ((), (3,), (4,)):
+        case np.ndarray() if (
+            source.dtype == np.uint8 and source.ndim > 1 and source.shape[2:] in ((), (3,), (4,))
+        ):
             return ImageFile(Image.fromarray(source), "the image")
         case str() if source.startswith("data:") or is_encoded(source):
             return ImageFile(_from_base64(source.rpartition(",")[2]), "the image")
@@ -99,10 +101,7 @@ def read_image(source: Any, folder: str = "", *, fetch: bool = False) -> ImageFi
             require(fetch, f"{name} is on the network; download it, or pass --fetch-images")
             return ImageFile(_download(source, name), name)
         case str() | os.PathLike():
-            text = (
-                os.fspath(source).strip().removeprefix("file://").replace("\\", "/")
-            )  # as Windows writes it
-            path = Path(folder, Path(text).expanduser())
+            path = Path(folder, _local_path(os.fspath(source)))
             return ImageFile(_from_file(path), f"the image {path}")
     raise ConfigError(f"an image must be a path, bytes, a PIL image or a data URL, not {source!r:.60}")
 
@@ -113,6 +112,11 @@ def thumbnail(image: Image.Image) -> bytes:
     small.info.clear()
     small.save(file, "JPEG")
     return file.getvalue()
+
+
+def _local_path(text: str) -> str:
+    text = text.strip().removeprefix("file://").replace("\\", "/")  # the data may come from Windows
+    return os.path.expanduser(text)  # noqa: PTH111 (Path's raises for a name such as "~a.png")
 
 
 def _from_base64(text: str) -> bytes:
@@ -136,7 +140,7 @@ def _download(url: str, name: str) -> bytes:
     try:
         with urllib.request.urlopen(url, timeout=FETCH_SECONDS) as response:
             content: bytes = response.read(MAX_BYTES + 1)
-    except Exception as error:  # those of sockets and of HTTP have no common base
+    except Exception as error:  # the errors of sockets and of HTTP have no common base
         raise ConfigError(f"{name} cannot be fetched: {one_line(error)}") from None
     require(len(content) <= MAX_BYTES, f"{name} is larger than {MAX_BYTES >> 20} MiB")
     return content

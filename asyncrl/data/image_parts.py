@@ -22,22 +22,24 @@ IMAGES = ("images", "image")
 FOLDER = "image_folder"  # the column that says where a row's relative paths start
 TAG = "<image>"  # in a prompt, where the row's next image goes
 EMPTY_PART = "an image part is empty; give it an image, or give the row `images`"
-_ENCODED_STARTS = (
-    "data:image/",
-    "/9j/",
-    "iVBORw0KGgo",
-    "R0lGOD",
-    "UklGR",
-)  # or JPEG, PNG, GIF, WebP in base64
+# How a data URL starts, and JPEG, PNG, GIF and WebP in base64.
+_ENCODED_STARTS = ("data:image/", "/9j/", "iVBORw0KGgo", "R0lGOD", "UklGR")
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|heif|svg|ppm|pgm)\s*\Z", re.IGNORECASE)
 _IMAGE_TYPES = ("image", "image_url", "input_image")
-_SOURCE_KEYS = ("image", "image_url", "url", "path", "source", "data", "bytes", "base64")
+# Content comes first: the path beside it may be that of another machine.
+_SOURCE_KEYS = ("bytes", "data", "base64", "image", "image_url", "source", "url", "path")
 _IMAGE_TYPE_IN_TEXT = re.compile(r"""["']type\\?["']: *\\?["'](image|input_image)""")
 
 
+def unwrap(source: Any) -> Any:
+    """Takes an image out of the dicts in which `datasets` stores it, or in which an API takes it."""
+    if not isinstance(source, Mapping) or (inner := _inside(source)) is None:
+        return source
+    return f"data:,{inner}" if source.get("type") == "base64" and isinstance(inner, str) else unwrap(inner)
+
+
 def is_remote(source: Any) -> bool:
-    source = source.get("url") or source.get("path") if isinstance(source, Mapping) else source
-    return isinstance(source, str) and source.startswith(("http://", "https://"))
+    return isinstance(url := unwrap(source), str) and url.startswith(("http://", "https://"))
 
 
 def is_encoded(value: Any) -> bool:
@@ -50,6 +52,10 @@ def is_picture(value: Any) -> bool:
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
 
 
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
 def image_part(source: Any) -> Part:
     return {"type": "image", "image": source}
 
@@ -59,31 +65,23 @@ def as_part(part: Any) -> Part | None:
     if not isinstance(part, Mapping):
         return image_part(part) if is_picture(part) else None
     if part.get("type") in _IMAGE_TYPES:
-        source = next((part[key] for key in _SOURCE_KEYS if part.get(key) is not None), None)
-        match source:
-            case {"type": "base64", "data": str(data)}:
-                source = f"data:,{data}"
-            case {"url": str(url)}:
-                source = url
-        return image_part(source)
-    return {"type": "text", "text": part["text"]} if isinstance(part.get("text"), str) else None
+        return image_part(unwrap(_inside(part)))
+    return text_part(part["text"]) if isinstance(part.get("text"), str) else None
 
 
 def mixed_parts(value: Any) -> list[Part] | None:
     """Reads an image, or a list of texts and images, as a tool or an environment may return one."""
     items = value if isinstance(value, list | tuple) else [value]
-    is_image = [is_picture(each) or _is_frame(each) for each in items]
-    if not any(is_image) or not all(
-        image or isinstance(each, str) for each, image in zip(items, is_image, strict=True)
-    ):
+    not_text = [each for each in items if not isinstance(each, str)]
+    if not not_text or not all(map(_is_decoded, not_text)):
         return None
-    return [{"type": "text", "text": each} if isinstance(each, str) else image_part(each) for each in items]
+    return [text_part(each) if isinstance(each, str) else image_part(each) for each in items]
 
 
 def parts_of(content: Any) -> list[Part]:
-    """Of a content that `as_part` can read."""
+    """Returns a message's content as parts, without those that are neither text nor images."""
     if isinstance(content, str | None):
-        return [{"type": "text", "text": content}] if content else []
+        return [text_part(content)] if content else []
     return [*filter(None, map(as_part, content))]
 
 
@@ -94,22 +92,21 @@ def images_of(messages: str | Iterable[Mapping[str, Any]]) -> list[Any]:
 
 
 def text_of(content: Any, image: str = "") -> str:
-    """With `image` in place of each image."""
+    """Returns a message's content as text, with `image` in place of each image."""
     return "".join(part.get("text", image) for part in parts_of(content))
 
 
 def without_images(messages: list[Any], image: str = "") -> list[Any]:
-    """With `image` in place of each image."""
-    return [
-        {**each, "content": text_of(content, image)}
-        if isinstance(content := each.get("content"), list)
-        else each
-        for each in messages
-    ]
+    """Returns the messages as text, with `image` in place of each image."""
+
+    def text_only(message: Any) -> Any:
+        return {**message, "content": text_of(message["content"], image)}
+
+    return [text_only(each) if isinstance(each.get("content"), list) else each for each in messages]
 
 
 def images_in(row: Row) -> list[Any]:
-    """Returns those of the row's `images` or `image`. That may also be other data, such as Docker's names."""
+    """Returns the images in the column `images` or `image`, unless it holds other data, like Docker tags."""
     column, values = _column(row)
     if values and not any(_is_image(value, folder_of(row)) for value in values):
         warnings.warn(f"{column!r} holds no images, so the model is not shown it", stacklevel=1)
@@ -118,14 +115,14 @@ def images_in(row: Row) -> list[Any]:
 
 
 def has_images(row: Row, folder: str = "") -> bool:
-    """In its column for them, or in messages."""
+    """Whether the row has images, in their own column or in a column of messages."""
     if any(_is_image(each, folder or folder_of(row)) for each in _column(row)[1]):
         return True
     for value in row.values():
         if isinstance(value, str):
             if value.startswith("[") and _IMAGE_TYPE_IN_TEXT.search(value):
                 return True
-        elif isinstance(value, list) and images_of(each for each in value if isinstance(each, Mapping)):
+        elif _is_list_of_dicts(value) and images_of(each for each in value if isinstance(each, Mapping)):
             return True
     return False
 
@@ -135,7 +132,7 @@ def folder_of(row: Row) -> str:
 
 
 def place_images(given: Sequence[Mapping[str, Any]], images: Sequence[Any]) -> list[dict[str, Any]]:
-    """Into the empty image parts, or else at each <image>, or else before the first user message's text."""
+    """Puts the images into empty image parts, or else at each <image>, or else before the user's text."""
     messages = [*map(dict, given)]
     contents = [parts_of(each.get("content")) for each in messages]
     if not any(map(_is_empty_image, (part for parts in contents for part in parts))):
@@ -175,16 +172,28 @@ def _column(row: Row) -> tuple[str, list[Any]]:
 
 
 def _is_image(value: Any, folder: str) -> bool:
+    if isinstance(value, Mapping):
+        return _inside(value) is not None
     if not isinstance(value, str):
-        is_stored = isinstance(value, Mapping) and any(value.get(key) is not None for key in _SOURCE_KEYS)
-        return is_stored or _is_frame(value) or is_picture(value) or isinstance(value, bytes | os.PathLike)
+        return _is_decoded(value) or isinstance(value, bytes | os.PathLike)
     is_named = value.startswith("data:") or is_encoded(value) or is_remote(value) or _SUFFIX.search(value)
     return bool(is_named) or os.path.isfile(Path(folder, value))  # noqa: PTH113 (a long name is no error)
 
 
-def _is_frame(value: Any) -> bool:
-    """An array of pixels, as Gymnasium renders one."""
-    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((3,), (4,))
+def _inside(wrapper: Mapping[str, Any]) -> Any:
+    return next((wrapper[key] for key in _SOURCE_KEYS if wrapper.get(key) is not None), None)
+
+
+def _is_decoded(value: Any) -> bool:
+    """Whether it is a PIL image, or an array of pixels such as Gymnasium renders."""
+    if isinstance(value, np.ndarray):
+        return value.dtype == np.uint8 and value.shape[2:] in ((3,), (4,))
+    return is_picture(value)
+
+
+def _is_list_of_dicts(value: Any) -> bool:
+    """Looks only at the first item, since a column may hold thousands of token ids."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping)
 
 
 def _is_empty_image(part: Part) -> bool:
@@ -197,4 +206,4 @@ def _split_at_tags(parts: list[Part]) -> list[Part]:
 
 def _around_tags(text: str) -> Iterator[Part]:
     for piece in filter(None, re.split(f"({TAG})", text)):
-        yield image_part(None) if piece == TAG else {"type": "text", "text": piece}
+        yield image_part(None) if piece == TAG else text_part(piece)

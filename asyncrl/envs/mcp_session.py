@@ -15,7 +15,7 @@ import httpx2
 from mcp import Client, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
-from asyncrl.data.image_parts import Part, image_part
+from asyncrl.data.image_parts import Part, image_part, text_part
 from asyncrl.envs.mcp_tools import ServerLost, ToolError
 from asyncrl.errors import one_line
 from asyncrl.utils.user_code import guarded
@@ -70,7 +70,7 @@ class Session:
         if result.is_error:
             raise ToolError(text)
         if any(block.type == "image" for block in result.content):
-            return list(map(_part, result.content))
+            return [part for block in result.content for part in (text_part("\n"), _part(block))][1:]
         structured = result.structured_content
         return text if text or structured is None else json.dumps(structured, ensure_ascii=False)
 
@@ -129,13 +129,11 @@ def _schema(tool: Any) -> dict[str, Any]:
 
 
 def _part(block: Any) -> Part:
-    return (
-        image_part(f"data:,{block.data}") if block.type == "image" else {"type": "text", "text": _text(block)}
-    )
+    return image_part(f"data:,{block.data}") if block.type == "image" else text_part(_text(block))
 
 
 def _text(block: Any) -> str:
-    """A block that has none is only named."""
+    """A block with no text is shown as its type."""
     return getattr(getattr(block, "resource", block), "text", f"[{block.type}]")
 
 

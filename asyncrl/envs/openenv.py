@@ -51,21 +51,20 @@ class OpenEnv:
         policy.info["invalid_actions"] = 0
         async with self._session() as client:
             result, total = await client.reset(**row), 0.0
-            messages = [*self._system, *self._messages(result.observation)]
+            messages, new = [*self._system], self._messages(result.observation)
             with policy.until_limit():
                 while not result.done:
+                    messages += await policy._with_marks(new)  # so that each image is read once
                     reply = await policy.chat(messages)
                     try:
                         result = await self._step(client, reply.answer.strip())
                     except _InvalidAction as error:
                         policy.info["invalid_actions"] += 1
-                        messages += [reply.message, {"role": "user", "content": f"Error: {error}"}]
+                        new = [{"role": "user", "content": f"Error: {error}"}]
                     else:
                         total += result.reward or 0
-                        messages += [
-                            reply.message,
-                            *(() if result.done else self._messages(result.observation)),
-                        ]
+                        new = [] if result.done else self._messages(result.observation)
+                    messages.append(reply.message)
             return total
 
     async def try_out(self, rows: Sequence[Row]) -> None:
@@ -129,11 +128,9 @@ class OpenEnv:
     async def _action_fields(self) -> list[str]:
         import aiohttp
 
-        timeout = aiohttp.ClientTimeout(self._timeout)
-        async with aiohttp.request(
-            "GET", f"{self._url}/schema", timeout=timeout, raise_for_status=True
-        ) as got:
-            return list((await got.json())["action"]["properties"])
+        url, timeout = f"{self._url}/schema", aiohttp.ClientTimeout(self._timeout)
+        async with aiohttp.request("GET", url, timeout=timeout, raise_for_status=True) as response:
+            return list((await response.json())["action"]["properties"])
 
 
 class _InvalidAction(Exception):

@@ -40,14 +40,14 @@ class Stepwise:
 
             episode = await call(self._make, row)
             try:
-                # Images are read at once, since the next step may draw over them.
-                messages = await policy._with_marks(observed(await call(episode.reset)))
-                total, done = 0.0, False
+                observation, messages, total, done = await call(episode.reset), [], 0.0, False
                 with policy.until_limit():
                     while not done:
+                        # Images are read now, since the next step may draw over them.
+                        messages += await policy._with_marks(observed(observation))
                         reply = await policy.chat(messages)
                         observation, reward, done, *more = await call(episode.step, reply.text)
-                        messages += [reply.message, *await policy._with_marks(observed(observation))]
+                        messages.append(reply.message)
                         total += reward
                         done = done or (len(more) == 2 and more[0])  # Gymnasium's `truncated`
                 return total
@@ -62,4 +62,6 @@ def observed(observation: Any) -> list[Any]:
         return [{"role": "user", "content": parts}]
     if isinstance(observation, tuple) and len(observation) == 2 and not isinstance(observation[0], Mapping):
         return observed(observation[0])  # Gymnasium's `reset` returns (observation, info)
+    if isinstance(observation, list) and observation and all(isinstance(each, str) for each in observation):
+        return as_messages("".join(observation))
     return as_messages(observation if isinstance(observation, str) else observation or ())

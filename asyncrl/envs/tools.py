@@ -14,7 +14,7 @@ from typing import Any
 
 from msgspec import structs
 
-from asyncrl.data.image_parts import Part, mixed_parts, text_of
+from asyncrl.data.image_parts import Part, mixed_parts, text_of, text_part
 from asyncrl.envs.base import SingleTurn
 from asyncrl.envs.mcp_tools import Mcp, ServerLost, ToolError
 from asyncrl.envs.prompts import Prompt
@@ -135,11 +135,19 @@ class ToolUse(SingleTurn):
         except Exception as error:
             policy.info["tool_errors"] += 1
             content = f"Error: {_cause(error)}"
+        try:
+            return await self._message(call, content, policy)
+        except ConfigError as error:  # an image cannot be shown, such as a crop with no pixels
+            policy.info["tool_errors"] += 1
+            return await self._message(call, f"Error: {error}", policy)
+
+    async def _message(self, call: ToolCall, content: Content, policy: Policy) -> dict[str, Any]:
         if not isinstance(content, str) and not policy._engine.chat.images:
             policy._warnings.add(_NOT_SHOWN)
             content = text_of(content, "[image]")
         message = {"role": "tool", "name": call.name, "content": _cut(content, self._max_result_length)}
-        return dict((await policy._with_marks([message]))[0])
+        [message] = await policy._with_marks([message])
+        return message
 
     async def aclose(self) -> None:
         await super().aclose()
@@ -155,10 +163,10 @@ class _Tool:
         self.name: str = function.__name__
         self.workers = ProcessPool(partial(_call, function), WORKERS)
         self._function = function
-        self.returns_images = "Image" in str(inspect.signature(function).return_annotation)
         parameters, description = _schema(function), inspect.getdoc(function) or ""
         described = {"name": self.name, "description": description, "parameters": parameters}
         self.schema = {"type": "function", "function": described}
+        self.returns_images = "Image" in str(inspect.signature(function).return_annotation)
 
     async def check(self) -> None:
         try:
@@ -224,9 +232,11 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Content:
 
 
 def _content(result: Any) -> Content:
-    """Images that are inside other data follow its JSON."""
-    if not isinstance(result, dict | list) or mixed_parts(result):
-        return mixed_parts(result) or str(result)
+    """A dict or a list becomes JSON, followed by any images that it holds."""
+    if parts := mixed_parts(result):
+        return parts
+    if not isinstance(result, dict | list):
+        return str(result)
     images: list[Part] = []
 
     def other(value: Any) -> str:
@@ -234,7 +244,7 @@ def _content(result: Any) -> Content:
         return "[image]" if found else str(value)
 
     text = json.dumps(result, default=other, ensure_ascii=False)
-    return [{"type": "text", "text": text}, *images] if images else text
+    return [text_part(text), *images] if images else text
 
 
 def _cut(content: Content, length: int) -> Content:

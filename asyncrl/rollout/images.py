@@ -15,9 +15,7 @@ from asyncrl.types import ImageSpan
 if TYPE_CHECKING:
     from asyncrl.data.image_files import ImageFile
 
-NOT_SHOWN = (
-    "the model was given an image, and was started without images; pass --images, or images=True to its node"
-)
+_NOT_SHOWN = "the model was given an image, but was started for text only; pass --images, or set images=True"
 _THREADS = ThreadPoolExecutor(4, "image")
 
 
@@ -26,11 +24,11 @@ class GroupImages:
         """Relative paths start from `folder`."""
         self.by_number: dict[int, Processed] = {}
         self._folder, self._fetch, self._leave_out = folder, fetch, leave_out
-        self._reading: dict[Any, asyncio.Future[str]] = {}
+        self._reading: dict[str | int, asyncio.Future[str]] = {}  # by path or URL, or by the object's id
         self._marks: dict[str, asyncio.Future[str]] = {}  # by digest
 
     async def mark(self, messages: Sequence[Message], chat: Chat) -> list[Message]:
-        """Writes each image as a mark in its message's text. Other messages stay as they are."""
+        """Writes each image as a mark in its message's text; see `image_marks`. Other messages stay."""
         return [await self._marked(normalise(each), chat) if images_of([each]) else each for each in messages]
 
     def find(self, prompt: tuple[int, ...], chat: Chat) -> tuple[tuple[int, ...], tuple[ImageSpan, ...]]:
@@ -43,7 +41,7 @@ class GroupImages:
         if self._leave_out:
             return message | {"content": text_of(message["content"])}
         if not chat.images:
-            raise ConfigError(NOT_SHOWN)
+            raise ConfigError(_NOT_SHOWN)
         texts = await asyncio.gather(*(self._part(part, chat) for part in message["content"]))
         return message | {"content": "".join(texts)}
 

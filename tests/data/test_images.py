@@ -17,7 +17,7 @@ from PIL import Image, ImageCms
 
 from asyncrl import ConfigError, Prompt, load_rows
 from asyncrl.data.image_files import read_image
-from asyncrl.data.image_parts import folder_of, images_of, without_images
+from asyncrl.data.image_parts import folder_of, images_of, is_remote, without_images
 from asyncrl.data.sources import fingerprint
 from tests.helpers.vision import data_url, picture, saved
 
@@ -48,6 +48,7 @@ def seen_in(row):
         np.asarray(PICTURE),
         saved(PICTURE),
         {"bytes": saved(PICTURE), "path": "elsewhere.png"},
+        {"type": "image_url", "image_url": {"url": data_url(PICTURE)}},
         data_url(PICTURE),
         base64.encodebytes(saved(PICTURE)).decode(),
         saved(PICTURE.quantize(), "GIF", save_all=True, append_images=[picture(1, 64, 32)]),
@@ -55,7 +56,7 @@ def seen_in(row):
         saved(PICTURE, "TIFF"),
         saved(PICTURE, "WEBP", lossless=True),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_every_form_gives_the_same_pixels(source):
     assert seen_in({"prompt": "?", "image": source}) == [np.asarray(PICTURE).tolist()]
@@ -125,6 +126,23 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
         read_image("a.png", str(tmp_path)).check()
 
 
+def test_an_array_of_a_files_bytes_is_not_taken_for_pixels():
+    with pytest.raises(ConfigError, match="an image must be"):
+        read_image(np.frombuffer(saved(PICTURE), np.uint8))
+
+
+def test_a_files_name_may_start_with_a_tilde(tmp_path):
+    PICTURE.save(tmp_path / "~a.png")
+    assert (seen("~a.png", str(tmp_path)) == PICTURE).all()
+
+
+def test_stored_bytes_come_before_the_url_that_they_came_from():
+    stored = {"bytes": saved(PICTURE), "path": "http://127.0.0.1:1/a.png"}
+    assert not is_remote(stored)
+    message = {"role": "user", "content": [{"type": "image", **stored}]}
+    assert seen_in({"prompt": [message]}) == [np.asarray(PICTURE).tolist()]
+
+
 def test_a_url_is_fetched_only_on_request(tmp_path):
     PICTURE.save(tmp_path / "a.png")
     asked = []
@@ -164,9 +182,8 @@ def test_a_path_starts_from_the_data_file_which_may_move(tmp_path, name, text):
     (tmp_path / "data" / name).write_text(text, encoding="utf-8-sig")
     rows = load_rows(tmp_path / "data" / name)
     assert seen_in(rows[0]) == [np.asarray(PICTURE).tolist()]
-    assert fingerprint(load_rows(shutil.move(tmp_path / "data", tmp_path / "moved") / name)) == fingerprint(
-        rows
-    )
+    moved = shutil.move(tmp_path / "data", tmp_path / "moved")
+    assert fingerprint(load_rows(moved / name)) == fingerprint(rows)
 
 
 @pytest.mark.parametrize("how", ["parquet", "folder", "object"])

@@ -27,7 +27,7 @@ class Calling(Policy):
     """Makes one call a turn, and keeps the results. An event among the calls is waited for."""
 
     def __init__(self, *calls):
-        super().__init__(SimpleNamespace(chat=None), Sampling(), seed=0)
+        super().__init__(SimpleNamespace(chat=SimpleNamespace(images=None)), Sampling(), seed=0)
         self.calls, self.results = list(calls), []
 
     async def chat(self, messages, tools):

@@ -1,13 +1,17 @@
 """`OpenEnv` against a real server. `make test-slow` runs these in an environment that has the extra."""
 
 import asyncio
+import base64
+import io
 import json
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
 from asyncrl import ConfigError, Limits, Policy, Reply, Sampling
 from asyncrl.envs import OpenEnv
+from asyncrl.models.image_marks import Processed, numbers_in, replace_marks
 from tests.helpers.canned import serving as canned
 from tests.helpers.libraries import blocks, run_block, trained
 from tests.helpers.paths import ROOT
@@ -85,6 +89,49 @@ async def test_reasoning_that_the_prompt_opened_is_no_action(url):
     async with canned("1", "No, 2.</think>1", template=template) as engine:
         assert await OpenEnv(url, "guess").rollout({"seed": 1}, engine.policy) == 1
     assert engine.policy.info["invalid_actions"] == 1
+
+
+class Seeing(Saying):
+    """Keeps its last conversation as text, with each image as its colour."""
+
+    def __init__(self, *texts):
+        super().__init__(*texts)
+        self._engine.chat = SimpleNamespace(images=self.process)
+
+    def process(self, image, digest):
+        return Processed(digest, "", 1, image.tobytes(), b"")
+
+    async def chat(self, messages):
+        self.seen = []
+        for each in await self._with_marks(messages):
+            colours = [self._images.by_number[n].pixels[:3].hex() for n in numbers_in(each["content"])]
+            self.seen.append(" ".join([replace_marks(each["content"], ""), *colours]).strip())
+        return await super().chat(messages)
+
+
+def screenshot(colour):
+    Image.new("RGB", (8, 8), colour).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
+
+
+@pytest.mark.parametrize("prefix", ["", "data:image/png;base64,"])
+async def test_a_field_that_holds_a_screenshot_is_shown_as_an_image(url, prefix):
+    row = {"seed": 1, "screenshots": [prefix + screenshot(colour) for colour in ("red", "blue")]}
+    env, policy = OpenEnv(url, "guess", "screenshot"), Seeing("0", "one", "1")
+    await env.try_out([row])
+    assert await env.rollout(row, policy) == 0.75
+    assert policy.seen == ["ff0000", "0", "0000ff", "one", "Error: that is not a valid action"]
+
+
+async def test_a_function_may_save_each_screenshot_over_the_last(url, tmp_path):
+    def show(observation):
+        (path := tmp_path / "screen.png").write_bytes(base64.b64decode(observation["screenshot"]))
+        parts = [{"type": "text", "text": observation["hint"]}, {"type": "image", "path": path}]
+        return [{"role": "user", "content": parts}]
+
+    row, policy = {"seed": 1, "screenshots": [screenshot("red"), screenshot("blue")]}, Seeing("0", "1")
+    assert await OpenEnv(url, "guess", show).rollout(row, policy) == 0.75
+    assert policy.seen == ["Guess. ff0000", "0", "No. 0000ff"]
 
 
 async def test_a_step_that_hangs_or_fails_costs_only_its_episode(url):

@@ -16,13 +16,17 @@ class Hint(Observation):
     hint: str
 
 
+class Screen(Hint):
+    screenshot: str
+
+
 class Game(Environment):
     SUPPORTS_CONCURRENT_SESSIONS = True
-    number = 0
+    number, screenshots = 0, ()
 
-    def reset(self, seed=0):
-        self.number = seed
-        return Hint(hint="Guess.", metadata={"number": seed})
+    def reset(self, seed=0, screenshots=()):
+        self.number, self.screenshots = seed, list(screenshots)
+        return self.show(hint="Guess.", metadata={"number": seed})
 
     def step(self, action):
         if action.guess == -1:
@@ -30,7 +34,10 @@ class Game(Environment):
         if action.guess == -2:
             raise KeyError("a bug")
         right = action.guess == self.number
-        return Hint(hint="Yes." if right else "No.", reward=1 if right else -0.25, done=right)
+        return self.show(hint="Yes." if right else "No.", reward=1 if right else -0.25, done=right)
+
+    def show(self, **fields):
+        return Screen(screenshot=self.screenshots.pop(0), **fields) if self.screenshots else Hint(**fields)
 
     @property
     def state(self):

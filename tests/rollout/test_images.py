@@ -1,6 +1,7 @@
 """Images in episodes: from `policy.chat`, tools, environments and the endpoint."""
 
 import sys
+from types import SimpleNamespace
 
 import anthropic
 import numpy as np
@@ -9,11 +10,13 @@ import pytest
 from PIL import Image
 
 from asyncrl import ConfigError, Stepwise, ToolUse
+from asyncrl.data import image_files
 from asyncrl.envs import Mcp
+from asyncrl.rollout.images import GroupImages
 from tests.helpers.canned import serving
 from tests.helpers.libraries import tool_call
 from tests.helpers.paths import ROOT
-from tests.helpers.vision import data_url, picture, pixels, seeing, shown, user
+from tests.helpers.vision import data_url, picture, pixels, saved, seeing, shown, user
 
 FIRST, SECOND = picture(0), picture(1, 96, 64)
 
@@ -41,6 +44,18 @@ async def test_a_file_that_is_overwritten_is_read_again(model, tmp_path):
             each.save(path := str(tmp_path / "screen.png"))
             await engine.policy.chat([{"role": "user", "content": [{"type": "image", "path": path}]}])
         assert [each.images[0].pixels for each in engine.requests] == pixels(engine, FIRST, SECOND)
+
+
+async def test_each_url_is_fetched_once_and_gives_its_own_image(model, monkeypatch):
+    images = {f"http://127.0.0.1:1/{seed}.png": picture(seed) for seed in range(8)}
+    fetched = []
+    monkeypatch.setattr(image_files, "_download", lambda url, _: fetched.append(url) or saved(images[url]))
+    async with seeing(model, *"a" * 16) as engine:
+        engine.policy._images = GroupImages(fetch=True)
+        for url in [*images] * 2:
+            await engine.policy.chat([user({"bytes": None, "path": url})])  # as `datasets` stores it
+        assert [each.images[0].pixels for each in engine.requests] == pixels(engine, *images.values()) * 2
+    assert fetched == [*images]
 
 
 async def test_a_model_that_was_started_without_images_says_so():
@@ -71,6 +86,22 @@ async def test_a_tool_returns_an_image(model, tool, text):
         assert text in engine.chat.decode(engine.requests[-1].prompt)
 
 
+@pytest.mark.parametrize(("height", "cause"), [(0, "has no pixels"), (1, "refuses an image of 300 by 1")])
+async def test_a_tools_image_that_cannot_be_shown_is_an_error_for_the_model(model, height, cause):
+    async def crop(height: int):
+        return FIRST.crop((0, 0, 300, height))
+
+    async with seeing(model, tool_call("crop", height=height), "Done.") as engine:
+        await ToolUse([crop]).rollout({"prompt": "?"}, engine.policy)
+        assert cause in engine.chat.decode(engine.requests[-1].prompt)
+        assert engine.policy.info["tool_errors"] == 1
+
+
+def test_a_tool_with_no_signature_is_refused():
+    with pytest.raises(ConfigError, match="the tool max cannot be described"):
+        ToolUse([max])
+
+
 async def test_an_mcp_server_returns_an_image(model):
     env = ToolUse([Mcp([sys.executable, ROOT / "tests/helpers/mcp_server.py"])])
     async with seeing(model, tool_call("picture", png=base64_of(FIRST)), "Done.") as engine:
@@ -94,6 +125,24 @@ async def test_an_environment_may_draw_over_its_last_frame(model):
     async with seeing(model, "left", "right") as engine:
         assert await Stepwise(Screen).rollout({}, engine.policy) == 2
         assert shown(engine) == pixels(engine, FIRST, picture(2))
+
+
+@pytest.mark.parametrize("last", [FIRST, {"score": 1}, [1, 2]], ids=["image", "dict", "list"])
+async def test_the_last_observation_is_not_read(last):
+    def make(row):
+        return SimpleNamespace(reset=lambda: "?", step=lambda text: (last, 1.0, True))
+
+    async with serving("a") as engine:
+        assert await Stepwise(make).rollout({}, engine.policy) == 1
+
+
+async def test_a_list_of_parts_needs_no_image():
+    def make(row):
+        return SimpleNamespace(reset=lambda: ["No screen", " yet."], step=lambda text: ("", 1.0, True))
+
+    async with serving("a") as engine:
+        await Stepwise(make).rollout({}, engine.policy)
+        assert "No screen yet." in engine.chat.decode(engine.requests[0].prompt)
 
 
 async def chat_completions(url, messages, source):
