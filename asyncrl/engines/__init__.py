@@ -41,7 +41,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         return self.lora.folder if isinstance(self.lora, StoredLora) else self.adapter
 
     def on_its_base(self) -> "EngineSettings":
-        """For a `spec` whose model is an adapter's or a run's folder. Without `lora`, that is fixed."""
+        """Replaces an adapter's or a run's folder by its base model. Without `lora`, the adapter is fixed."""
         base, adapter = locate(self.spec.model)
         fixed = self.adapter or (None if self.lora else adapter)
         return structs.replace(self, spec=structs.replace(self.spec, model=base), adapter=fixed)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from asyncrl.engines import Request
 from asyncrl.engines.multi_lora import MultiLora
-from asyncrl.models.vision import showing_one
+from asyncrl.models.vision import image_arguments_for_one
 from asyncrl.types import ImageSpan, Sampling
 
 Ids = Sequence[Sequence[int]]
@@ -81,10 +81,10 @@ class Decoder(ABC):
         keep: int = 1,
         **options: Any,
     ) -> Any:
-        """Computes one sequence from its start. `states` go on from it."""
+        """Computes one sequence from its start, and sets the position from which `states` continue it."""
         if not images:
             return self._forward([tokens], keep, **options)
-        with showing_one(self.model, tokens, images) as arguments:
+        with image_arguments_for_one(self.model, tokens, images) as arguments:
             for state in states:
                 state.next_position = int(arguments["position_ids"][-1].flatten()[-1]) + 1
             return self.model(**options | arguments, logits_to_keep=keep)

@@ -18,16 +18,14 @@ from asyncrl.models.vision_check import TrialPrompt
 from asyncrl.types import Sampling
 
 TOLERANCE = 1e-3  # nats, in fp32
-_USUAL_LENGTH, _LONGEST_WINDOW = (
-    24,
-    256,
-)  # for longer windows, it is only checked that attention is told of them
+_USUAL_LENGTH = 24
+_LONGEST_WINDOW = 256  # for longer ones, it is only checked that attention is told of them
 
 
 def choose_decoder(
     model: Any, *, may_be_fast: bool = True, trial: TrialPrompt | None = None
 ) -> tuple[Decoder, str | None]:
-    """Returns it with the reason, if it takes the plain path. With a `trial`, it must also take images."""
+    """Also returns why it takes the plain path, if it does. With a `trial`, it must take images too."""
     if trial:
         trial.require_same_logits(model)
     if model.config.get_text_config()._attn_implementation not in ("sdpa", "eager"):
@@ -38,9 +36,8 @@ def choose_decoder(
         return FastDecoder(model), None
     if _disagreement(PlainDecoder(model, cached=True), trial, fast=False) is None:
         return PlainDecoder(model, cached=True), why
-    return PlainDecoder(
-        model, cached=False
-    ), f"{why}; its cache is not usable, so each token recomputes the sequence"
+    why = f"{why}; its cache is not usable, so each token recomputes the sequence"
+    return PlainDecoder(model, cached=False), why
 
 
 def _disagreement(decoder: Decoder, trial: TrialPrompt | None, *, fast: bool) -> str | None:
@@ -50,10 +47,10 @@ def _disagreement(decoder: Decoder, trial: TrialPrompt | None, *, fast: bool) ->
         try:
             loading.set_text_attention(model, fast_path.ATTENTION if fast else own_attention)
             states = _sample(decoder, trial)
+        except NotImplementedError as error:
+            return str(error)
         except Exception as error:  # model code may raise anything
-            return (
-                str(error) if isinstance(error, NotImplementedError) else f"batching raised {one_line(error)}"
-            )
+            return f"batching raised {one_line(error)}"
         finally:
             loading.set_text_attention(model, own_attention)
         for state in states:
@@ -70,9 +67,8 @@ def _sample(decoder: Decoder, trial: TrialPrompt | None) -> list[DecodeState]:
     length = max(_USUAL_LENGTH, window + 8 if window <= _LONGEST_WINDOW else 0)
     length = min(length, (loading.context_length(decoder.model.config) or 2 * length) - 4)
     long = tuple(10 + 7 * place % 23 for place in range(length))
-    states = [
-        DecodeState(Request(prompt, Sampling(), n)) for n, prompt in enumerate([long[3:8], long[3:8], long])
-    ]
+    prompts = [long[3:8], long[3:8], long]
+    states = [DecodeState(Request(prompt, Sampling(), seed)) for seed, prompt in enumerate(prompts)]
     if trial:
         states.append(DecodeState(Request(trial.tokens, Sampling(), 3, images=trial.images)))
     decoder.step(set(), states[:2])

@@ -9,6 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from asyncrl.engines.decoder import Decoder, DecodeState
+from asyncrl.models.vision import has_mrope
 from asyncrl.types import ImageSpan
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by release and by family
@@ -59,13 +60,13 @@ class PlainDecoder(Decoder):
         if self._cache_name:
             # With M-RoPE, the model would go on from the positions of the last prompt that it saw.
             places = torch.tensor([[state.position] for state in states], device=self.model.device)
-            given: Any = {"position_ids": places} if hasattr(self.model.base_model, "get_rope_index") else {}
-            return [self._advance(batch, partial(self._forward, [s.tokens[-1:] for s in states], **given))]
+            given: Any = {"position_ids": places} if has_mrope(self.model.base_model) else {}
+            last = [state.tokens[-1:] for state in states]
+            return [self._advance(batch, partial(self._forward, last, **given))]
         whole = [[*request.prompt, *state.tokens] for state in states]
         if request.images:
-            return [
-                self._advance(batch, partial(self._forward_whole, each, request.images)) for each in whole
-            ]
+            forward = partial(self._forward_whole, images=request.images)
+            return [self._advance(batch, partial(forward, tokens)) for tokens in whole]
         return [self._advance(batch, partial(self._forward, whole))]
 
     def _advance(self, batch: _Batch, forward: Callable[..., Any]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Stands where an engine would in supervised training. It has the model's tokenizer, and no weights."""
+"""Replaces the engine in supervised training. It has the model's tokenizer, and no weights."""
 
 import asyncio
 
@@ -20,9 +20,8 @@ class TokenizerOnly:
         spec = settings.spec
         tokenizer = load_tokenizer(settings.stored_adapter or spec.model, spec.options)
         self.chat = Chat(tokenizer, images=processor_for(spec, settings.stored_adapter))
-        self.context_length = (
-            loading.context_length(loading.read_config(spec.model, spec.options)) or _UNLIMITED
-        )
+        config = loading.read_config(spec.model, spec.options)
+        self.context_length = loading.context_length(config) or _UNLIMITED
         self.version = 0
 
     async def run(self) -> None:

@@ -26,7 +26,7 @@ from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
 
 T = TypeVar("T")
-UNLIMITED_CONTEXT = 1 << 20
+_UNLIMITED = 1 << 20
 
 
 class _Job(DecodeState):
@@ -54,15 +54,11 @@ class TransformersEngine:
         images = processor_for(settings.spec, settings.stored_adapter, dtype)
         self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens, images)
         self.workers = 1
-        self.context_length = (
-            loading.context_length(self._model.config, trains=settings.trains) or UNLIMITED_CONTEXT
-        )
+        self.context_length = loading.context_length(self._model.config, trains=settings.trains) or _UNLIMITED
         self.vocab_size = len(self._model.get_output_embeddings().weight)
         self.version = 0
-        trial = TrialPrompt(images) if images else None
-        self._decoder, self.why_plain = choose_decoder(
-            self._model, may_be_fast=settings.fast_path, trial=trial
-        )
+        trial, may_be_fast = TrialPrompt(images) if images else None, settings.fast_path
+        self._decoder, self.why_plain = choose_decoder(self._model, may_be_fast=may_be_fast, trial=trial)
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
         self._changed = Signal()

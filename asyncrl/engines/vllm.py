@@ -89,7 +89,7 @@ class VllmEngine:
         self._loads: Counter[int | None] = Counter()  # of each slot
         self._broken: BaseException | None = None
         self._zeroes_on_gpu = settings.gpu and zeroes_blocks(settings)
-        # Until `run` has prepared it.
+        # Requests wait until `run` has prepared the engine for these.
         self._starting = self._live_slot is not None or self._zeroes_on_gpu or bool(images)
 
     async def run(self) -> None:
@@ -225,6 +225,14 @@ class VllmEngine:
         Output is read with a delay, so tokens that arrive after an update may have been sampled before
         it. But it is read in order: all that follows the first token of a new request is new.
         """
+        await self._start()
+        while True:
+            await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
+            with suppress(FloatingPointError):  # diverged weights mark the place as well as any
+                await self.sample(Request(_MARKER, Sampling(max_new_tokens=1), seed=0))
+
+    async def _start(self) -> None:
+        """Does the preparations that need an event loop, such as loading the first adapter."""
         async with self._update:
             if self._trains_whole:  # now, or decoding would stand still for it in the first update
                 await self._prepare_for_weights()
@@ -241,10 +249,6 @@ class VllmEngine:
                 await self._load_live_adapter((name, torch.zeros(s)) for name, s in self._shapes.items())
             self._starting = False
         self._changed.fire()
-        while True:
-            await self._changed.until(lambda: bool(self._broken) or self._streamed < self.version)
-            with suppress(FloatingPointError):  # diverged weights mark the place as well as any
-                await self.sample(Request(_MARKER, Sampling(max_new_tokens=1), seed=0))
 
     def _generate(
         self, tokens: Sequence[int], parameters: SamplingParams, slot: int | None, images: Sequence[ImageSpan]
@@ -277,10 +281,8 @@ def check_supported(settings: EngineSettings) -> None:
 def _with_own_scales(settings: EngineSettings) -> EngineSettings:
     """An older vLLM gives all of an adapter's layers one scale. Loaded as a version, each keeps its own."""
     config = read_adapter_config(settings.adapter) if settings.adapter else {}
-    differ = (config.get("rank_pattern") or config.get("alpha_pattern")) and not config.get(
-        "target_parameters"
-    )
-    if not (settings.adapter and differ):
+    scales_differ = config.get("rank_pattern") or config.get("alpha_pattern")
+    if not (settings.adapter and scales_differ) or config.get("target_parameters"):
         return settings
     return msgspec.structs.replace(settings, adapter=None, lora=stored_lora(settings.adapter))
 
@@ -300,9 +302,8 @@ def _arguments(settings: EngineSettings, model: Any) -> AsyncEngineArgs:
     try:
         config = arguments.create_model_config()
     except Exception as error:  # it runs each family's own code for reading a config
-        raise ConfigError(
-            f"vLLM cannot serve {type(model).__name__} ({one_line(error)}); {advice}"
-        ) from error
+        fault = f"vLLM cannot serve {type(model).__name__} ({one_line(error)})"
+        raise ConfigError(f"{fault}; {advice}") from error
     if arguments.enable_lora:
         kind, name = config.registry.resolve_model_cls(config.architectures, config)
         require(supports_lora(kind), f"vLLM does not support LoRA for {name}; train without it, or {advice}")

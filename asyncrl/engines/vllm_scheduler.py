@@ -95,10 +95,9 @@ class _SendsChunks:
 
     def _chunk_size(self: Any, name: str) -> int:
         """Stop strings are looked for in the other process, which must then see each token at once."""
-        request = self.requests.get(name)
-        return (
-            1 if not request or request.sampling_params.stop else int(self.scheduler_config.stream_interval)
-        )
+        if not (request := self.requests.get(name)) or request.sampling_params.stop:
+            return 1
+        return int(self.scheduler_config.stream_interval)
 
     def _before_new_version(self: Any, scheduled: Any) -> Iterator[Any]:
         """The engine takes all that follows a new version's first token to be from that version."""

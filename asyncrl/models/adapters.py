@@ -26,9 +26,8 @@ def on_its_base(learner: Learner) -> Learner:
     if not adapter:
         return learner if base == learner.model else structs.replace(learner, model=base)
     options = base_options(adapter) | learner.options
-    return with_lora(
-        structs.replace(learner, model=base, options=options), stored_lora(adapter, learner.lora)
-    )
+    on_base = structs.replace(learner, model=base, options=options)
+    return with_lora(on_base, stored_lora(adapter, learner.lora))
 
 
 def base_options(adapter: str) -> dict[str, str]:

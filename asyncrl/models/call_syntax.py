@@ -22,10 +22,8 @@ class Syntax(Struct, frozen=True):
 def read_json(body: str, *, needs_arguments: bool = False) -> Calls:
     found, calls = json.loads(body), []
     for each in found if isinstance(found, list) else [found]:
-        name, given = (
-            each["name"],
-            each.get("arguments", each.get("parameters", None if needs_arguments else {})),
-        )
+        name = each["name"]
+        given = each.get("arguments", each.get("parameters", None if needs_arguments else {}))
         calls.append((name, json.loads(given) if isinstance(given, str) else given))
     return calls
 
@@ -81,7 +79,6 @@ def _python_string(quoted: str) -> Any:
 
 def _python_calls(body: str) -> Calls:
     """Python's own parser would refuse names such as `get-weather` and `from`."""
-
     changes = {
         r"\)[\s,]*(?=[\w.-]+\()": "),",
         r"(?<![\w.-])([\w.-]+)\(": r'["\1",{',

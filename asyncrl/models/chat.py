@@ -105,6 +105,10 @@ class Chat:
         )
         return text
 
+    def clear_caches(self) -> None:
+        self._render.cache_clear()
+        self._encode.cache_clear()
+
     def _make_variant(self, dumped: bytes) -> "Chat":
         return Chat(self._tokenizer, self._options | json.loads(dumped), self._not_text, self.images)
 

@@ -16,10 +16,7 @@ from asyncrl.models.loading import context_length, text_modules, text_setting
 
 ATTENTION = "asyncrl"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
-_POSITIONS = (
-    "position_ids",
-    "cache_position",
-)  # models pass these on to attention, which has no use for them
+_POSITIONS = ("position_ids", "cache_position")  # models pass these to attention, which has no use for them
 
 
 class Attend(Protocol):

@@ -1,7 +1,8 @@
 """Images inside a conversation's text and tokens, so that code which compares prompts tells them apart.
 
-In text an image is a mark, which holds its number and the text that the processor expands it to. In a
-prompt's tokens that number, which is negative, stands for each token that the vision tower fills.
+Each distinct image has a negative number. In text an image is a *mark*: a delimited string with that number
+and the text that the processor expands the image to. In a prompt's tokens the number replaces each image
+token, until `find_spans` puts those back for the model.
 """
 
 import itertools
@@ -14,14 +15,15 @@ from msgspec import Struct
 from asyncrl.data.image_parts import Part, image_part
 from asyncrl.types import ImageSpan
 
-_EDGE = f"\N{OBJECT REPLACEMENT CHARACTER}{secrets.token_hex(8)}"  # random, so no other text is a mark
-_MARK = re.compile(f"({_EDGE}-[0-9]+:.*?{_EDGE})", re.DOTALL)
-_HIDDEN = f"{_EDGE}?"
+# Random, so that no other text is taken for a mark.
+_DELIMITER = f"\N{OBJECT REPLACEMENT CHARACTER}{secrets.token_hex(8)}"
+_MARK = re.compile(f"({_DELIMITER}-[0-9]+:.*?{_DELIMITER})", re.DOTALL)
+_HIDDEN = f"{_DELIMITER}?"  # replaces a placeholder that is only text, while a template renders it
 
 
 class ImageSyntax(Struct, frozen=True):
     placeholder: str  # what the chat template writes for an image
-    token: str  # each of which the vision tower fills
+    token: str  # the image token, whose embedding the vision tower's output replaces
     token_id: int
 
 
@@ -30,21 +32,21 @@ class Processed(Struct, frozen=True):
 
     digest: str
     expansion: str  # the text that takes the placeholder's place
-    count: int  # of the tokens in it that the vision tower fills
+    count: int  # of the image tokens in it
     pixels: bytes
     thumbnail: bytes
 
 
 def make_mark(number: int, expansion: str) -> str:
-    return f"{_EDGE}{number}:{expansion}{_EDGE}"
+    return f"{_DELIMITER}{number}:{expansion}{_DELIMITER}"
 
 
 def has_marks(text: str) -> bool:
-    return _EDGE in text
+    return _DELIMITER in text
 
 
 def numbers_in(text: str) -> list[int]:
-    return [_read(mark)[0] for mark in _MARK.findall(text)]
+    return [_read_mark(mark)[0] for mark in _MARK.findall(text)]
 
 
 def replace_marks(text: str, other: str) -> str:
@@ -52,7 +54,7 @@ def replace_marks(text: str, other: str) -> str:
 
 
 def split_parts(text: str, syntax: ImageSyntax) -> Iterator[Part]:
-    """For a chat template. A placeholder that is part of the text is hidden until `fill_placeholders`."""
+    """Yields a message's parts for a template. Placeholders in the text hide until `fill_placeholders`."""
     for piece in filter(None, _MARK.split(text)):
         is_mark = has_marks(piece)
         yield image_part("") if is_mark else {"type": "text", "text": hide_placeholders(piece, syntax)}
@@ -72,8 +74,9 @@ def fill_placeholders(rendered: str, contents: Sequence[str], syntax: ImageSynta
 
 
 def encode_marked(text: str, encode: Callable[[str], list[int]], syntax: ImageSyntax) -> list[int]:
-    """All of the text is tokenized at once, as the processor does it."""
-    pieces = [_read(p) if place % 2 else (syntax.token_id, p) for place, p in enumerate(_MARK.split(text))]
+    """Tokenizes the whole text at once, as the processor does. Image tokens become their image's number."""
+    split = enumerate(_MARK.split(text))  # marks are at the odd places
+    pieces = [_read_mark(piece) if place % 2 else (syntax.token_id, piece) for place, piece in split]
     numbers = iter([number for number, piece in pieces for _ in range(piece.count(syntax.token))])
     tokens = encode("".join(piece for _, piece in pieces))
     return [next(numbers) if token == syntax.token_id else token for token in tokens]
@@ -91,6 +94,6 @@ def find_spans(
     return tuple(syntax.token_id if token < 0 else token for token in prompt), tuple(spans)
 
 
-def _read(mark: str) -> tuple[int, str]:
-    number, _, expansion = mark[len(_EDGE) : -len(_EDGE)].partition(":")
+def _read_mark(mark: str) -> tuple[int, str]:
+    number, _, expansion = mark[len(_DELIMITER) : -len(_DELIMITER)].partition(":")
     return int(number), expansion

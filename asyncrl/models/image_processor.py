@@ -22,8 +22,8 @@ from asyncrl.models.folders import locate, processor_source
 from asyncrl.models.image_marks import ImageSyntax, Processed
 
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-_SIZE_BYTES = 8
-_AROUND = 4  # the most tokens that open and close an image, or one of its tiles
+_HEADER_BYTES = 8  # of packed pixels, for their size before compression
+_DELIMITER_TOKENS = 4  # the most tokens that open and close an image, or one of its tiles
 
 
 class ImageProcessor:
@@ -36,16 +36,14 @@ class ImageProcessor:
     ) -> None:
         """Pixels are rounded to `dtype`, as the model would round them."""
         config = loading.read_config(locate(model)[0], options)
-        require(hasattr(config, "vision_config"), f"{model} is a text-only model, and cannot be shown images")
+        require(loading.takes_images(config), f"{model} is a text-only model, and cannot be shown images")
         try:
-            self.processor = _for_images_alone(PROCESSOR_MAPPING[type(config)]).from_pretrained(
-                processor_source(model), **hub_options(options)
-            )
+            kind = _for_images_alone(PROCESSOR_MAPPING[type(config)])
+            self.processor = kind.from_pretrained(processor_source(model), **hub_options(options))
             placeholder, token_id = str(self.processor.image_token), config.image_token_id
         except Exception as error:  # it runs each family's own code
-            raise ConfigError(
-                f"the image processor of {model} cannot be loaded: {one_line(error)}"
-            ) from error
+            fault = f"the image processor of {model} cannot be loaded"
+            raise ConfigError(f"{fault}: {one_line(error)}") from error
         settings = self.processor.image_processor
         for name in image_options:
             require(hasattr(settings, name), f"{type(settings).__name__} has no option {name!r}")
@@ -57,7 +55,7 @@ class ImageProcessor:
         self._dtype = dtype
 
     def __call__(self, image: Image.Image, digest: str) -> Processed:
-        with _naming_size(image.size):
+        with _explaining_refusal(image.size):
             inputs = self.inputs(self.syntax.placeholder, [image])
         tokens = inputs["input_ids"][0].tolist()
         tensors = {
@@ -71,11 +69,11 @@ class ImageProcessor:
 
     def count_tokens(self, size: tuple[int, int]) -> int:
         """An upper bound, from the width and the height alone."""
-        with _naming_size(size):
+        with _explaining_refusal(size):
             counts = self.processor._get_num_multimodal_tokens(image_sizes=[size[::-1]])
         tokens, pieces = int(counts["num_image_tokens"][0]), int(counts["num_image_patches"][0])
         tiles = pieces if pieces < tokens else 1  # or else they are patches, several to a token
-        return tokens + _AROUND * (tiles + 1)
+        return tokens + _DELIMITER_TOKENS * (tiles + 1)
 
     def inputs(self, text: str, images: list[Image.Image]) -> dict[str, Tensor]:
         """The processor's own result for a prompt."""
@@ -83,7 +81,7 @@ class ImageProcessor:
         return {name: each for name, each in found.items() if isinstance(each, Tensor)}
 
     def save_settings(self, folder: Path) -> None:
-        """Over a copy of the model's own files, so that an export sees images as it was trained to."""
+        """Overwrites the files copied from the source model, so an export processes images as in training."""
         self.processor.image_processor.save_pretrained(folder)
         if (path := folder / "processor_config.json").exists():
             config = json.loads(path.read_bytes())
@@ -103,15 +101,15 @@ def processor_for(
 
 
 def unpack_pixels(packed: bytes) -> dict[str, Tensor]:
-    size, data = int.from_bytes(packed[:_SIZE_BYTES]), memoryview(packed)[_SIZE_BYTES:]
+    size, data = int.from_bytes(packed[:_HEADER_BYTES]), memoryview(packed)[_HEADER_BYTES:]
     return safetensors.torch.load(pyarrow.decompress(data, size, "zstd", asbytes=True))
 
 
 @contextmanager
-def _naming_size(size: tuple[int, int]) -> Iterator[None]:
+def _explaining_refusal(size: tuple[int, int]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # each family's code has its own
+    except Exception as error:  # each family's processor raises its own kinds
         fault = f"the model's processor refuses an image of {size[0]} by {size[1]} pixels"
         raise ConfigError(f"{fault}: {one_line(error)}") from error
 
@@ -119,7 +117,7 @@ def _naming_size(size: tuple[int, int]) -> Iterator[None]:
 def _pack_pixels(tensors: dict[str, Tensor]) -> bytes:
     """Compressed, since processors repeat frames and add masks as large as the image."""
     data = safetensors.torch.save(tensors)
-    return len(data).to_bytes(_SIZE_BYTES) + bytes(pyarrow.compress(data, "zstd", asbytes=True))
+    return len(data).to_bytes(_HEADER_BYTES) + bytes(pyarrow.compress(data, "zstd", asbytes=True))
 
 
 def _for_images_alone(kind: Any) -> Any:

@@ -23,10 +23,10 @@ def inspect_model(
 ) -> ModelShape:
     config = loading.read_config(name, options)
     if trains and (quantized := getattr(config, "quantization_config", None)):
-        advice = (
-            "train a bf16 copy, which transformers writes if you load it with dequantize=True and save it"
+        raise ConfigError(
+            f"{name} is quantized ({quantized.get('quant_method')}); train a bf16 copy, "
+            "which transformers writes if you load it with dequantize=True and save it"
         )
-        raise ConfigError(f"{name} is quantized ({quantized.get('quant_method')}); {advice}")
     _require_causal(name, config)
     try:
         model = loading.skeleton(config, torch.float32, options)
@@ -34,13 +34,10 @@ def inspect_model(
         raise
     except Exception as error:  # model code may raise anything
         raise ConfigError(f"transformers cannot build the model {name}: {one_line(error)}") from error
-    head = model.get_output_embeddings()
-    require(
-        hasattr(head, "weight"),
-        f"{name} ({type(model).__name__}) has no single LM head, so it cannot be used",
-    )
+    has_head = hasattr(model.get_output_embeddings(), "weight")
+    require(has_head, f"{name} ({type(model).__name__}) has no single LM head, so it cannot be used")
     if trains and checks_weights and Path(name).is_dir() and (files := weight_files(config, name, options)):
-        StoredWeights(model, files)
+        StoredWeights(model, files)  # raises if a tensor is missing
     if not lora:
         return structs.replace(shape_of(model, trains=trains), scales_in_fp32=_scales_in_fp32(model))
     adapted = loading.skeleton(config, torch.float32, options)

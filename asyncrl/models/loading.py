@@ -66,6 +66,10 @@ def has_towers(config: Any) -> bool:
     return hasattr(config, "text_config") and not config.is_encoder_decoder
 
 
+def takes_images(config: Any) -> bool:
+    return hasattr(config, "vision_config")
+
+
 def text_setting(config: Any, *names: str) -> Any:
     """Returns the first of these settings that the language model has, or None."""
     text = config.get_text_config()
@@ -79,11 +83,15 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if module in inside}
 
 
+def attention_layers(model: Any) -> list[nn.Module]:
+    """Returns those of the language model."""
+    return [module for module in text_modules(model).values() if type(module).__name__.endswith("Attention")]
+
+
 def tower_layers(model: Any) -> list[nn.Module]:
     text = set(text_modules(model).values())
-    return [
-        each for each in model.modules() if isinstance(each, GradientCheckpointingLayer) and each not in text
-    ]
+    layers = (module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
+    return [layer for layer in layers if layer not in text]
 
 
 def text_parameters(model: Any) -> dict[str, nn.Parameter]:
@@ -100,7 +108,7 @@ def trained_parameters(model: Any, *, vision: bool) -> dict[str, nn.Parameter]:
 
 
 def set_text_attention(model: Any, name: str) -> None:
-    """A tower keeps its own."""
+    """Sets the attention implementation of the language model. A tower keeps its own."""
     model.set_attn_implementation({"": name, "text_config": name} if has_towers(model.config) else name)
 
 

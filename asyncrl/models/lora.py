@@ -206,7 +206,7 @@ def read_adapter(folder: str) -> dict[str, Tensor]:
 
 
 def is_in_tower(name: str) -> bool:
-    """Adapters from elsewhere, or from the first release, may have such layers. Text never reaches them."""
+    """A stored adapter or a checkpoint may adapt such layers. Text never reaches them."""
     return bool(re.search(r"\b(vis|audio|multi_modal)", name))
 
 
@@ -226,9 +226,8 @@ def weight_changes(
     for path, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             for side in ("lora_A", "lora_B"):
-                getattr(layer, side)["default"].weight = nn.Parameter(
-                    adapter[f"{PREFIX}{path}.{side}.weight"]
-                )
+                weight = adapter[f"{PREFIX}{path}.{side}.weight"]
+                getattr(layer, side)["default"].weight = nn.Parameter(weight)
             name = getattr(layer, "parameter_name", "weight")
             setattr(layer.get_base_layer(), name, nn.Parameter(torch.empty(0)))  # peft computes on its device
             changes[f"{path.replace('.base_layer', '')}.{name}"] = partial(layer.get_delta_weight, "default")

@@ -37,9 +37,7 @@ def _count_tokens(chat: Chat, text: str, limit: int) -> int:
     size = 4 * enough
     while (count := len(chat.start(text[:size]))) <= enough and size < len(text):
         size *= 2
-    # Each prompt is seen once, and the caches would keep dozens of long ones.
-    chat._render.cache_clear()
-    chat._encode.cache_clear()
+    chat.clear_caches()  # each prompt is seen once, and they would keep dozens of long ones
     return count
 
 
@@ -97,11 +95,9 @@ def try_conversations(
             except Exception as error:  # a template may raise anything
                 trial.faults[number] = str(error)
                 continue
-            if (
-                limit
-                and most > limit
-                and any(_count_tokens(chat, text, limit) + more > limit for text in texts)
-            ):
+            if not limit or most <= limit:
+                continue
+            if any(_count_tokens(chat, text, limit) + more > limit for text in texts):
                 trial.too_long.append(number)
         return trial
 

@@ -69,9 +69,8 @@ class ReplyParser:
         if tools and (said or is_closed(thoughts)):
             found = self._find(said, tools)
         elif tools and not is_cut and (within := self._find(thoughts, tools)).calls:
-            return ParsedReply(
-                without_markers(within.words), "", within
-            )  # it called, and left the reasoning open
+            # The model made a call, and never closed its reasoning.
+            return ParsedReply(without_markers(within.words), "", within)
         answer = without_channels(found.words)
         answer = answer.strip() if thoughts or found.calls else answer
         words = (thoughts + found.words).strip() if found.calls else text
@@ -92,10 +91,8 @@ class ReplyParser:
             return find_json, None  # which the system prompt then asks for
         simple, hard = self._written(_SIMPLE), self._written(_HARD)
         if _SIMPLE.name not in simple:
-            return (
-                find_json,
-                "its chat template lists tools but never writes a call, so only JSON is read as one",
-            )
+            fault = "its chat template lists tools but never writes a call, so only JSON is read as one"
+            return find_json, fault
         able = [find for find in self._finders() if find(simple, [_TOOL]).calls == (_SIMPLE,)]
         able = [find for find in able if find("No call.", [_TOOL]) == Found("No call.")]
         if exact := next((find for find in able if find(hard, [_TOOL]).calls == (_HARD,)), None):
@@ -145,14 +142,12 @@ def find(syntax: Syntax, text: str, tools: Tools) -> Found:
 
 def find_json(text: str, tools: Tools) -> Found:
     """A call is JSON in <tool_call> tags (Qwen, Hermes), or is the whole reply (Llama)."""
-    if not (found := find(JSON_IN_TAGS, text, tools)).calls:
-        with suppress(*_MALFORMED):
-            bare = read_json(_CALL_TOKENS.sub("", text), needs_arguments=True)
-            return Found("", _checked(bare, tools, has_types=True)) if bare else found
-        return Found(
-            text, broken=found.broken or text.lstrip().startswith(("<|python_tag|>", "[TOOL_CALLS]"))
-        )
-    return found
+    if (found := find(JSON_IN_TAGS, text, tools)).calls:
+        return found
+    with suppress(*_MALFORMED):
+        bare = read_json(_CALL_TOKENS.sub("", text), needs_arguments=True)
+        return Found("", _checked(bare, tools, has_types=True)) if bare else found
+    return Found(text, broken=found.broken or text.lstrip().startswith(("<|python_tag|>", "[TOOL_CALLS]")))
 
 
 def _checked(calls: Calls, tools: Tools, *, has_types: bool) -> tuple[ToolCall, ...]:

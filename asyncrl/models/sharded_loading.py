@@ -30,13 +30,8 @@ class ShardedLoader:
             # transformers compares the embeddings with the head to decide on tying them, so both stay whole.
             is_embedding = isinstance(module, nn.Embedding) or vocabulary in loaded.shape
             is_loaded = getattr(loaded, "_is_hf_initialized", False) and not loaded.is_meta
-            if (
-                not is_loaded
-                or loaded in self._rows
-                or loaded.ndim < 2
-                or is_embedding
-                or loaded.dtype != dtype
-            ):
+            stays_whole = is_embedding or loaded.ndim < 2 or loaded.dtype != dtype
+            if stays_whole or not is_loaded or loaded in self._rows:
                 return None
             placeholder = nn.Parameter(loaded.new_zeros(()).expand_as(loaded), loaded.requires_grad)
             vars(placeholder).update(vars(loaded))

@@ -17,16 +17,15 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
     config, modules = model.config, loading.text_modules(model)
     vocabulary, hidden = model.get_output_embeddings().weight.shape
     layers = loading.text_setting(config, "num_hidden_layers") or 1
-    keys = sum(_key_width(config, module, hidden) for module in modules.values())
+    attention = loading.attention_layers(model)
+    keys = sum(_key_width(config, module, hidden) for module in attention)
     parameters = sum(each.numel() for each in model.parameters())
     in_layers, by_rows = _layer_sizes(model), Counter[int]()
     for each in model.parameters():
         by_rows[max(1, len(each)) if each.ndim else 1] += each.numel()
     heads = _common_count(config, "num_attention_heads") or 1
-    is_latent = any(
-        hasattr(each, "kv_a_proj_with_mqa") for each in modules.values()
-    )  # one cache for all heads
-    attention = [module for module in modules.values() if type(module).__name__.endswith("Attention")]
+    # Latent attention has one cache for all heads.
+    is_latent = any(hasattr(each, "kv_a_proj_with_mqa") for each in modules.values())
     queries = [getattr(getattr(each, "o_proj", None), "in_features", hidden) for each in attention]
     normed = (
         width + _key_width(config, each, hidden)
@@ -55,7 +54,7 @@ def shape_of(model: Any, adapter_parameters: int = 0, *, trains: bool = True) ->
         largest_tensor=max(each.numel() for each in model.parameters()),
         outside_layers=parameters - sum(in_layers),
         by_rows=tuple(sorted(by_rows.items())),
-        takes_images=hasattr(config, "vision_config"),
+        takes_images=loading.takes_images(config),
         tower_activations=_tower_activations(config),
     )
 
@@ -83,7 +82,7 @@ def hidden_norms(model: Any) -> list[nn.Module]:
 
 
 def _tower_activations(config: Any) -> int:
-    """The input of each layer, and the one layer that is being recomputed with its gradients."""
+    """Returns the values kept for an image token: each layer's input, and one layer that is recomputed."""
     tower = getattr(config, "vision_config", None)
     hidden, inner = (getattr(tower, name, 0) for name in ("hidden_size", "intermediate_size"))
     layers = getattr(tower, "depth", None) or getattr(tower, "num_hidden_layers", 0)
@@ -120,9 +119,9 @@ def _projected(model: Any) -> int:
         shares |= dict.fromkeys(experts.modules(), (experts_per_token(model.config) or count) / count)
     total = 0.0
     for module in loading.text_modules(model).values():
-        for weight in (
-            () if isinstance(module, nn.Embedding | nn.Conv1d) else module.parameters(recurse=False)
-        ):
+        if isinstance(module, nn.Embedding | nn.Conv1d):
+            continue
+        for weight in module.parameters(recurse=False):
             if weight.ndim > 1:
                 transposed = getattr(module, "is_transposed", hasattr(module, "nf"))  # the last: GPT-2's
                 total += shares.get(module, 1) * weight.numel() / weight.shape[-2 if transposed else -1]
@@ -131,8 +130,6 @@ def _projected(model: Any) -> int:
 
 def _key_width(config: Any, module: Any, hidden: int) -> int:
     """Returns half of what an attention layer caches for a token."""
-    if not type(module).__name__.endswith("Attention"):
-        return 0
     if latent := getattr(module, "kv_a_proj_with_mqa", None):
         return int(latent.out_features // 2)
     if hasattr(module, "q_proj"):  # a layer without keys shares those of an earlier one

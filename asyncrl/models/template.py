@@ -95,16 +95,17 @@ class Template:
         has_calls = any(each["role"] == "tool" or "tool_calls" in each for each in messages)
         if tools and not native:
             messages = describe_tools(messages, tools)
-        elif has_calls and all(
-            mark in self._try([_USER, *_TOOL_USE], native) for mark in (_MARK, _OTHER_MARK)
-        ):
+        elif has_calls and self._shows_calls(native):
             with suppress(Exception):  # some templates refuse calls without an id, or several at once
-                shown: Sequence[Message] = (
-                    messages if self._shows_lone_results else spell_out_lone_results(messages)
-                )
+                shown = messages if self._shows_lone_results else spell_out_lone_results(messages)
                 return self._apply(self._place_system(shown), native, prompts=prompts)
         shown = spell_out(messages) if has_calls else messages
         return self._apply(self._place_system(shown), native, prompts=prompts)
+
+    def _shows_calls(self, tools: Tools) -> bool:
+        """Whether the template writes both a call and its result."""
+        text = self._try([_USER, *_TOOL_USE], tools)
+        return _MARK in text and _OTHER_MARK in text
 
     def _find_native_tools(self, dumped: str, has_system: bool) -> Tools:
         """Returns the tools in a form that the template shows, or none if it shows no form."""
@@ -142,9 +143,8 @@ class Template:
         """The key, and a sample of what it gives. Some templates show it only with calls, or at the end."""
         for key in REASONING_KEYS:
             for turn in (_TOOL_USE[0], {"role": "assistant", "content": "."}):
-                if _OTHER_MARK in (
-                    text := self._try([_USER, turn | {key: _OTHER_MARK}], _TOOLS, prompts=False)
-                ):
+                text = self._try([_USER, turn | {key: _OTHER_MARK}], _TOOLS, prompts=False)
+                if _OTHER_MARK in text:
                     return key, text
         return "", ""
 

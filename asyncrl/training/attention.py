@@ -30,7 +30,7 @@ class MaskedAttention:
     """Uses a dense mask per block of segments, since one for the whole pack is quadratic in its length."""
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
-        paths, queries = np.split(pack.keys, pack.key_ends[1:-1]), np.diff(pack.query_ends)
+        paths, queries = pack.sequences(), np.diff(pack.query_ends)
         blocks, self.ages = [], []
         for _, block in itertools.groupby(range(len(paths)), lambda n: pack.query_ends[n] // _BLOCK_QUERIES):
             segments = list(block)

@@ -1,4 +1,4 @@
-"""Writing the trained model or adapter. The default, fp32, keeps updates that bf16 would round away."""
+"""Writes the trained model or adapter. The default, fp32, keeps updates that bf16 would round away."""
 
 import itertools
 import shutil
@@ -90,9 +90,8 @@ class Exporter:
                             if writer == rank:
                                 kept[name] = tensor.cpu()
                     if own < len(files) and layers[rank]:
-                        for name, each in self._as_stored(
-                            layers[rank], kept, source if add or not kept else None
-                        ):
+                        base = source if add or not kept else None
+                        for name, each in self._as_stored(layers[rank], kept, base):
                             write(name, each.to(contents[own][name].dtype))
         if rank == 0:
             weight_files.write_index(folder, contents)
@@ -145,7 +144,7 @@ class Exporter:
 
     def _write_processor(self, folder: Path) -> None:
         where = hub_options(self._spec.options) | {"_raise_exceptions_for_missing_entries": False}
-        for name in _PROCESSOR_FILES if hasattr(self._model.config, "vision_config") else ():
+        for name in _PROCESSOR_FILES if loading.takes_images(self._model.config) else ():
             if found := cached_file(processor_source(given_model(self._spec)), name, **where):
                 shutil.copyfile(found, folder / name)
         if self._images:

@@ -131,12 +131,10 @@ class FsdpTrainer:
 
     @torch.no_grad()
     def snapshot(self) -> Snapshot | None:
-        if self._settings.rank >= self._layout.shards:
+        if (rank := self._settings.rank) >= self._layout.shards:
             return None
         home = self._device if self._settings.uses_ipc else torch.device("cpu")
-        return Snapshot(
-            self._layout, lambda name: self._shard(self._masters[name]), home, self._settings.rank
-        )
+        return Snapshot(self._layout, lambda name: self._shard(self._masters[name]), home, rank)
 
     def offload(self) -> None:
         self._writer.wait_for_tensors()
@@ -197,9 +195,8 @@ class FsdpTrainer:
 
     def _warm_up(self) -> None:
         """Compile now, while the engines are starting too, and for packs of the size that will come."""
-        sequences = np.random.default_rng(0).integers(
-            1, 50, (max(2, self.path.token_budget // 170), 211), np.int32
-        )
+        count = max(2, self.path.token_budget // 170)
+        sequences = np.random.default_rng(0).integers(1, 50, (count, 211), np.int32)
         sequences[:, :50] = 1
         columns = {"temperature": np.ones(161, np.float32)}
         pack = self.path.pack([Datum(each, np.arange(211) >= 50, columns) for each in sequences], 1)[0][0]

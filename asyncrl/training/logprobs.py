@@ -14,7 +14,7 @@ from asyncrl.models import delta_net
 from asyncrl.models.experts import RouterReplay
 from asyncrl.models.fast_path import ATTENTION, finish_logits
 from asyncrl.models.loading import set_text_attention, text_parameters, text_setting
-from asyncrl.models.vision import showing
+from asyncrl.models.vision import image_arguments
 from asyncrl.training.attention import MaskedAttention, has_flash, to_device
 from asyncrl.training.packing import Pack, as_rows
 from asyncrl.training.recurrence import PackedRecurrence
@@ -39,10 +39,8 @@ class LogprobModel(nn.Module):
         self._score: _Score = _score
         self._chunk_factor = 1
         self._keeps_logits = False
-        text = text_parameters(model)
-        self._trained_tower = [
-            n for n, each in model.named_parameters() if each.requires_grad and n not in text
-        ]
+        text, named = text_parameters(model), model.named_parameters()
+        self._trained_tower = [name for name, each in named if each.requires_grad and name not in text]
         self._conv_width = 0
         for layer in delta_net.delta_net_layers(model):
             delta_net.accept_packs(layer)
@@ -79,9 +77,9 @@ class LogprobModel(nn.Module):
         recomputed = partial(checkpoint, score, use_reentrant=False, preserve_rng_state=False)
         chunks = [(score if self._keeps_logits else recomputed)(*chunk) for chunk in earlier]
         logprobs, entropies = zip(*chunks, score(*last), strict=True)
-        return self._using_tower(torch.cat(logprobs)), torch.cat(entropies) if entropy else None
+        return self._add_tower_to_graph(torch.cat(logprobs)), torch.cat(entropies) if entropy else None
 
-    def _using_tower(self, logprobs: Tensor) -> Tensor:
+    def _add_tower_to_graph(self, logprobs: Tensor) -> Tensor:
         """Ranks must reduce the gradients of the same weights, also where a pack has no image."""
         for name in self._trained_tower:
             logprobs = logprobs + 0 * self.model.get_parameter(name).flatten()[0]
@@ -97,15 +95,14 @@ class LogprobModel(nn.Module):
         }
         if self._conv_width:
             mixers["recurrence"] = PackedRecurrence(pack, self._conv_width, device)
+        forward = partial(model.base_model, use_cache=False, **mixers)
         if pack.images:
             row = np.arange(len(pack.tokens))[None]
-            with showing(model, pack.tokens, pack.images, row, pack.sequences()) as arguments:
-                output = model.base_model(**arguments, use_cache=False, **mixers)
+            with image_arguments(model, pack.tokens, pack.images, row, pack.sequences()) as arguments:
+                output = forward(**arguments)
         else:
             tokens, positions = to_device(pack.tokens, device), to_device(pack.positions, device)
-            output = model.base_model(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False, **mixers
-            )
+            output = forward(input_ids=tokens[None], position_ids=positions[None])
         hidden = output.last_hidden_state[0].index_select(0, to_device(pack.sources, device))
         return hidden, lambda chunk: finish_logits(model.config, model.get_output_embeddings()(chunk))
 
@@ -117,7 +114,7 @@ class LogprobModel(nn.Module):
         from_end = pack.positions[pack.sources] - rows.shape[1]
         needed = {"logits_to_keep": int(-from_end.min())} if self._can_skip_logits else {}
         if pack.images:
-            with showing(self.model, pack.tokens, pack.images, rows, pack.sequences()) as arguments:
+            with image_arguments(self.model, pack.tokens, pack.images, rows, pack.sequences()) as arguments:
                 logits = self.model(**arguments, use_cache=False, **needed).logits
         else:
             tokens = to_device(pack.tokens[rows], device).long()

@@ -44,6 +44,5 @@ def summarise(parts: Sequence[Totals], updates: int) -> dict[str, Any]:
 def without_sampler(metrics: dict[str, Any]) -> dict[str, Any]:
     """For supervised training, where what compares the learner with a sampler means nothing."""
     compared = ("logprob_gap", "effective_sample_size", "clip_fraction", "entropy")
-    return {"supervised": True} | {
-        name: each for name, each in metrics.items() if not name.startswith(compared)
-    }
+    kept = {name: each for name, each in metrics.items() if not name.startswith(compared)}
+    return {"supervised": True} | kept

@@ -47,7 +47,7 @@ class Pack(Struct, frozen=True, eq=False):
     images: tuple[ImageSpan, ...] = ()  # by their places in `tokens`
 
     def sequences(self) -> list[Array]:
-        """Each segment's keys."""
+        """Returns each segment's keys: the token indices of its whole sequence."""
         return np.split(self.keys, self.key_ends[1:-1])
 
 
@@ -94,7 +94,7 @@ def _branches(data: Sequence[Datum]) -> list[_Branch]:
     """With router replay only prompts are shared: a sampled token keeps the experts that sampled it."""
     routed = next((datum.experts for datum in data if datum.experts is not None), None)
     numbers: dict[str, int] = {}
-    inputs = [_telling_images_apart(datum, numbers)[:-1] for datum in data]
+    inputs = [_with_image_numbers(datum, numbers)[:-1] for datum in data]
     limits = [len(datum.tokens) if routed is None else datum.prompt_length for datum in data]
     branches: list[_Branch] = []
     for number, shared in zip(*prefix_tree.sort_by_prefix(inputs, limits), strict=True):
@@ -108,7 +108,7 @@ def _branches(data: Sequence[Datum]) -> list[_Branch]:
     return branches
 
 
-def _telling_images_apart(datum: Datum, numbers: dict[str, int]) -> Array:
+def _with_image_numbers(datum: Datum, numbers: dict[str, int]) -> Array:
     """Images of one size have the same tokens, so here each has a negative number in their place."""
     tokens = datum.tokens.copy() if datum.images else datum.tokens
     for image in datum.images:
@@ -142,9 +142,8 @@ def _pack(branches: list[_Branch], *, shares: bool = True, filler: bool = False)
             positions.append(np.arange(shared, len(places)))
             keys.append(places)
             experts += [] if branch.experts is None else [branch.experts[shared:]]
-            images += [
-                _moved(each, int(places[each.start])) for each in branch.datum.images if each.start >= shared
-            ]
+            unshared = (image for image in branch.datum.images if image.start >= shared)
+            images += [_moved(image, int(places[image.start])) for image in unshared]
     branches = sorted(branches, key=lambda each: each.number)  # a loss sees the batch's order
     data, ordered = [each.datum for each in branches], [sources[each.number] for each in branches]
     return Pack(

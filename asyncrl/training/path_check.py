@@ -119,8 +119,8 @@ def _pack_of(data: list[Datum]) -> Pack:
 
 
 def _mixers(model: Any) -> list[nn.Module]:
-    attention = [m for m in loading.text_modules(model).values() if type(m).__name__.endswith("Attention")]
-    return attention + delta_net.delta_net_layers(model)
+    """Returns the layers that mix tokens."""
+    return loading.attention_layers(model) + delta_net.delta_net_layers(model)
 
 
 def _first(output: Any) -> Any:

@@ -21,7 +21,7 @@ def missing_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
 class PackedRecurrence:
     def __init__(self, pack: Pack, width: int, device: torch.device) -> None:
         """`width` is that of the convolution."""
-        lengths, paths = np.diff(pack.query_ends), np.split(pack.keys, pack.key_ends[1:-1])
+        lengths, paths = np.diff(pack.query_ends), pack.sequences()
         own = np.repeat(pack.key_ends[1:] - pack.query_ends[1:], lengths) + np.arange(len(pack.tokens))
         self._keys, self._own = to_device(pack.keys, device), to_device(own, device)
         ends = pack.key_ends.astype(np.int64)

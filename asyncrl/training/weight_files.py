@@ -21,9 +21,8 @@ def file_names(count: int) -> list[str]:
 
 def write_index(folder: Path, files: Sequence[Mapping[str, Tensor]]) -> None:
     if len(files) > 1:
-        places = {
-            name: file for file, held in zip(file_names(len(files)), files, strict=True) for name in held
-        }
+        named = zip(file_names(len(files)), files, strict=True)
+        places = {name: file for file, held in named for name in held}
         size = sum(tensor.nbytes for held in files for tensor in held.values())
         index = {"metadata": {"total_size": size}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
