@@ -29,7 +29,8 @@ def with_images_decided(generator: Generator, tasks: list[Task], shape: ModelSha
     return generator
 
 
-def refuse_unshown(prompt: Any, generator: Generator, shape: ModelShape | None) -> None:
+def refuse_unexpected_images(prompt: Any, generator: Generator, shape: ModelShape | None) -> None:
+    """For a run that shows no images, and was not told to leave them out."""
     if shape and generator.images is None and images_of(prompt):
         require(not shape.takes_images, "its prompt has an image, unlike the first row's; pass --images")
         advice = "choose a vision-language model, or leave the images out with --no-images"
@@ -43,6 +44,7 @@ def count_image_tokens(task: Task, generator: Generator) -> dict[int, int]:
     spec = structs.replace(generator, env=None)
 
     def count() -> dict[Size, int | str]:
+        """Returns the tokens for each size, or why the processor refuses it."""
         from asyncrl.models.image_processor import processor_for
 
         processor: Any = processor_for(spec)
@@ -54,7 +56,8 @@ def count_image_tokens(task: Task, generator: Generator) -> dict[int, int]:
                 counts[size] = str(error)
         return counts
 
-    counts, tokens = call_in_subprocess(count, f"the images cannot be measured for {spec.model}"), {}
+    counts = call_in_subprocess(count, f"the images cannot be measured for {spec.model}")
+    tokens = {}
     for number, each in sizes.items():
         if fault := next((counts[size] for size in each if isinstance(counts[size], str)), None):
             raise ConfigError(f"{place_of(task.name, task.rows, number)}: {fault}")
@@ -66,18 +69,18 @@ def _has_images(task: Task) -> bool:
     if getattr(task.env, "_shows_images", False) or any(map(has_images, task.rows)):
         return True
     try:
-        return bool(_shown(task.env, task.rows[0]))
-    except ValueError:  # the check of rows names it
+        return bool(_images_of_row(task.env, task.rows[0]))
+    except ValueError:  # `inspect_rows` will report it, with the row
         return False
 
 
-def _shown(env: Any, row: Row) -> list[Any]:
+def _images_of_row(env: Any, row: Row) -> list[Any]:
     prompt = getattr(env, "prompt", None)
     return images_of(prompt(row)) if callable(prompt) else images_in(row)
 
 
 def _checked_sizes(task: Task, generator: Generator) -> Iterator[tuple[int, list[Size]]]:
-    """Images on the network are not fetched for this."""
+    """Yields each row's number and the sizes of its images, apart from those that would be downloaded."""
     from asyncrl.data.image_files import read_image
 
     def check(number: int, row: Row, images: list[Any]) -> tuple[int, list[Size]]:
@@ -90,7 +93,7 @@ def _checked_sizes(task: Task, generator: Generator) -> Iterator[tuple[int, list
         except ValueError as error:
             raise ConfigError(f"{place_of(task.name, task.rows, number)}: {error}") from None
 
-    shown = ((number, row, _shown(task.env, row)) for number, row in enumerate(task.rows))
+    shown = ((number, row, _images_of_row(task.env, row)) for number, row in enumerate(task.rows))
     with ThreadPoolExecutor() as threads:
         while some := list(itertools.islice(shown, _ROWS_AT_ONCE)):
             yield from threads.map(check, *zip(*some, strict=True))

@@ -19,7 +19,7 @@ from asyncrl.config.node import Node, Port
 from asyncrl.errors import ConfigError
 from asyncrl.monitoring.loggers import Logger, check_loggers
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines import preflight, supervised
+from asyncrl.pipelines import preflight, row_checks, supervised
 from asyncrl.pipelines.branching import Branch, find_parent
 from asyncrl.pipelines.ending import describe_end, has_ended
 from asyncrl.pipelines.record import make_record, require_same_settings, run_identity
@@ -122,13 +122,13 @@ class Pipeline:
         shapes = preflight.check_frozen_models(graph)
         if dry_run and not address:
             preflight.check_vllm(graph)
-        left_out = preflight.check_rows(graph, shape, progress)
+        left_out = row_checks.check_rows(graph, shape, progress)
         record = make_record(graph, job, left_out)
         try:
             stored = folder.stored(record["identity"]) or {}
         except ConfigError as error:
             try:  # a run from the first release keeps the identity that it has
-                left_out = preflight.without_row_tools(graph, shape, left_out, progress)
+                left_out = row_checks.without_row_tools(graph, shape, left_out, progress)
                 record["identity"] = run_identity(graph, job, left_out, as_first_release=True)
                 stored = folder.stored(record["identity"]) or {}
             except ConfigError:

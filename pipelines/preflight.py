@@ -1,41 +1,30 @@
-"""The checks that run before Ray starts or a model loads."""
+"""The checks of a graph and its models that run before Ray starts. `row_checks` has those of the rows."""
 
-import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from importlib.util import find_spec
-from types import SimpleNamespace
 from typing import Any
 
 from msgspec import structs
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Model
 from asyncrl.actors.model_node import calls_go_to
-from asyncrl.config.generator import Tokenizer, check_env
+from asyncrl.config.generator import check_env
 from asyncrl.config.graph import Graph, Task
 from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
-from asyncrl.data.memory import enough_memory
-from asyncrl.data.rows import name_of, place_of
-from asyncrl.data.sources import iterators_of
 from asyncrl.engines import EngineSettings
 from asyncrl.errors import ConfigError, NotStarted, require
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.models.hub import ModelShape, read_shape
-from asyncrl.models.prompt_lengths import (
-    TEMPLATE_ALLOWANCE,
-    find_too_long,
-    size_in_bytes,
-    tools_of,
-    try_conversations,
-)
+from asyncrl.models.prompt_lengths import tools_of
 from asyncrl.models.replies import MISREAD
 from asyncrl.models.torch_process import call_in_subprocess
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines.cluster.engine_choice import require_vllm
-from asyncrl.pipelines.image_checks import count_image_tokens, refuse_unshown, with_images_decided
-from asyncrl.pipelines.runtime.actor_set import LeftOut, planned_steps
+from asyncrl.pipelines.cluster.engine_choice import has_gpu, require_vllm
+from asyncrl.pipelines.image_checks import with_images_decided
+from asyncrl.pipelines.row_checks import inspect_rows as inspect_rows
+from asyncrl.pipelines.runtime.actor_set import planned_steps
 from asyncrl.scheduling.ranking import criterion_of
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.types import Row
@@ -43,7 +32,6 @@ from asyncrl.utils.event_loop import run_to_end
 from asyncrl.weights.transport import resolve_transport
 
 TRIAL_ROWS = 4
-MOST_UNSHOWN = 0.1  # the share of supervised rows that the chat template may fail on
 
 
 def check_wiring(graph: Graph) -> None:
@@ -77,9 +65,8 @@ def _check_ranking(graph: Graph, job: Job) -> None:
     if not (criterion := criterion_of(job, evaluations)):
         raise ConfigError(f"{'--keep-best' if keep_best else '--early-stopping'} needs --eval-data")
     every = next(each.every for each in evaluations if each.name == criterion.evaluation)
-    require(
-        every or not job.early_stopping, f"--early-stopping needs --eval-every, for {criterion.evaluation}"
-    )
+    fault = f"--early-stopping needs --eval-every, for {criterion.evaluation}"
+    require(every or not job.early_stopping, fault)
 
 
 def check_model(graph: Graph) -> ModelShape | None:
@@ -95,7 +82,7 @@ def check_model(graph: Graph) -> ModelShape | None:
 
 
 def decide_on_images(graph: Graph, shape: ModelShape | None) -> Graph:
-    """The user's nodes stay as they are."""
+    """Returns a copy in which the Generator says whether it shows images."""
     generator = with_images_decided(graph.the(Generator), list(graph.tasks()), shape)
     fault = "--train-vision needs images, and the rows have none; if episodes bring them, pass --images"
     require(generator.images or not graph.the(Learner).train_vision, fault)
@@ -110,7 +97,7 @@ def check_frozen_models(graph: Graph) -> dict[Model, ModelShape]:
 
 def check_vllm(graph: Graph) -> None:
     """For a dry run on this machine. A real run makes the same check as each engine starts."""
-    generator, learner, gpu = graph.the(Generator), graph.the(Learner), bool(shutil.which("nvidia-smi"))
+    generator, learner, gpu = graph.the(Generator), graph.the(Learner), has_gpu()
     if generator.engine != "vllm" and not (generator.engine == "auto" and gpu and find_spec("vllm")):
         return
     spec = Generator(generator.model, options=generator.options, images=generator.images)
@@ -140,41 +127,15 @@ def check_tool_calls(graph: Graph, progress: Progress) -> None:
 
 
 def keep_expert_adapters(graph: Graph, folder: RunFolder) -> None:
-    """The first release adapted the experts of some families unasked. Such a run goes on doing so."""
+    """A run from the first release may adapt experts without --lora-experts, and must go on doing so."""
     learner = graph.the(Learner)
     if learner.lora and folder.checkpoints.mention(".experts.lora_A."):
         structs.force_setattr(learner, "lora", structs.replace(learner.lora, experts=True))
 
 
-def check_rows(graph: Graph, shape: ModelShape | None, progress: Progress) -> LeftOut:
-    """Has each environment check its rows, and finds the prompts that leave too little room for a reply."""
-    generator, buffer = graph.the(Generator), graph.the(Buffer)
-    iterators, limit = iterators_of(buffer.sources), buffer.max_prompt_tokens
-    require(not (iterators and limit), "max_prompt_tokens cannot be held for an iterator's rows")
-    left_out: LeftOut = {}
-    for task in graph.tasks():
-        has_all = task.name not in iterators
-        if numbers := check_task(
-            task, generator, shape, limit, buffer.on_too_long, progress, measures=has_all
-        ):
-            left_out[task.name] = numbers
-    return left_out
-
-
-def without_row_tools(
-    graph: Graph, shape: ModelShape | None, left_out: LeftOut, progress: Progress
-) -> LeftOut:
-    """Returns the rows that the first release left out: it did not show the model a row's tools."""
-    generator, limit, found = graph.the(Generator), graph.the(Buffer).max_prompt_tokens, {}
-    for task in (task for task in graph.tasks() if task.name in left_out):
-        env = SimpleNamespace(prompt=task.env.prompt, tool_schemas=getattr(task.env, "tool_schemas", ()))
-        found[task.name] = check_task(
-            structs.replace(task, env=env), generator, shape, limit, "skip", progress
-        )
-    return {name: numbers for name, numbers in found.items() if numbers}
-
-
 def try_envs(tasks: Iterable[Task], models: Iterable[Model] = ()) -> None:
+    """Has each environment's `try_out` run on a few rows, until it calls a Model, which has not started."""
+
     async def refuse(*_: Any) -> None:
         raise NotStarted
 
@@ -187,76 +148,3 @@ def try_envs(tasks: Iterable[Task], models: Iterable[Model] = ()) -> None:
         if try_out := getattr(task.env, "try_out", None):
             spread = sorted({len(task.rows) * number // TRIAL_ROWS for number in range(TRIAL_ROWS)})
             run_to_end(attempt(try_out, [task.rows[number] for number in spread]))
-
-
-def inspect_rows(
-    name: str, rows: Sequence[Row], env: Any, check_prompt: Callable[[Any], None] = lambda _: None
-) -> int:
-    """Returns the size of the longest prompt in bytes, or 0 if the environment does not show its prompts."""
-    check, prompt = (m if callable(m := getattr(env, name, None)) else None for name in ("check", "prompt"))
-    longest = 0
-    for number, row in enumerate(rows if check or prompt else ()):
-        try:
-            if prompt:
-                check_prompt(asked := prompt(row))
-                longest = max(longest, size_in_bytes(asked, tools_of(env, row)))
-            if check:
-                check(row)
-        except ValueError as error:
-            raise ConfigError(f"{place_of(name, rows, number)}: {error}") from None
-    return longest
-
-
-def check_task(
-    task: Task,
-    generator: Generator,
-    shape: ModelShape | None,
-    limit: int | None,
-    policy: str,
-    progress: Progress,
-    *,
-    measures: bool = True,
-) -> frozenset[int]:
-    """Returns the rows to leave out because their prompts are too long."""
-    with enough_memory(name_of(task.rows, task.name)):
-        check_prompt = partial(refuse_unshown, generator=generator, shape=shape)
-        longest = inspect_rows(task.name, task.rows, task.env, check_prompt)
-        image_tokens = count_image_tokens(task, generator) if shape and generator.images else {}
-    if not (shape and longest and measures):
-        return frozenset()
-    chosen, reply = generator.options.get("max_model_len"), task.sampling.max_new_tokens
-    if context := chosen if isinstance(chosen, int) and chosen > 0 else shape.context:
-        require(context > reply, f"max_new_tokens is {reply}, and the model's context only {context}")
-        limit = min(context - reply, limit or context)
-    if isinstance(generator, Tokenizer):
-        numbers, what = _check_conversations(task, generator, limit, image_tokens, progress), "rows"
-        advice = "the limit is the model's context, or --max-tokens"
-    else:
-        if limit is None or longest + TEMPLATE_ALLOWANCE + max(image_tokens.values(), default=0) <= limit:
-            return frozenset()
-        numbers, what = find_too_long(task, generator, limit, image_tokens), "prompts"
-        advice = "the limit is the model's context less max_new_tokens, or max_prompt_tokens"
-    if numbers:
-        advice += "; smaller images take fewer, see --image-options" * any(map(image_tokens.get, numbers))
-        shown, total = ", ".join(map(str, numbers[:10])) + ", ..." * (len(numbers) > 10), len(task.rows)
-        found = (
-            f"{len(numbers)} of {total} {what} in {task.name} have more than {limit} tokens (rows {shown})"
-        )
-        require(policy == "skip" and len(numbers) < total, f"{found}; {advice}")
-        progress.warn(f"{found}, and are left out")
-    return frozenset(numbers)
-
-
-def _check_conversations(
-    task: Task, tokenizer: Tokenizer, limit: int | None, image_tokens: dict[int, int], progress: Progress
-) -> list[int]:
-    """Refuses rows of which the chat template cannot show many. Returns those that are too long."""
-    trial = try_conversations(task, tokenizer, limit, image_tokens)
-    if trial.faults:
-        number, fault = min(trial.faults.items())
-        found = f"{len(trial.faults)} of the {trial.tried} rows of {task.name} that were tried"
-        found += f" would fail. The first is {place_of(task.name, task.rows, number)}: {fault}"
-        is_few = len(trial.faults) <= MOST_UNSHOWN * trial.tried
-        require(is_few, f"{found}; change those rows, or the model's chat template")
-        progress.warn(f"{found}. Such rows are not trained on")
-    return trial.too_long

@@ -17,7 +17,7 @@ from asyncrl.engines import EngineSettings, Request, Sample
 from asyncrl.errors import require
 from asyncrl.models.chat import Chat
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines import Pipeline, preflight, supervised
+from asyncrl.pipelines import Pipeline, preflight, row_checks, supervised
 from asyncrl.pipelines.cluster.host import ActorSpec, Host
 from asyncrl.pipelines.cluster.placement import CPU_TOKEN_BUDGET, Placement
 from asyncrl.pipelines.runtime.actor_set import Plan
@@ -60,7 +60,7 @@ def run_scripted(
     require(valid, "replies must be a list of texts, or a function of the messages")
     graph, progress = supervised.complete(pipeline._graph), Progress(steps, quiet=True)
     preflight.check_wiring(graph)
-    preflight.check_rows(graph, None, progress)
+    row_checks.check_rows(graph, None, progress)
     preflight.try_envs(graph.tasks(), graph.all(Model))
     generators = graph.the(Generator).replicas or 1
     placement = Placement(engine="auto", generators=generators, token_budget=CPU_TOKEN_BUDGET)

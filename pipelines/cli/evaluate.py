@@ -1,7 +1,6 @@
 """`asyncrl eval`: one engine in this process scores a model or an adapter. It needs no Ray."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -16,9 +15,9 @@ from asyncrl.errors import RunError, require
 from asyncrl.models.folders import final_model
 from asyncrl.models.hub import read_shape
 from asyncrl.monitoring.progress import Progress, evaluation_line
-from asyncrl.pipelines import preflight
+from asyncrl.pipelines import preflight, row_checks
 from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, run_with_engine
-from asyncrl.pipelines.cluster.engine_choice import choose_engine
+from asyncrl.pipelines.cluster.engine_choice import choose_engine, has_gpu
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import read_flags
 from asyncrl.pipelines.image_checks import with_images_decided
@@ -38,8 +37,7 @@ def main(argv: Sequence[str]) -> None:
     about = "Score a model, an adapter's folder or a run's folder. The last line printed is JSON."
     flags = read_flags(Parser("asyncrl eval", "--model MODEL --eval-data DATA [flags]", about), argv, FLAGS)
     require(flags.eval_data, "name what to score with --eval-data")
-    model = final_model(flags.model)
-    gpu = bool(shutil.which("nvidia-smi"))
+    model, gpu = final_model(flags.model), has_gpu()
     generator = with_base_options(Generator(model, flags.env(), **flags.settings(Generator)))
     generator = choose_engine(generator, gpu=gpu)
     sampling, shape = Sampling(**flags.settings(Sampling)), read_shape(model, generator.options, trains=False)
@@ -48,7 +46,7 @@ def main(argv: Sequence[str]) -> None:
     tasks = [Task(e.name, e.rows, e.env or generator.env, resolve_sampling(e, sampling)) for e in evaluations]
     generator = with_images_decided(generator, tasks, shape)
     for each, task in zip(evaluations, tasks, strict=True):
-        left_out = preflight.check_task(task, generator, shape, flags.max_prompt_tokens, "skip", progress)
+        left_out = row_checks.check_task(task, generator, shape, flags.max_prompt_tokens, "skip", progress)
         preflight.try_envs([task])
         runs.append(EvalRun(structs.replace(each, sampling=task.sampling), 0, flags.retries, left_out))
 

@@ -1,8 +1,6 @@
 """`asyncrl probe`: samples the first groups of a run in this process, and says what to change."""
 
 import json
-import shutil
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated, Any
@@ -20,13 +18,13 @@ from asyncrl.monitoring.probe import layout
 from asyncrl.monitoring.probe.diagnosis import ENOUGH_GROUPS, Setup, diagnose
 from asyncrl.monitoring.probe.samples import Sample, Statistics
 from asyncrl.monitoring.progress import Progress
-from asyncrl.pipelines import preflight
+from asyncrl.pipelines import preflight, row_checks
 from asyncrl.pipelines.cli.answer_trial import best_answer_reward
 from asyncrl.pipelines.cli.local_engine import EPISODES_AT_ONCE, run_with_engine
 from asyncrl.pipelines.cli.output import print_text
 from asyncrl.pipelines.cli.train import build_pipeline
-from asyncrl.pipelines.cluster.engine_choice import choose_engine
-from asyncrl.pipelines.cluster.placement import within_context
+from asyncrl.pipelines.cluster.engine_choice import choose_engine, has_gpu
+from asyncrl.pipelines.cluster.placement import context_of
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import Flags, read_values
 from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
@@ -69,7 +67,7 @@ def main(argv: Sequence[str]) -> None:
         progress.warn("the probe samples on this machine, and does not use --address")
 
     progress.say(f"sampling {sampling}, at temperature {flags.temperature:g}")
-    gpu = bool(shutil.which("nvidia-smi"))
+    gpu = has_gpu()
     spec, lora = choose_engine(graph.the(Generator), gpu=gpu), graph.the(Learner).lora
     settings = EngineSettings(spec=spec, lora=lora, dtype=flags.dtype, gpu=gpu, fast_path=flags.fast_path)
     envs = {task.name: task.env for task in graph.tasks()}
@@ -94,7 +92,7 @@ def _check(graph: Graph, job: Job, progress: Progress) -> tuple[Graph, ModelShap
     preflight.check_job(graph, job)
     shape = preflight.check_model(graph)
     graph = preflight.decide_on_images(graph, shape)
-    left_out = preflight.check_rows(graph, shape, progress)
+    left_out = row_checks.check_rows(graph, shape, progress)
     preflight.try_envs(graph.tasks())
     preflight.check_tool_calls(graph, progress)
     return graph, shape, left_out
@@ -157,13 +155,12 @@ def _answer_rewards(stats: Statistics, leases: Sequence[Lease], envs: Mapping[st
 
 def _setup(graph: Graph, shape: ModelShape | None, left_out: LeftOut, pass_reward: float) -> Setup:
     generator, buffer = graph.the(Generator), graph.the(Buffer)
-    context = within_context(sys.maxsize, generator, shape) if shape else sys.maxsize
     return Setup(
         rows={source.name: len(source.rows) for source in buffer.sources},
         too_long={source.name: len(left_out.get(source.name, ())) for source in buffer.sources},
         sampling=buffer.sampling,
         limits=generator.limits,
-        context=None if context == sys.maxsize else context,
+        context=context_of(generator, shape) if shape else None,
         max_prompt_tokens=buffer.max_prompt_tokens,
         max_error_rate=buffer.max_error_rate,
         pass_reward=pass_reward,

@@ -1,5 +1,6 @@
 """Chooses the kind of engine, and checks that it is installed."""
 
+import shutil
 from importlib.util import find_spec
 
 from msgspec import structs
@@ -7,6 +8,11 @@ from msgspec import structs
 from asyncrl.actors import Generator
 from asyncrl.errors import require
 from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL, given_parallel
+
+
+def has_gpu() -> bool:
+    """Whether this machine has one. Asking torch would take seconds."""
+    return bool(shutil.which("nvidia-smi"))
 
 
 def engine_name(generator: Generator, *, gpu: bool) -> str:

@@ -86,9 +86,7 @@ class Placement(Struct, frozen=True, kw_only=True):
         turns = f", taking turns ({self.why_turns})" if self.takes_turns else ""
         learner = f"{ranks} learner rank{'s' * (ranks > 1)}{copies}"
         if self.engine == NO_ENGINE:
-            return (
-                f"{learner} on {'the CPU' if not self.learner_gpus else 'one GPU' if ranks == 1 else where}"
-            )
+            return f"{learner} on {'one GPU' if self.learner_gpus and ranks == 1 else where}"
         return f"{engines} and {learner} on {where}{turns}"
 
     def engine_settings(self, generator: Generator, learner: Learner) -> EngineSettings:
@@ -188,9 +186,14 @@ def place(
     return fit(partial(_in_turns, generator, learner, hardware, why_turns), turns=True)
 
 
-def within_context(tokens: int, generator: Generator, shape: ModelShape) -> int:
+def context_of(generator: Generator, shape: ModelShape) -> int | None:
+    """Returns the engine's context length, if it has a limit."""
     chosen = generator.options.get("max_model_len")
-    return min(tokens, chosen if isinstance(chosen, int) and chosen > 0 else shape.context or tokens)
+    return chosen if isinstance(chosen, int) and chosen > 0 else shape.context
+
+
+def within_context(tokens: int, generator: Generator, shape: ModelShape) -> int:
+    return min(tokens, context_of(generator, shape) or tokens)
 
 
 def _least_ranks(learner: Learner) -> int:
@@ -202,9 +205,8 @@ def _checked_parallel(generator: Generator, shape: ModelShape | None) -> int:
     parallel = given_parallel(generator) or 1
     if shape and shape.heads > 1:
         heads = f"the model's {shape.heads} attention heads and {shape.kv_heads} key heads"
-        require(
-            divides_heads(shape, parallel), f"{heads} cannot be divided over --tensor-parallel {parallel}"
-        )
+        fault = f"{heads} cannot be divided over --tensor-parallel {parallel}"
+        require(divides_heads(shape, parallel), fault)
     return parallel
 
 
@@ -231,9 +233,8 @@ def _learner_alone(
         threads = max(1, hardware.cores // placement.ranks(learner))
         return structs.replace(placement, engine=NO_ENGINE, threads=threads)
     longest = within_context(batch.longest, tokenizer, shape)
-    ranks = Splitter(tokenizer, NO_ENGINE, learner, 0, shape, batch, longest, 1).choose_for_learner_alone(
-        hardware
-    )
+    splitter = Splitter(tokenizer, NO_ENGINE, learner, 0, shape, batch, longest, 1)
+    ranks = splitter.choose_for_learner_alone(hardware)
     return structs.replace(_on_own_gpus(NO_ENGINE, Split(ranks, 1, 1, None, False)), generator_gpus=0)
 
 
