@@ -27,10 +27,7 @@ def where_the_models_are(folder: RunFolder) -> str:
     text = f"the model is in {folder.model}"
     if best := score_of(folder.best.path):
         text += f", and the best, with {best}, in {folder.best.path}"
-        if (
-            (lost := score_of(folder.best.discarded))
-            and lost.metric == best.metric
-            and lost.merit > best.merit
-        ):
+        lost = score_of(folder.best.discarded)
+        if lost and lost.metric == best.metric and lost.merit > best.merit:
             text += f". {folder.best.discarded} has a better one from before a restart, with {lost}"
     return text

@@ -210,9 +210,8 @@ class Flags(_Declared, frozen=True, kw_only=True):  # type: ignore[misc,call-arg
         if any(place.startswith(GYM) for place in places):
             from asyncrl.envs.reasoning_gym import reward
 
-            gym = SingleTurn(
-                self._reward(reward, name="reasoning-gym", trial=False), prompt=self._prompt(None)
-            )
+            score = self._reward(reward, name="reasoning-gym", trial=False)
+            gym = SingleTurn(score, prompt=self._prompt(None))
         return [gym if place.startswith(GYM) else None for place in places]
 
     def _checkpointing(self) -> bool | None:

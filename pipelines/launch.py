@@ -96,13 +96,10 @@ def _wait_for_placement(
             if idle := _left_idle(spare, placement, generator):
                 advice = f"see {'--batch-size' if graph.is_supervised else '--generators'} and --learners"
                 progress.warn(f"{idle} of Ray's {hardware.gpus} GPUs will be idle; {advice}")
-            has_engines = not graph.is_supervised
-            if (
-                shape
-                and has_engines
-                and (risk := Breakdown(placement, generator, learner, shape, left, batch).risk())
-            ):
-                progress.warn(risk)
+            if shape and not graph.is_supervised:
+                breakdown = Breakdown(placement, generator, learner, shape, left, batch)
+                if risk := breakdown.risk():
+                    progress.warn(risk)
             return placement
         except TooFewGpus as error:
             if time.monotonic() >= deadline:
@@ -156,10 +153,11 @@ async def _until_stopped(supervisor: Supervisor, progress: Progress, began: floa
         stop(OUT_OF_TIME, "saving and stopping, to keep within the time limit")
         await asyncio.Future()
 
+    def stop_at_signal(number: int) -> None:
+        stop(128 + number, "saving and stopping; press Ctrl-C again to quit at once")
+
     with (
-        signals.on_stop_signal(
-            lambda n: stop(128 + n, "saving and stopping; press Ctrl-C again to quit at once")
-        ),
+        signals.on_stop_signal(stop_at_signal),
         signals.handled(lambda _: loop.call_soon_threadsafe(supervisor.requests.save.set), signals.SAVE),
     ):
         await first_completed(supervisor.run(), stop_at_time_limit())

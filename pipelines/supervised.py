@@ -55,18 +55,16 @@ def complete(graph: Graph) -> Graph:
 def _image_settings(buffer: Buffer) -> dict[str, Any]:
     envs = (getattr(each, "env", None) for each in (*buffer.sources, *buffer.evaluations))
     given = [env._image_settings for env in envs if isinstance(env, Conversations)]
-    require(
-        all(each == given[0] for each in given), "all Conversations must have the same settings for images"
-    )
+    are_same = all(each == given[0] for each in given)
+    require(are_same, "all Conversations must have the same settings for images")
     return given[0] if given else {}
 
 
 def _buffer(buffer: Buffer) -> Buffer:
     """One batch is tokenized ahead. Settings for sampling have no use."""
-    require(not buffer.filter_flat, "filter_flat needs rewards, which supervised training does not have")
-    require(
-        buffer.curriculum == "none", "a curriculum needs rewards, which supervised training does not have"
-    )
+    needs_rewards = "needs rewards, which supervised training does not have"
+    require(not buffer.filter_flat, f"filter_flat {needs_rewards}")
+    require(buffer.curriculum == "none", f"a curriculum {needs_rewards}")
     held_out = [
         HeldOut(each.rows, each.name, _END_OF_TURN, every=each.every, env=each.env)
         for each in buffer.evaluations

@@ -36,9 +36,8 @@ def build_sampler(setting: Any) -> Any:
     for method, arguments in _METHODS.items():
         if hasattr(sampler, method):
             valid = _takes(getattr(sampler, method), arguments)
-            require(
-                valid, f"{name} must have {method} as a plain def {method}({', '.join(['self', *arguments])})"
-            )
+            signature = f"{method}({', '.join(['self', *arguments])})"
+            require(valid, f"{name} must have {method} as a plain def {signature}")
     try:
         return Attributes(sampler).copy_owner()
     except Exception as error:

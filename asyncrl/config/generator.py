@@ -69,9 +69,8 @@ class Generator(Node, frozen=True, eq=False):
         if self.env is not None:
             check_env(self.env)
         least, most = self.replicas or 1, self.max_replicas
-        require(
-            not most or least <= most, f"the run starts with {least} generators, and may have at most {most}"
-        )
+        fault = f"the run starts with {least} generators, and may have at most {most}"
+        require(not most or least <= most, fault)
         for name in _RESERVED:
             require(name not in self.options, f"asyncrl sets the engine option {name!r} itself")
 

@@ -90,9 +90,8 @@ class _LoggerThread:
     def _deliver(self, out: Path, settings: dict[str, Any]) -> None:
         if self._call("start", "could not start, and the run goes on without it", out, settings):
             for kind, line in iter(self._lines.get, None):
-                self._patient_until = time.monotonic() + (
-                    EXPORT_SECONDS if kind == "exports" else CLOSE_SECONDS
-                )
+                seconds = EXPORT_SECONDS if kind == "exports" else CLOSE_SECONDS
+                self._patient_until = time.monotonic() + seconds
                 self._call("log", "failed (later failures are not shown)", kind, copy.deepcopy(line))
                 if kind == "exports":
                     self._exports.popleft()

@@ -22,8 +22,12 @@ def title(transcript: Transcript) -> str:
     place += f", attempt {t.attempt}" * (t.attempt > 1)
     fate = {"error": "raised", "limit": "hit a limit", "length": "truncated"}.get(t.finish or "")
     outcome = t.outcome if t.finish != "error" and not t.dropped else f"its group: {t.outcome}"
-    facts = (_reward(t.reward), fate, "dropped by a stage" * t.dropped, outcome)
+    facts = (reward_text(t.reward), fate, "dropped by a stage" * t.dropped, outcome)
     return f"step {t.step}, {place}, episode {t.episode}: {', '.join(filter(None, facts))}"
+
+
+def reward_text(reward: float | None) -> str:
+    return "no reward" if reward is None else f"reward {reward:g}"
 
 
 def blocks(transcript: Transcript) -> Iterator[Block]:
@@ -33,11 +37,12 @@ def blocks(transcript: Transcript) -> Iterator[Block]:
     before, data = transcript.before_stages, transcript.data
     if turns and (prompt := find(data, PROMPTS)):  # the first turn shows it
         data = {name: value for name, value in data.items() if name != prompt[0]}
+    earlier = f"{reward_text(before.reward)}\n{_fields(before.parts)}".strip() if before else ""
     notes = {
         "error" if transcript.finish == "error" else "limit": transcript.detail,
         f"why its group was {transcript.outcome}": transcript.reason,
         "reward parts": _fields(transcript.parts),
-        "before the stages": f"{_reward(before.reward)}\n{_fields(before.parts)}".strip() if before else "",
+        "before the stages": earlier,
         "info": _fields(transcript.info),
         "row": _fields(data),
     }
@@ -107,10 +112,6 @@ def _fields(values: Mapping[str, Any]) -> str:
         else f"{name}: {_json(value)}"
         for name, value in values.items()
     )
-
-
-def _reward(reward: float | None) -> str:
-    return "no reward" if reward is None else f"reward {reward:g}"
 
 
 def _json(value: Any) -> str:

@@ -53,8 +53,6 @@ def _block(block: Block, length: int, thumbnails: dict[str, bytes]) -> str:
         return f"<h4>{label}</h4>"
     text = escape(shorten(block.text, length), quote=False)
     encoded = (b64encode(thumbnails[each]).decode() for each in block.images if each in thumbnails)
-    images = "".join(
-        f'<img alt="An image of this message" src="data:image/jpeg;base64,{each}"> ' for each in encoded
-    )
+    images = "".join(f'<img alt="A thumbnail" src="data:image/jpeg;base64,{each}"> ' for each in encoded)
     # HTML drops the line break after <pre>.
     return f'<div class="{block.kind}"><small>{label}</small><pre>\n{text}</pre>{images}</div>'

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -43,9 +44,10 @@ def _has_trained(run: Shown, step: int, branch: str | Path) -> bool:
     if not (run.origin.step if run.origin else 0) < step <= (run.last_step or step):
         return False
     try:
-        own, inherited = (
-            list(islice(RunFolder(p).lines("metrics"), step - 1, step)) for p in (run.path, branch)
-        )
+        return _line_of(run.path, step) == _line_of(branch, step)
     except ConfigError:
         return False
-    return own == inherited
+
+
+def _line_of(folder: str | Path, step: int) -> dict[str, Any] | None:
+    return next(islice(RunFolder(folder).lines("metrics"), step - 1, step), None)

@@ -53,21 +53,18 @@ def write_report(folders: Sequence[str | Path]) -> Path:
     return target
 
 
-_OF_SOME = ("branched from", "best model", "stopped early")
+_OPTIONAL_ROWS = ("branched from", "best model", "stopped early")  # blank for a run that lacks one
 _SAMPLES_HEAD = """<p>Groups drawn evenly from each run, coloured by the version that sampled them.</p>
 <input id="find" type="search" placeholder="Show only the groups that contain..." aria-label="Search">"""
 
 
 def _table(runs: Sequence[Digest], columns: Sequence[dict[str, str]]) -> str:
     head = "".join(f'<th style="color:{colour(n)}">{escape(run.name)}</th>' for n, run in enumerate(runs))
-    rows = (
-        f"<tr><th>{escape(name)}</th>"
-        + "".join(
-            f"<td>{escape(each.get(name, '' if name in _OF_SOME else 'none yet'))}</td>" for each in columns
-        )
-        + "</tr>"
-        for name in dict.fromkeys(name for each in sorted(columns, key=len, reverse=True) for name in each)
-    )
+    rows = []
+    for name in dict.fromkeys(name for each in sorted(columns, key=len, reverse=True) for name in each):
+        missing = "" if name in _OPTIONAL_ROWS else "none yet"
+        cells = "".join(f"<td>{escape(each.get(name, missing))}</td>" for each in columns)
+        rows.append(f"<tr><th>{escape(name)}</th>{cells}</tr>")
     return f"<table><tr><th></th>{head}</tr>{''.join(rows)}</table>"
 
 
@@ -75,7 +72,7 @@ def _figures(run: Digest) -> dict[str, str]:
     steps = run.steps
     figures = {"steps": f"{len(steps):,}" + ("" if "finished" in run.record else ", unfinished")}
     origin = run.origin and f"{Path(run.origin.run).name} at step {run.origin.step}"
-    notes = zip(_OF_SOME, (origin, run.best, run.record.get("stopped_early")), strict=True)
+    notes = zip(_OPTIONAL_ROWS, (origin, run.best, run.record.get("stopped_early")), strict=True)
     figures |= {name: str(note) for name, note in notes if note}
     if not steps:
         return figures
@@ -111,13 +108,11 @@ def _time(runs: Sequence[Digest]) -> Iterator[str]:
 
 def _learning(runs: Sequence[Digest]) -> Iterator[str]:
     if any(map(_is_supervised, runs)):
-        yield charts.lines(
-            "Loss", "step", [_points(run.steps * _is_supervised(run), "step", "loss") for run in runs]
-        )
+        losses = [_points(run.steps, "step", "loss") if _is_supervised(run) else [] for run in runs]
+        yield charts.lines("Loss", "step", losses)
     yield _plot(runs, "Reward", "reward_mean")
-    yield charts.lines(
-        "Reward", "seconds", [_points(run.joint + run.steps, "elapsed", "reward_mean") for run in runs]
-    )
+    by_time = [_points(run.joint + run.steps, "elapsed", "reward_mean") for run in runs]
+    yield charts.lines("Reward", "seconds", by_time)
     for name in dict.fromkeys(line["name"] for run in runs for line in run.evals):
         results = [[line for line in run.evals if line["name"] == name] for run in runs]
         for title, key in ((f"Evaluation: {name}", "reward_mean"), (f"Held-out loss: {name}", "loss")):
@@ -132,9 +127,8 @@ def _rollbacks(run: Digest) -> Iterator[str]:
         word, key = main_metric((each.steps or run.steps or [{}])[-1])
         kept, discarded = (_points(steps, "step", key) for steps in (run.steps, each.steps))
         chart = charts.lines(f"{word.capitalize()}, as kept and as discarded", "step", [kept, discarded])
-        legend = (
-            f'<span style="color:{colour(n)}">{word}</span>' for n, word in enumerate(("kept", "discarded"))
-        )
+        labels = enumerate(("kept", "discarded"))
+        legend = (f'<span style="color:{colour(n)}">{label}</span>' for n, label in labels)
         cause = escape(f"{each.rollback.cause}. The logs are in rollbacks/{each.folder}.")
         yield f"<div><h3>{escape(title)}</h3><p>{cause}</p>{chart}<small>{', '.join(legend)}</small></div>"
 

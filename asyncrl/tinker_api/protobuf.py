@@ -23,10 +23,8 @@ def parse_pass(body: bytes) -> Any:
     try:
         return schema.ForwardBackwardRequest.FromString(body)
     except DecodeError:
-        fault = (
-            f"the body is not a ForwardBackwardRequest in protobuf, nested at most {MAX_DEPTH} levels deep"
-        )
-        raise ConfigError(f"{fault}; upgrade the SDK") from None
+        expected = f"a ForwardBackwardRequest in protobuf, nested at most {MAX_DEPTH} levels deep"
+        raise ConfigError(f"the body is not {expected}; upgrade the SDK") from None
 
 
 def read_pass(message: Any, base: BaseModelInfo) -> ForwardBackward:

@@ -50,9 +50,8 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser("asyncrl sft", "--model MODEL --data DATA [flags]", about)
     flags = SftFlags(**read_values(parser, argv, {name: declared(SftFlags)[name] for name in FLAGS}, FLAGS))
     from_gym = any(place.startswith(GYM) for place in (*flags.data, *flags.eval_data))
-    require(
-        not from_gym, "reasoning-gym's tasks are for RL; save their questions and answers to a file first"
-    )
+    advice = "save their questions and answers to a file first"
+    require(not from_gym, f"reasoning-gym's tasks are for RL; {advice}")
     prompt, column = flags._prompt(flags.prompt_column), flags.completion_column
     options = {name: getattr(flags, name) for name in ("template_options", *IMAGE_SETTINGS)}
     env = Conversations(prompt=prompt, completion_column=column, **options)

@@ -64,11 +64,10 @@ def _steps(text: str) -> range:
 
 def _matches(transcript: Transcript, flags: argparse.Namespace) -> bool:
     least, most, reward = flags.min_reward, flags.max_reward, transcript.reward
+    exact = ("source", "row", "finish")
     return (
         (flags.step is None or transcript.step in flags.step)
-        and all(
-            getattr(flags, name) in (None, getattr(transcript, name)) for name in ("source", "row", "finish")
-        )
+        and all(getattr(flags, name) in (None, getattr(transcript, name)) for name in exact)
         and ((least, most) == (-math.inf, math.inf) or (reward is not None and least <= reward <= most))
     )
 

@@ -48,9 +48,8 @@ class RankMemory:
         self._root = shape.outside_layers or self._head  # FSDP keeps these gathered until the backward ends
         self._layer = shape.largest_layer or shape.parameters // shape.layers
         padding = shape.shard(shards) * shards - shape.parameters  # it is gathered and reduced too
-        self._padded_layer = self._layer + padding * self._layer // max(
-            self._layer, shape.parameters - self._root
-        )
+        in_layers = max(self._layer, shape.parameters - self._root)
+        self._padded_layer = self._layer + padding * self._layer // in_layers
         self._adapts_experts = bool(learner.lora and learner.lora.experts)
         # Loading, exporting and an offloaded update each hold less than the last of these phases.
         self._phases = [self._in_head(), *self._in_layers(), *self._in_tower(), *self._at_end()]
@@ -97,9 +96,8 @@ class RankMemory:
         upcast = 0 if trains or shape.active_experts else 4 * shape.inner
         temporaries = 2 * self._width * (shape.inner + shape.hidden) + upcast
         # The experts' outputs are freed before their gradients are made.
-        moments = (
-            [(0, temporaries), (self._layer, 0)] if shape.active_experts else [(self._layer, temporaries)]
-        )
+        apart, together = [(0, temporaries), (self._layer, 0)], [(self._layer, temporaries)]
+        moments = apart if shape.active_experts else together
         for (fixed, per_token), (parameters, temporary) in itertools.product(places, moments):
             gradients = {"unsharded gradients": self._width * (self._head + parameters) * trains}
             yield _Phase(self._gathered(2) | gradients | fixed, per_token | {"temporaries": temporary})
@@ -126,11 +124,10 @@ class RankMemory:
         return self._ranks == 1 and not self._recompute
 
     def _gathered(self, layers: int) -> Items:
-        parameters = (
-            self._shape.parameters if self._keeps_layers else self._root + layers * self._padded_layer
-        )
+        shape = self._shape
+        parameters = shape.parameters if self._keeps_layers else self._root + layers * self._padded_layer
         # peft adds an adapter to a copy of the experts, which the backward pass needs, with a gradient.
-        copies = (1 if self._recompute else self._shape.layers) * self._layer + self._shape.largest_tensor
+        copies = (1 if self._recompute else shape.layers) * self._layer + shape.largest_tensor
         return {
             "unsharded weights and all-gather": self._width * parameters,
             "experts with their adapters": self._width * copies * self._adapts_experts,

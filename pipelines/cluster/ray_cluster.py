@@ -171,9 +171,8 @@ def host(
             if share.gpus >= 1
         }
         shared = {index for share in shares.values() for index in share.shared_gpus} - {None}
-        yield RayHost(
-            learner, groups, reserve([1] * len(shared), "what has a fraction of a GPU") if shared else None
-        )
+        shared_group = reserve([1] * len(shared), "what has a fraction of a GPU") if shared else None
+        yield RayHost(learner, groups, shared_group)
 
 
 def _why_not_free(gpus: int, who: str) -> str:

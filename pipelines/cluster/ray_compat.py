@@ -31,9 +31,8 @@ def start_private_ray() -> None:
 def find_process(handle: Any) -> tuple[str, int] | None:
     """Returns an actor's node and process id. The public way needs the API server."""
     actor = state.actors(handle._actor_id.hex())
-    return (
-        (actor["Address"]["NodeID"], actor["Pid"]) if actor.get("Pid") and actor["State"] != "DEAD" else None
-    )
+    is_running = actor.get("Pid") and actor["State"] != "DEAD"
+    return (actor["Address"]["NodeID"], actor["Pid"]) if is_running else None
 
 
 def find_node(handle: Any) -> str | None:

@@ -68,9 +68,9 @@ def _place(
 
     shares: dict[str, Share] = {}
     for node, gpus in asked.items():
-        cache = (
-            _cache(node, shapes[node], gpus, hardware) if isinstance(node, Model) and node in shapes else None
-        )
+        cache = None
+        if isinstance(node, Model) and node in shapes:
+            cache = _cache(node, shapes[node], gpus, hardware)
         own = tuple(index if index < len(filled) else None for index in indices.get(node, ()))
         shares |= {graph.names[node]: Share(gpus, own, cache)} if gpus else {}
     changes = {
@@ -121,14 +121,12 @@ def _cache(model: Model, shape: ModelShape, gpus: float, hardware: Hardware) -> 
     parallel = math.ceil(gpus)
     if parallel > 1 and shape.heads > 1 and not divides_heads(shape, parallel):
         heads = f"{shape.heads} attention heads and {shape.kv_heads} key heads"
-        raise TooLarge(
-            f"the {heads} of {model.label} cannot be divided over {parallel} GPUs", "change its gpus="
-        )
+        fault = f"the {heads} of {model.label} cannot be divided over {parallel} GPUs"
+        raise TooLarge(fault, "change its gpus=")
     (fixed, per_token), room = _memory(model, shape, parallel), min(gpus, 1) * hardware.gpu_bytes
     if room < (needed := fixed + LEAST_CACHE_TOKENS * per_token):
-        estimate = (
-            f"{model.label} needs about {needed / GIB:.1f} GiB, and gpus={gpus:g} gives it {room / GIB:.1f}"
-        )
+        given = f"gpus={gpus:g} gives it {room / GIB:.1f}"
+        estimate = f"{model.label} needs about {needed / GIB:.1f} GiB, and {given}"
         raise TooLarge(estimate, "raise that or, if it is quantized, set the option gpu_memory_utilization")
     return int(room - fixed)
 

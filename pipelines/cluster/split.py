@@ -123,16 +123,10 @@ class Splitter:
         wanted = max(step, min(gpus, self._batch.groups) // step * step)
         counts = [least] if self._given_ranks else range(wanted, gpus + 1, step)
         for longest, count in itertools.product((self._longest, 0), counts):
-            if ranks := self._fit(
-                count, node, count <= node * hardware.nodes.count(node), hardware.gpu_bytes, longest
-            ):
+            even = count <= node * hardware.nodes.count(node)
+            if ranks := self._fit(count, node, even, hardware.gpu_bytes, longest):
                 return ranks
-        memory = self._rank_memory(
-            counts[-1], self._learner.shards or counts[-1], self._recompute_choices(0)[-1]
-        )
-        needs = sum(memory.items(self._learner.token_budget or MIN_TOKEN_BUDGET).values())
-        estimate = f"with {_count(counts[-1], 'rank')}, the learner needs about {needs / GIB:.1f} GiB on each"
-        raise TooLarge(f"{estimate}, and each GPU has {hardware.gpu_bytes / GIB:.1f} GiB free")
+        raise TooLarge(self._learner_estimate(counts[-1], hardware))
 
     def _gpus_needed(self, hardware: Hardware) -> int | None:
         """Returns the fewest GPUs that fit, in whole nodes beyond the first, or None."""
@@ -213,9 +207,7 @@ class Splitter:
     def _fit_ranks(self, count: int, node: int, even: bool, free: int, longest: int) -> Ranks | None:
         """Takes the fewest whole nodes for a copy of the model that do as well as any more would."""
         # Replicas of one GPU would send as many bytes as shards do, and save no memory.
-        in_nodes = (
-            [size for size in range(node, count, node) if count % size == 0] if even and node > 1 else []
-        )
+        in_nodes = [size for size in range(node, count, node) if even and node > 1 and count % size == 0]
         sizes = [self._learner.shards] if self._learner.shards else [*in_nodes, count]
         fits = (self._fit_shards(count, shards, node, free, longest) for shards in sizes)
         return max(filter(None, fits), key=lambda each: (each.ample, not each.recompute), default=None)
@@ -249,7 +241,6 @@ class Splitter:
 
     def _shortfall(self, hardware: Hardware) -> tuple[str, str]:
         """Returns the estimate and advice for an engine or, if one fits, for the learner on the GPUs left."""
-        free = f"on each, and each GPU has {hardware.gpu_bytes / GIB:.1f} GiB free"
         learner, gpus = self._learner, hardware.gpus - self._stage_gpus
         engines, step = self._generator.replicas or 1, learner.shards or 1
         room = (gpus - (self._given_ranks or step)) // engines
@@ -258,15 +249,11 @@ class Splitter:
             size = max(size for size in self._possible_sizes(hardware) if size <= room)
             needs = self._engine_memory(hardware, size).needs(MIN_TOKEN_BUDGET)
             advice = _either({"a larger --tensor-parallel": self._given_parallel})
-            return f"an engine of {_count(size, 'GPU')} needs about {needs / GIB:.1f} GiB {free}", advice
-
-        def on_each(count: int) -> int:
-            memory = self._rank_memory(count, learner.shards or count, self._recompute_choices(0)[-1])
-            return sum(memory.items(learner.token_budget or MIN_TOKEN_BUDGET).values())
+            return f"an engine of {_count(size, 'GPU')} {_needs(needs, hardware)}", advice
 
         # With padding, the most ranks do not always need the least.
         most = min(gpus - engines * sizes[-1], hardware.lasting_gpus - self._stage_gpus)
-        count = self._given_ranks or min(range(step, most + 1, step), key=on_each)
+        count = self._given_ranks or min(range(step, most + 1, step), key=self._least_per_rank)
         changes = {
             "more --learners": self._given_ranks,
             "more --shards": learner.shards,
@@ -274,8 +261,15 @@ class Splitter:
             "--lora-rank": not learner.lora,
             "--offload-optimizer": not learner.offload_optimizer,
         }
-        estimate = f"with {_count(count, 'rank')}, the learner needs about {on_each(count) / GIB:.1f} GiB"
-        return f"{estimate} {free}", _either(changes)
+        return self._learner_estimate(count, hardware), _either(changes)
+
+    def _learner_estimate(self, count: int, hardware: Hardware) -> str:
+        return f"with {_count(count, 'rank')}, the learner {_needs(self._least_per_rank(count), hardware)}"
+
+    def _least_per_rank(self, count: int) -> int:
+        """Returns the fewest bytes that the settings allow on each of `count` ranks."""
+        memory = self._rank_memory(count, self._learner.shards or count, self._recompute_choices(0)[-1])
+        return sum(memory.items(self._learner.token_budget or MIN_TOKEN_BUDGET).values())
 
     @property
     def _ample_cache(self) -> int:
@@ -290,6 +284,11 @@ class Splitter:
 
 def _powers_of_two(most: int) -> list[int]:
     return [1 << exponent for exponent in range(most.bit_length())]
+
+
+def _needs(size: int, hardware: Hardware) -> str:
+    free = f"each GPU has {hardware.gpu_bytes / GIB:.1f} GiB free"
+    return f"needs about {size / GIB:.1f} GiB on each, and {free}"
 
 
 def _either(changes: Mapping[str, object]) -> str:

@@ -223,9 +223,8 @@ def _failures(stats: Statistics, setup: Setup) -> Iterator[Finding]:
 def _scored_timeouts(stats: Statistics) -> Iterator[Finding]:
     timed_out = [sample for sample in stats.samples if sample.timed_out]
     if (share := stats.share(timed_out)) >= SOME:
-        text = (
-            f"The reward timed out in {_count(timed_out, stats)}, which got the score of --reward-on-timeout."
-        )
+        count = _count(timed_out, stats)
+        text = f"The reward timed out in {count}, which got the score of --reward-on-timeout."
         advice = "Raise --reward-timeout, unless the replies are to blame."
         yield Finding("problem" if share >= MOST else "warning", "reward_timeout", text, advice)
 
@@ -316,10 +315,9 @@ def _constant_parts(stats: Statistics) -> Iterator[Finding]:
         return  # the whole reward is flat, which has its own finding
     for name, values in parts.items():
         if name not in varied:
-            same = len(set(values)) == 1
-            what = (
-                f"is {values[0]:g} in all {len(values)} samples" if same else "never differs within a group"
-            )
+            what = "never differs within a group"
+            if len(set(values)) == 1:
+                what = f"is {values[0]:g} in all {len(values)} samples"
             text = f"The reward's part {name} {what}, so training would follow only {', '.join(varied)}."
             advice = "Unless you expect that, check that part of --reward against the samples."
             if stats.share(stats.cut_off) >= MOST:

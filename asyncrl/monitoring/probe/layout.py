@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncrl.monitoring.probe.diagnosis import ENOUGH_GROUPS, Finding
 from asyncrl.monitoring.probe.samples import Statistics, mean_reward
-from asyncrl.monitoring.transcript_layout import as_text, blocks
+from asyncrl.monitoring.transcript_layout import as_text, blocks, reward_text
 from asyncrl.storage.plain_data import shorten
 from asyncrl.storage.transcripts import Transcript
 from asyncrl.utils.terminal import escape_control_chars
@@ -43,7 +43,7 @@ def examples(groups: Sequence[Sequence[Transcript]]) -> str:
 
 
 def _example(label: str, transcript: Transcript) -> str:
-    reward = "no reward" if transcript.reward is None else f"reward {transcript.reward:g}"
+    reward = reward_text(transcript.reward)
     content = (block._replace(text=shorten(block.text, BLOCK_LENGTH)) for block in blocks(transcript))
     return as_text(f"{label}: {reward}, {transcript.source} row {transcript.row}", content)
 
@@ -58,11 +58,8 @@ def table(stats: Statistics) -> str:
 
 def _rows(stats: Statistics) -> Iterator[tuple[str, str]]:
     count, (least, most) = len(stats.groups), stats.signal_interval
-    interval = f"95% interval {least:.0%} to {most:.0%}"
-    yield (
-        "signal",
-        f"{stats.signal} of {count} groups have rewards that differ ({stats.signal_share:.0%}; {interval})",
-    )
+    share = f"{stats.signal_share:.0%}; 95% interval {least:.0%} to {most:.0%}"
+    yield "signal", f"{stats.signal} of {count} groups have rewards that differ ({share})"
     values = Counter(group[0].reward for group in stats.flat).most_common()
     without = {f"with every reward {value:g}": groups for value, groups in values[:3]}
     without["with other equal rewards"] = sum(groups for _, groups in values[3:])
@@ -82,18 +79,14 @@ def _rows(stats: Statistics) -> Iterator[tuple[str, str]]:
         for name, each in sources.items():
             reward = f"mean reward {mean_reward(each.samples):.3g}" if each.rewards else "no reward"
             shares = f"{each.share(each.cut_off):.0%} cut off, {each.share(each.failed):.0%} failed"
-            yield (
-                "source",
-                f"{name}: signal in {each.signal} of {len(each.groups)} groups, {reward}, {shares}",
-            )
+            signal = f"signal in {each.signal} of {len(each.groups)} groups"
+            yield "source", f"{name}: {signal}, {reward}, {shares}"
 
 
 def _spread(values: Sequence[float]) -> str:
-    return (
-        f"mean {statistics.mean(values):.3g}, from {min(values):.3g} to {max(values):.3g}"
-        if values
-        else "none"
-    )
+    if not values:
+        return "none"
+    return f"mean {statistics.mean(values):.3g}, from {min(values):.3g} to {max(values):.3g}"
 
 
 def _lengths(tokens: Sequence[int]) -> str:
@@ -117,13 +110,9 @@ def _verdict(findings: Sequence[Finding], stats: Statistics) -> str:
             most = stats.signal_interval[1]
             text += f" With only {count} groups seen, up to {most:.0%} of all groups may still have signal."
     else:
-        text = (
-            "Ready to train, if you accept the warnings." if findings else "Ready to train: no problem found."
-        )
-        text += (
-            f" {stats.signal} of {count} groups have signal. A probe can miss rare faults, and cannot tell"
-        )
-        text += " whether the reward favours the right replies: read the samples."
+        text = "Ready to train" + (", if you accept the warnings." if findings else ": no problem found.")
+        text += f" {stats.signal} of {count} groups have signal. A probe can miss rare faults, and cannot"
+        text += " tell whether the reward favours the right replies: read the samples."
     if count < ENOUGH_GROUPS:
         text += f" So few groups are weak evidence; try --groups {ENOUGH_GROUPS}."
     return text
