@@ -9,8 +9,8 @@ from asyncrl.errors import ConfigError
 from asyncrl.types import Row
 
 PROMPTS = ("prompt", "question", "problem", "query", "messages", "instruction", "input")
-# The dotted names are nested fields, as verl and SkyRL store them.
-_NESTED_ANSWERS = ("reward_model.ground_truth", "reward_spec.ground_truth")  # verl's and SkyRL's
+# Nested fields, as verl and SkyRL store them.
+_NESTED_ANSWERS = ("reward_model.ground_truth", "reward_spec.ground_truth")
 ANSWERS = ("answer", "ground_truth", *_NESTED_ANSWERS, "solution", "target", "label")
 
 

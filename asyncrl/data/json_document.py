@@ -113,9 +113,8 @@ class _Scanner:
 
     def _fail(self, fault: str, place: int) -> NoReturn:
         line, before = self._locate(place)
-        raise ConfigError(
-            f"{self._name}, line {line} is not JSON ({fault}, at column {before + 1})"
-        ) from None
+        message = f"{self._name}, line {line} is not JSON ({fault}, at column {before + 1})"
+        raise ConfigError(message) from None
 
 
 class _Member(NamedTuple):

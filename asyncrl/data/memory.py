@@ -8,6 +8,7 @@ from asyncrl.errors import ConfigError
 
 # Arrow, `datasets` and the loader of shared libraries report it under other types.
 _SIGNS = re.compile("Cannot allocate memory|failed to map segment|bad_alloc|Failed to launch worker thread")
+_ADVICE = "allow more, or save it as a JSONL file, without any large columns that the run does not need"
 
 
 @contextmanager
@@ -17,10 +18,7 @@ def enough_memory(name: object) -> Iterator[None]:
     except Exception as error:
         if not lacks_memory(error):
             raise
-        advice = (
-            "allow more, or save it as a JSONL file, without any large columns that the run does not need"
-        )
-        raise ConfigError(f"there is not enough memory to read {name}; {advice}") from None
+        raise ConfigError(f"there is not enough memory to read {name}; {_ADVICE}") from None
 
 
 def lacks_memory(error: BaseException | None) -> bool:

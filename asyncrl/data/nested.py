@@ -46,10 +46,8 @@ def arrow_rows(batches: Iterable[Any], verbatim: bool) -> Numbered:
     for batch in batches:
         encoded = [field for field in batch.schema if "arrow.json" in str(field.type) and not verbatim]
         for row in batch.to_pylist():
-            yield (
-                next(numbers),
-                row | {field.name: _decoded(row[field.name], field.type) for field in encoded},
-            )
+            decoded = {field.name: _decoded(row[field.name], field.type) for field in encoded}
+            yield next(numbers), row | decoded
 
 
 def _decoded(value: Any, arrow_type: Any) -> Any:

@@ -41,11 +41,9 @@ class Rows(Sequence[dict[str, Any]]):
     def __getitem__(self, which: slice) -> list[dict[str, Any]]: ...
     def __getitem__(self, which: int | slice) -> Any:
         chosen = range(len(self))[which]
-        return (
-            [self[n] for n in chosen]
-            if isinstance(chosen, range)
-            else next(self._read(self._entries(chosen, 1)))
-        )
+        if isinstance(chosen, range):
+            return [self[n] for n in chosen]
+        return next(self._read(self._entries(chosen, 1)))
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         for first in range(0, len(self), _BLOCK_ROWS):
@@ -56,9 +54,9 @@ class Rows(Sequence[dict[str, Any]]):
         return [*self, *other]
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, list | Rows) and len(self) == len(other) and all(map(operator.eq, self, other))
-        )
+        if not isinstance(other, list | Rows):
+            return False
+        return len(self) == len(other) and all(map(operator.eq, self, other))
 
     def __repr__(self) -> str:
         return f"<{len(self)} rows>"

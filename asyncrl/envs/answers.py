@@ -128,9 +128,9 @@ def _content(text: str, start: int, boxed: bool) -> tuple[str, int]:
     """Returns what the mark that ends at `start` holds, and where that ends."""
     if boxed and text.startswith("{", start):
         end = closing_brace(text, start)
-        return (
-            ("?", len(text)) if end is None else (text[start + 1 : end], end + 1)
-        )  # "12" may be half of 125
+        if end is None:  # the reply was cut off, so "12" may be the start of 125
+            return "?", len(text)
+        return text[start + 1 : end], end + 1
     line = (_BOX_TO_LINE_END if boxed else _LINE).match(text, start)
     assert line
     return line[0], line.end()

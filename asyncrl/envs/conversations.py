@@ -43,7 +43,7 @@ class Conversations:
         image_options: Mapping[str, Any] | None = None,
         fetch_images: bool = False,
     ) -> None:
-        """The last three are as a Generator's."""
+        """`images`, `image_options` and `fetch_images` mean what they do on a Generator."""
         self._image_settings = {
             "images": images,
             "image_options": {**(image_options or {})},
@@ -92,7 +92,9 @@ class Conversations:
         places = [n for n, each in enumerate(messages) if n >= first and _is_trained(each)]
         require(places, "it has no message of the assistant to train on")
         require(places[0], "it starts with the assistant's turn, which has no prompt")
-        return place_images(messages, images) if (images := images_in(row)) else messages, places
+        if images := images_in(row):
+            messages = place_images(messages, images)
+        return messages, places
 
     def _whole(self, messages: list[Message]) -> list[Message]:
         require(self._prompt.template is None, "a prompt template does not apply to a whole conversation")
@@ -101,7 +103,7 @@ class Conversations:
         return [{"role": "system", "content": self._prompt.system}, *messages]
 
     def _asked(self, row: Row) -> list[Message]:
-        """Any prefill is read, so that the refusal is this one, and not RL's."""
+        """Lets `Prompt` accept a prefill, since its advice for one does not fit supervised training."""
         prompt = structs.replace(self._prompt, continue_final_message=True)._before_images(row)
         messages = [*map(normalise, as_messages(prompt))]
         fault = "its prompt ends with the assistant's turn; move that to the completion"
@@ -121,24 +123,17 @@ class Conversations:
 
 def _messages(column: str, value: Any) -> list[Message]:
     listed = as_list(parse_cell(value) if isinstance(value, str) else value)
-    require(
-        isinstance(listed, list | tuple), f"{column!r} cannot be read as a list of messages: {value!r:.60}"
-    )
+    is_list = isinstance(listed, list | tuple)
+    require(is_list, f"{column!r} cannot be read as a list of messages: {value!r:.60}")
     messages = []
     for number, each in enumerate(listed):
+        name = f"message {number} of {column!r}"
         if not (message := as_message(_from_share_gpt(parse_cell(each) if isinstance(each, str) else each))):
-            raise ConfigError(
-                f"message {number} of {column!r} is not a message of text or images: {each!r:.60}"
-            )
+            raise ConfigError(f"{name} is not a message of text or images: {each!r:.60}")
         messages.append(message := normalise(message))
         known = f"its role must be one of {', '.join(_ROLES)}"
-        require(
-            message["role"] in _ROLES, f"message {number} of {column!r} is from {message['role']!r}; {known}"
-        )
-        require(
-            message.get("weight", 1) in (0, 1),
-            f"message {number} of {column!r} has a weight that is not 0 or 1",
-        )
+        require(message["role"] in _ROLES, f"{name} is from {message['role']!r}; {known}")
+        require(message.get("weight", 1) in (0, 1), f"{name} has a weight that is not 0 or 1")
     return messages
 
 

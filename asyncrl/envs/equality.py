@@ -25,6 +25,7 @@ _DECIMAL = re.compile(
 _NAME = re.compile(
     r"(?:[^\W\d]|[\\ |]|(?<=_)(?:\d|\{[^{}]*\}))+(?:\^\{-1\})?(?:\([^()]*\))?|\\frac(?:\{[A-Z]+\}){2}"
 )
+_SUM_OF_NAMES = re.compile(r"[a-z]+(?: ?[-+] ?[a-z]+)+")
 
 
 def same(gold: Answer, given: Answer) -> bool:
@@ -103,9 +104,7 @@ def _same_relation(gold: Answer, given: Answer) -> bool:
     if not isinstance(given, Relation):
         return any(same(value, given) for value in _results(gold))
     if not isinstance(gold, Relation):
-        asked_for = given.signs == ("=",) and re.fullmatch(
-            r"[a-z]+(?: ?[-+] ?[a-z]+)+", _text(given.sides[0])
-        )
+        asked_for = given.signs == ("=",) and _SUM_OF_NAMES.fullmatch(_text(given.sides[0]))
         return any(same(gold, value) for value in (given.sides[1:] if asked_for else _results(given)))
     if (name := _name(gold)) and _name(given) and same(name, given.sides[0]):
         return any(same(one, other) for one in _results(gold) for other in _results(given))

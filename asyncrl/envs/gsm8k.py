@@ -96,9 +96,8 @@ def load(split: str = "train") -> list[dict[str, Any]]:
     except Exception as error:  # its network errors have no common base
         flag = "--data" if split == "train" else "--eval-data"
         advice = f"pass {flag} FILE.jsonl, with a 'question' and an 'answer' on each line"
-        raise ConfigError(
-            f"cannot get GSM8K from the Hugging Face hub ({one_line(error)}); {advice}"
-        ) from error
+        fault = f"cannot get GSM8K from the Hugging Face hub ({one_line(error)})"
+        raise ConfigError(f"{fault}; {advice}") from error
     rows: list[dict[str, Any]] = parquet.read_table(path).to_pylist()
     return rows
 
@@ -131,9 +130,8 @@ def _marked(text: str) -> _Values:
     for part in [text] if re.search(r"\bor\b|, |;", working) else [text, result, working]:
         number = _VALUE.search(part)
         if number and not _ANOTHER.match(part[number.end() :][:_NEAR]) and (values := _values(number)):
-            return (
-                () if re.search(r"(?:\b[a-z] ?-|\\frac\{.*) ?$", part[: number.start()][-_NEAR:]) else values
-            )
+            before = part[: number.start()][-_NEAR:]
+            return () if re.search(r"(?:\b[a-z] ?-|\\frac\{.*) ?$", before) else values
     return ()
 
 

@@ -130,8 +130,7 @@ def _gold_text(answer: object) -> str:
     if "\\boxed" not in text:
         text = text.rpartition("####")[2]
     outside = re.sub(_KEPT, " ", text, flags=re.S)
-    worked = (
-        len(list(filter(notation.is_word, re.findall(r"[^\W\d_]+", outside)))) > 1 and not text[:1].isdigit()
-    )
+    words = sum(map(notation.is_word, re.findall(r"[^\W\d_]+", outside)))
+    worked = words > 1 and not text[:1].isdigit()
     found = answers.visible(text)
     return _final_answer(found) if worked or answers.marks(found) or "\\boxed" in text else text

@@ -23,6 +23,7 @@ class OpenEnv:
     `action` names the action's field that takes the model's reply, or is a function from the reply to the
     action. `observation` names the field to show the model, or is a function from the observation to text,
     images or messages; by default the model sees JSON. The episode's reward is the sum of its steps' rewards.
+    If the named field holds an image in base64, such as a screenshot, the model is shown that image.
     """
 
     def __init__(

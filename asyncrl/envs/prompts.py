@@ -44,7 +44,7 @@ class Prompt(Struct, frozen=True, kw_only=True):
         return place_images(as_messages(prompt), images) if (images := images_in(row)) else prompt
 
     def _before_images(self, row: Row) -> str | Messages:
-        """Without those of the row's column for images."""
+        """Returns the prompt before the row's `images` or `image` is put into it."""
         prompt = self._from_column(row) if self.template is None else self._fill(self.template, row)
         if self.system is None:
             return prompt
@@ -86,9 +86,8 @@ class Prompt(Struct, frozen=True, kw_only=True):
             return text_of(messages[place].get("content"), TAG) if name == "prompt" else _as_text(row, name)
 
         text = _BRACES.sub(value, template)
-        images, messages[place] = images_of([messages[place]]), {**messages[place], "content": text}
-        if images:
-            [messages[place]] = place_images([messages[place]], images)
+        filled, images = {**messages[place], "content": text}, images_of([messages[place]])
+        messages[place] = place_images([filled], images)[0] if images else filled
         return text if isinstance(own, str) else messages
 
 
@@ -105,9 +104,8 @@ def tools_in(row: Row) -> Tools:
     if not any(isinstance(schema, dict) for schema in schemas):
         return ()
     if not any(isinstance(schema, dict) and {"name", "function"} & schema.keys() for schema in schemas):
-        warnings.warn(
-            f"{column!r} holds no JSON schemas with names, so the model is not shown it", stacklevel=1
-        )
+        fault = f"{column!r} holds no JSON schemas with names"
+        warnings.warn(f"{fault}, so the model is not shown it", stacklevel=1)
         return ()
     try:
         return [_with_parsed_parameters(schema) for schema in schemas]
@@ -149,9 +147,8 @@ def _parse_messages(column: str, cell: str) -> Any:
             for role, text in (("role", "content"), ("from", "value"))
         )
         return parsed if expected or has_roles else cell
-    require(
-        not expected, f"{column!r} looks like a list of messages, but cannot be read as one: {cell!r:.60}"
-    )
+    fault = f"{column!r} looks like a list of messages, but cannot be read as one"
+    require(not expected, f"{fault}: {cell!r:.60}")
     return cell
 
 

@@ -46,14 +46,12 @@ def load(
     [nearest] = get_close_matches(name, DATASETS, 1, cutoff=0)
     require(name in DATASETS, f"reasoning-gym has no task {name!r}; the nearest is {nearest}")
     risk = f"reasoning-gym's {name} runs the model's answer as Python, outside any sandbox"
-    require(
-        unsandboxed is True or name not in _EVALUATE_ANSWERS, f"{risk}; to allow it, add unsandboxed=true"
-    )
+    allowed = unsandboxed is True or name not in _EVALUATE_ANSWERS
+    require(allowed, f"{risk}; to allow it, add unsandboxed=true")
     known = [field.name for field in fields(DATASETS[name][1])]
     for option in options:
-        require(
-            option in known, f"reasoning-gym's {name} has no option {option!r}; it has {', '.join(known)}"
-        )
+        fault = f"reasoning-gym's {name} has no option {option!r}"
+        require(option in known, f"{fault}; it has {', '.join(known)}")
     entries = _generate(name, split == "test", size or _SIZES[split], seed, options)
     require(entries, f"reasoning-gym's {name} has too few distinct questions for a {split} split")
     task = {"task": name, "options": options}

@@ -146,8 +146,7 @@ class ToolUse(SingleTurn):
             policy._warnings.add(_NOT_SHOWN)
             content = text_of(content, "[image]")
         message = {"role": "tool", "name": call.name, "content": _cut(content, self._max_result_length)}
-        [message] = await policy._with_marks([message])
-        return message
+        return dict((await policy._with_marks([message]))[0])
 
     async def aclose(self) -> None:
         await super().aclose()

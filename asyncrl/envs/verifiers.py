@@ -41,10 +41,8 @@ class Verifiers:
         if not episode.ok:
             errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
             raise RuntimeError("; ".join(f"{error.type}: {error.message}" for error in errors))
-        if len(episode.traces) != 1:
-            raise RuntimeError(
-                f"the agent ran {len(episode.traces)} times in an episode, which has one reward"
-            )
+        if (runs := len(episode.traces)) != 1:
+            raise RuntimeError(f"the agent ran {runs} times in an episode, which has one reward")
         [trace] = episode.traces
         policy.info |= {name: value for name, value in trace.metrics.items() if value is not None}
         return {name: part.value for name, part in trace.rewards.items() if part is not None} or None

@@ -44,9 +44,8 @@ def load_environment(taskset: str, given: Mapping[str, Any]) -> Any:
         runtime, harness = getattr(config, role).runtime, vf.load_harness(config.agent_harnesses()[role])
         unconfined = harness.EXECUTES_CODE and runtime.type == "subprocess" and "runtime" not in named
         advice = f"set {role}.runtime.type to docker, or to subprocess to allow that"
-        require(
-            not unconfined, f"the harness {harness.config.id} runs the model's code on this machine; {advice}"
-        )
+        risk = f"the harness {harness.config.id} runs the model's code on this machine"
+        require(not unconfined, f"{risk}; {advice}")
         env = vf.load_environment(config)
         validate_pairing(harness, env.taskset.task_type(), runtime)
         return env

@@ -74,10 +74,8 @@ class Rewards:
                         break
                     errors.append(result)
                 else:
-                    first = errors[0]
-                    raise ConfigError(
-                        f"in a trial on {TRIAL_TEXT!r}, {first.summary}{first.place}"
-                    ) from first
+                    fault = f"{errors[0].summary}{errors[0].place}"
+                    raise ConfigError(f"in a trial on {TRIAL_TEXT!r}, {fault}") from errors[0]
         finally:
             await self.close()
 

@@ -53,13 +53,8 @@ class FileFunction:
                 own.add(Path(file))
         own = {path for path in own if path.is_relative_to(self._root) and path.is_file()}
         files = {path.relative_to(self._root): path.read_bytes() for path in sorted(own)}
-        return _unpickle, (
-            self._root,
-            self._file.relative_to(self._root),
-            self._module_name,
-            self._name,
-            files,
-        )
+        relative = self._file.relative_to(self._root)
+        return _unpickle, (self._root, relative, self._module_name, self._name, files)
 
 
 def _unpickle(
@@ -131,9 +126,9 @@ def _import_package(path: Path, root: Path) -> str:
     package = ".".join([top, *path.parent.relative_to(root).parts])
     with suppress(ImportError):  # the file may be written to do without
         importlib.import_module(package)
-    return (
-        package if path.stem == "__init__" and package != top else f"{package}.{path.stem.replace('.', '_')}"
-    )
+    if path.stem == "__init__" and package != top:
+        return package
+    return f"{package}.{path.stem.replace('.', '_')}"
 
 
 def _search(*folders: Path) -> None:

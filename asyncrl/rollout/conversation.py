@@ -64,7 +64,7 @@ class Asked(Struct, frozen=True):
 
 
 class Turn(Struct, frozen=True):
-    prompt: tuple[int, ...]  # with images as in `image_marks`
+    prompt: tuple[int, ...]  # an image's tokens are negative; see `image_marks`
     sample: Sample
     reply: Reply
     asked: Asked | None  # None if the prompt was given as tokens
@@ -80,9 +80,8 @@ class Turn(Struct, frozen=True):
         reply, calls = self.reply, calls_of(message)
         forms = [reply._without_calls, reply.answer] if calls == reply.tool_calls else []
         forms += [] if calls else [reply.prefill + reply.text]
-        return self._is_one_of(message["content"], forms) and self._is_one_of(
-            message.get(REASONING, ""), ["", reply.reasoning]
-        )
+        content, reasoning = message["content"], message.get(REASONING, "")
+        return self._is_one_of(content, forms) and self._is_one_of(reasoning, ["", reply.reasoning])
 
     def _is_one_of(self, text: str, forms: Sequence[str]) -> bool:
         stop = self.reply.stop or ""
@@ -101,9 +100,8 @@ def ask(messages: list[Message], tools: Tools, turns: Sequence[Turn], chat: Chat
             and (turn.asked.tools, turn.asked.chat) == (tools, chat)
             and _same(finished, split_prefill(turn.asked.messages)[0])
         ):
-            return Asked(
-                messages, tools, turn.asked.rendered + prefill.removeprefix(turn.reply.prefill), chat
-            )
+            rendered = turn.asked.rendered + prefill.removeprefix(turn.reply.prefill)
+            return Asked(messages, tools, rendered, chat)
     return Asked(messages, tools, chat.render(messages, tools), chat)
 
 
@@ -210,9 +208,8 @@ def _sequence(turns: Sequence[Turn], find_images: FindImages) -> TokenSequence:
         mask[sampled] = True
         logprobs[sampled] = array("f", turn.sample.logprobs)
     versions = merge_spans([span for turn in turns for span in turn.sample.versions])
-    return TokenSequence(
-        tokens, mask, logprobs, versions, last.sample.finish, experts=_experts(turns), images=images
-    )
+    finish, experts = last.sample.finish, _experts(turns)
+    return TokenSequence(tokens, mask, logprobs, versions, finish, experts=experts, images=images)
 
 
 def _experts(turns: Sequence[Turn]) -> bytes:

@@ -45,8 +45,8 @@ class RolloutContext(Struct, frozen=True):
 
     @classmethod
     def of(cls, spec: Generator, engine: Engine, endpoints: Endpoints) -> Self:
-        images = {"fetch_images": spec.fetch_images, "leave_out_images": spec.images is False}
-        return cls(engine, endpoints, spec.limits, spec.timeout, **images)  # type: ignore[arg-type]
+        context = cls(engine, endpoints, spec.limits, spec.timeout, fetch_images=spec.fetch_images)
+        return structs.replace(context, leave_out_images=spec.images is False)
 
 
 class GroupRollout:
@@ -59,16 +59,10 @@ class GroupRollout:
         self._score_group: Any = getattr(env, "score_group", None)
         self._is_async = is_async(self._rollout)
         seeds = (derive_seed(lease.seed, episode) for episode in range(lease.group_size))
-        engine, limits, url = context.engine, context.limits, context.endpoints.url
-        images = GroupImages(
-            folder_of(lease.row), fetch=context.fetch_images, leave_out=context.leave_out_images
-        )
-        self._policies = [
-            TranscribedPolicy(
-                engine, lease.sampling, seed, limits, url, context.timers, context.pacer, images
-            )
-            for seed in seeds
-        ]
+        folder = folder_of(lease.row)
+        images = GroupImages(folder, fetch=context.fetch_images, leave_out=context.leave_out_images)
+        shared = context.limits, context.endpoints.url, context.timers, context.pacer, images
+        self._policies = [TranscribedPolicy(context.engine, lease.sampling, seed, *shared) for seed in seeds]
         self._episodes = [asyncio.create_task(self._episode(policy)) for policy in self._policies]
         self._cancelled = False
         self._began = time.monotonic()

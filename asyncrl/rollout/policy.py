@@ -108,7 +108,7 @@ class Policy:
         """Continue these tokens."""
         async with self._in_order:
             prompt = tuple(map(int, tokens))
-        if prompt and min(prompt) < 0:  # here it could pass for an image
+        if prompt and min(prompt) < 0:  # a negative token would be taken for an image's
             raise self._outside_vocabulary()
         return await self._take_turn(prompt, None, max_new_tokens, stop)
 
@@ -154,12 +154,12 @@ class Policy:
         return sum(request.progress for request in self._requests)
 
     async def _with_marks(self, messages: Sequence[Any]) -> list[Any]:
+        """Reads the messages' images now, and writes each into its message's text as a mark."""
         return await self._images.mark(messages, self._engine.chat)
 
     def _outside_vocabulary(self) -> ValueError:
-        return ValueError(
-            f"the prompt has a token outside the model's vocabulary of {self._engine.vocab_size}"
-        )
+        size = self._engine.vocab_size
+        return ValueError(f"the prompt has a token outside the model's vocabulary of {size}")
 
     def _prompt_text(self, prompt: tuple[int, ...], asked: Asked | None) -> tuple[str, str]:
         """Returns the prompt's text, or at least its end, and the prefill that it ends with."""

@@ -42,17 +42,15 @@ def transcribe(number: int, policy: TranscribedPolicy, ended: Trajectory | BaseE
     turns = [conversation.add(turn.prompt, turn.asked, turn) for turn in list(policy._turns)]
     if policy._unanswered:
         turns.append(conversation.add(*policy._unanswered, None))
-    encoded = msgspec.json.encode(turns)
+    encoded, thumbnails = msgspec.json.encode(turns), conversation.thumbnails
     info = plain(policy.info, INFO_LENGTH) if isinstance(policy.info, dict) else {}  # it may be reassigned
     if isinstance(ended, BaseException):
         error = str(ended) if isinstance(ended, RewardError) else explain(ended)
-        return Episode(
-            number, encoded, "error", plain(error, INFO_LENGTH), info, thumbnails=conversation.thumbnails
-        )
+        return Episode(number, encoded, "error", plain(error, INFO_LENGTH), info, thumbnails=thumbnails)
     finish = "limit" if policy._at_limit else ended.sequences[-1].finish
     limit = "; ".join(sorted(policy._refusals)) if policy._at_limit else ""
     parts = {valid_text(name): value for name, value in ended.parts.items()}
-    return Episode(number, encoded, finish, limit, info, ended.reward, parts, conversation.thumbnails)
+    return Episode(number, encoded, finish, limit, info, ended.reward, parts, thumbnails)
 
 
 class _Node(Struct):
@@ -130,8 +128,6 @@ class _Conversation:
 def _continued(nodes: Sequence[_Node], prefill: str) -> tuple[int | None, str] | None:
     """If `prefill` extends one of these replies, returns the number of its turn, and the text added."""
     for node in reversed(nodes):
-        if node.reply_of and prefill.startswith(
-            said := node.reply_of.reply.prefill + node.reply_of.reply.text
-        ):
+        if (turn := node.reply_of) and prefill.startswith(said := turn.reply.prefill + turn.reply.text):
             return node.number, prefill.removeprefix(said)
     return None

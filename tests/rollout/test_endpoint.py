@@ -176,6 +176,7 @@ async def test_instructions_and_a_developers_message_are_joined():
 
 async def test_what_cannot_be_served_is_refused_by_name():
     image = {"role": "user", "content": [{"type": "image", "source": {"type": "url", "url": "x"}}]}
+    document = {"role": "user", "content": [{"type": "document", "source": {"type": "url", "url": "x"}}]}
     async with serving() as engine:
         async with openai_client(engine) as client:
             for cause, request in {
@@ -192,7 +193,8 @@ async def test_what_cannot_be_served_is_refused_by_name():
         async with anthropic_client(engine) as client:
             for cause, request in {
                 "tool_choice": {"tool_choice": {"type": "any"}},
-                "must be text": {"messages": [image]},
+                "must be text or images": {"messages": [document]},
+                "an image must be a URL": {"messages": [image]},
                 "not 'bash_20250124'": {"tools": [{"type": "bash_20250124", "name": "bash"}]},
             }.items():
                 with pytest.raises(anthropic.BadRequestError, match=cause):

@@ -96,9 +96,8 @@ def _pairs(column: str, value: Any) -> list[tuple[Any, Any]]:
     require(isinstance(value, Mapping), f"{column!r} must hold asserts, or inputs and outputs: {value!r:.60}")
     inputs, outputs = (as_list(value.get(f"{key}s", value.get(key))) for key in ("input", "output"))
     valid = isinstance(inputs, list | tuple) and isinstance(outputs, list | tuple)
-    require(
-        valid and len(inputs) == len(outputs), f"{column!r} must have as many outputs as inputs, in lists"
-    )
+    valid = valid and len(inputs) == len(outputs)
+    require(valid, f"{column!r} must have as many outputs as inputs, in lists")
     return list(zip(inputs, outputs, strict=True))
 
 

@@ -47,9 +47,9 @@ class Messages(TokenCount, kw_only=True):
         refuse_forcing((self.tool_choice or {}).get("type"), output_format, "output_config.format")
         [reply] = await episode.chat(self, *self._conversation(), self.max_tokens, self.stop_sequences)
         reasoning, answer = episode.said(reply)
-        blocks: list[Json] = (
-            [{"type": "thinking", "thinking": reasoning, "signature": ""}] if reasoning else []
-        )
+        blocks: list[Json] = []
+        if reasoning:
+            blocks.append({"type": "thinking", "thinking": reasoning, "signature": ""})
         if answer or not reply.tool_calls:
             blocks.append({"type": "text", "text": answer})
         for call in reply.tool_calls:

@@ -47,9 +47,8 @@ class Response(Request, kw_only=True):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         offered = () if self.tool_choice == "none" else self.tools or ()
         tools = [function_tool(tool, "parameters") for tool in offered]
-        [reply] = await episode.chat(
-            self, _one_system_message([*system, *history]), tools, self.max_output_tokens
-        )
+        messages = _one_system_message([*system, *history])
+        [reply] = await episode.chat(self, messages, tools, self.max_output_tokens)
         response = self._response(reply, episode)
         if self.store is not False:
             episode.stored[response["id"]] = history + _messages(response["output"])
@@ -57,9 +56,8 @@ class Response(Request, kw_only=True):
 
     def events(self, response: Json) -> Iterator[str]:
         started: Json = response | {"status": "in_progress", "output": [], "usage": None}
-        events: list[tuple[str, Json]] = [
-            (name, {"response": started}) for name in ("created", "in_progress")
-        ]
+        opening: Json = {"response": started}
+        events = [("created", opening), ("in_progress", opening)]
         for index, item in enumerate(response["output"]):
             events += [(name, data | {"output_index": index}) for name, data in _item_events(item)]
         events.append((response["status"], {"response": response}))
@@ -123,9 +121,8 @@ def _messages(items: list[Json]) -> list[Message]:
             case {"type": "function_call_output", "call_id": number, "output": output}:
                 messages.append({"role": "tool", "tool_call_id": number, "content": output})
             case _:
-                raise ValueError(
-                    f"an input item must be a message, reasoning, a call or its output: {item!r:.80}"
-                )
+                kinds = "a message, reasoning, a call or its output"
+                raise ValueError(f"an input item must be {kinds}: {item!r:.80}")
     return messages
 
 
