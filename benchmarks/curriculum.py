@@ -17,7 +17,7 @@ import numpy as np
 from asyncrl import SignalCurriculum
 from asyncrl.actors import Buffer
 from asyncrl.config.job import Job
-from asyncrl.pipelines.runtime.actor_set import resolve_rules
+from asyncrl.pipelines.runtime.plan import resolve_rules
 from asyncrl.scheduling.collapse import CollapseDetector
 from asyncrl.scheduling.row_sampler import SourceRows
 from asyncrl.scheduling.scheduler import Scheduler, SchedulerConfig

@@ -28,11 +28,11 @@ from asyncrl.pipelines import Pipeline, Wandb
 from asyncrl.pipelines.runtime import queue_depths
 from asyncrl.report import write_report
 from asyncrl.rollout.conversation import Turn, text_versions
+from asyncrl.rollout.timers import Timers
 from asyncrl.scheduling.metrics import StepTimes
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.testing.fakes import ScriptedEngine, ScriptedTrainer
 from asyncrl.types import Row
-from asyncrl.utils.timers import Timers
 
 STEPS, WARM, GENERATORS, GROUP_SIZE, TOKENS = 24, 8, 4, 8, 256
 TIMES = 20  # each monitor runs this many times as often as usual, to stand out from Ray's idle load

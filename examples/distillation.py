@@ -21,7 +21,9 @@ async def teach(group):
     """Adds the teacher's logprob of each token."""
     scored = []
     for trajectory in group.trajectories:
-        sequences = [s.with_extras(teacher=await teacher.score(s.tokens)) for s in trajectory.sequences]
+        sequences = [
+            s.with_extras(teacher=await teacher.score(s.tokens, s.images)) for s in trajectory.sequences
+        ]
         scored.append(replace(trajectory, sequences=tuple(sequences)))
     return replace(group, trajectories=tuple(scored))
 

@@ -14,6 +14,7 @@ from asyncrl.scheduling.branching import on_other_data, on_same_data
 from asyncrl.scheduling.state import SchedulerState
 from asyncrl.storage.branches import COPYING, Parent, manifest_checksum, start_branch
 from asyncrl.storage.run_folder import RunFolder
+from asyncrl.storage.step_folders import step_name
 
 Identity = Mapping[str, Any]
 
@@ -77,7 +78,7 @@ class Branch:
 def _require_same_branch(place: Path, folder: RunFolder) -> None:
     points, advice = folder.branch_points(), "choose another --out"
     require(points, f"{folder.path} already holds a run, which is no branch; {advice}")
-    first = Path(points[-1].run, "checkpoints", f"step-{points[-1].step:06}")
+    first = Path(points[-1].run, "checkpoints", step_name(points[-1].step))
     if place != first and (place / "manifest.json").is_file():  # the parent may have been moved
         is_same = manifest_checksum(place) == points[-1].checksum
     else:

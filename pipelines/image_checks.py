@@ -9,7 +9,8 @@ from msgspec import structs
 
 from asyncrl.config.generator import Generator
 from asyncrl.config.graph import Task
-from asyncrl.data.image_parts import folder_of, has_images, images_in, images_of, is_remote
+from asyncrl.data.image_columns import folder_of, has_images, images_in
+from asyncrl.data.image_parts import images_of, is_remote
 from asyncrl.data.rows import place_of
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.hub import ModelShape

@@ -22,7 +22,7 @@ from asyncrl.pipelines.cluster.placement import Placement, Share, TooFewGpus
 from asyncrl.pipelines.cluster.shares import place_graph
 from asyncrl.pipelines.cluster.workload import BatchShape
 from asyncrl.pipelines.ending import where_the_models_are
-from asyncrl.pipelines.runtime.actor_set import LeftOut, Plan, can_add_engines
+from asyncrl.pipelines.runtime.plan import LeftOut, Plan, can_add_engines
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.pipelines.starting_model import describe_model
 from asyncrl.storage.disk import DiskNeeds

@@ -23,8 +23,7 @@ from asyncrl.models.torch_process import call_in_subprocess
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.engine_choice import has_gpu, require_vllm
 from asyncrl.pipelines.image_checks import with_images_decided
-from asyncrl.pipelines.row_checks import inspect_rows as inspect_rows
-from asyncrl.pipelines.runtime.actor_set import planned_steps
+from asyncrl.pipelines.runtime.plan import planned_steps
 from asyncrl.scheduling.ranking import criterion_of
 from asyncrl.storage.run_folder import RunFolder
 from asyncrl.types import Row

@@ -14,7 +14,7 @@ from asyncrl.models.adapters import fingerprint_adapter
 from asyncrl.models.folders import locate
 from asyncrl.models.hub import fingerprint_model
 from asyncrl.pipelines.cluster.split import TENSOR_PARALLEL
-from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
+from asyncrl.pipelines.runtime.plan import LeftOut, resolve_rules
 from asyncrl.storage.run_folder import RunFolder
 
 

@@ -25,7 +25,7 @@ from asyncrl.models.prompt_lengths import (
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.placement import context_of
 from asyncrl.pipelines.image_checks import count_image_tokens, refuse_unexpected_images
-from asyncrl.pipelines.runtime.actor_set import LeftOut
+from asyncrl.pipelines.runtime.plan import LeftOut
 from asyncrl.types import Row
 
 MOST_FAILING = 0.1  # the share of supervised rows that the chat template may fail on

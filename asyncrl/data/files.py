@@ -16,7 +16,7 @@ from typing import Any
 
 from asyncrl.data import text
 from asyncrl.data.batches import data_set_batches, parquet_batches
-from asyncrl.data.image_parts import with_folder
+from asyncrl.data.image_columns import with_folder
 from asyncrl.data.json_document import json_document
 from asyncrl.data.memory import enough_memory, lacks_memory
 from asyncrl.data.nested import arrow_rows

@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
-from asyncrl.data.image_parts import FOLDER, has_images, is_picture
+from asyncrl.data.image_columns import FOLDER, has_images
+from asyncrl.data.image_parts import is_picture
 from asyncrl.data.memory import enough_memory
 from asyncrl.data.rows import Rows, name_of
 from asyncrl.errors import ConfigError, require, require_positive

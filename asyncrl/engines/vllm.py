@@ -304,6 +304,8 @@ def _arguments(settings: EngineSettings, model: Any) -> AsyncEngineArgs:
     except Exception as error:  # it runs each family's own code for reading a config
         fault = f"vLLM cannot serve {type(model).__name__} ({one_line(error)})"
         raise ConfigError(f"{fault}; {advice}") from error
+    if settings.spec.images and config.is_mm_prefix_lm:  # its CPU kernel would silently mask the later tokens
+        require(settings.gpu, f"vLLM attends both ways within this model's images only on a GPU; {advice}")
     if arguments.enable_lora:
         kind, name = config.registry.resolve_model_cls(config.architectures, config)
         require(supports_lora(kind), f"vLLM does not support LoRA for {name}; train without it, or {advice}")

@@ -38,7 +38,7 @@ def engine_options(settings: EngineSettings, model: Any) -> dict[str, Any]:
         chosen["max_model_len"] = length
     if settings.spec.images:
         chosen |= _FOR_IMAGES
-    elif hasattr(model.config, "vision_config") and not (
+    elif loading.takes_images(model.config) and not (
         settings.adapter and lora.adapts_towers(settings.adapter)
     ):
         chosen["language_model_only"] = True

@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import structs
 
 from asyncrl.data.columns import find, require_column
-from asyncrl.data.image_parts import images_in, place_images, without_images
+from asyncrl.data.image_columns import images_in, place_images
+from asyncrl.data.image_parts import without_images
 from asyncrl.data.nested import as_list, parse_cell
 from asyncrl.envs.prompts import Prompt, as_message, looks_like_messages, tools_in
 from asyncrl.errors import ConfigError, require

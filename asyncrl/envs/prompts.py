@@ -8,7 +8,8 @@ from typing import Any
 from msgspec import Struct
 
 from asyncrl.data.columns import PROMPTS, AnyCase, find, require_column
-from asyncrl.data.image_parts import TAG, as_part, images_in, images_of, place_images, text_of
+from asyncrl.data.image_columns import TAG, images_in, place_images
+from asyncrl.data.image_parts import as_part, images_of, text_of
 from asyncrl.data.nested import as_list, parse_cell, without_nulls
 from asyncrl.errors import ConfigError, require
 from asyncrl.models.chat import Messages, as_messages

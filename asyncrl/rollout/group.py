@@ -10,18 +10,18 @@ from msgspec import Struct, field, structs
 
 from asyncrl.config.generator import Generator, Limits
 from asyncrl.data.columns import AnyCase
-from asyncrl.data.image_parts import folder_of
+from asyncrl.data.image_columns import folder_of
 from asyncrl.engines import Engine
 from asyncrl.rewards import RewardError
 from asyncrl.rollout.endpoint import Endpoints
 from asyncrl.rollout.images import GroupImages
 from asyncrl.rollout.policy import Policy
+from asyncrl.rollout.timers import Timers
 from asyncrl.rollout.transcript import TranscribedPolicy, transcribe
 from asyncrl.storage.plain_data import valid_text
 from asyncrl.types import Group, Lease, Score, Trajectory
 from asyncrl.utils.pacer import Pacer
 from asyncrl.utils.seeds import derive_seed
-from asyncrl.utils.timers import Timers
 from asyncrl.utils.user_code import explain, guarded, in_thread, is_async
 from asyncrl.wire import Episode, GroupResult
 

@@ -29,10 +29,10 @@ from asyncrl.rollout.conversation import (
     text_versions,
 )
 from asyncrl.rollout.images import GroupImages
+from asyncrl.rollout.timers import Timers
 from asyncrl.types import Sampling, Trajectory
 from asyncrl.utils.pacer import Pacer
 from asyncrl.utils.seeds import derive_seed
-from asyncrl.utils.timers import Timers
 
 _PROMPT_END = 16  # tokens, enough to hold the marker that opens reasoning
 _CUT_OFF = ("max_output_tokens", "finish_reason='length'", "length limit was reached")  # in clients' errors

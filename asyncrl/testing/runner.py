@@ -20,7 +20,7 @@ from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines import Pipeline, preflight, row_checks, supervised
 from asyncrl.pipelines.cluster.host import ActorSpec, Host
 from asyncrl.pipelines.cluster.placement import CPU_TOKEN_BUDGET, Placement
-from asyncrl.pipelines.runtime.actor_set import Plan
+from asyncrl.pipelines.runtime.plan import Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.audit import check_run
 from asyncrl.storage.run_folder import RunFolder

@@ -27,7 +27,7 @@ from asyncrl.pipelines.cluster.engine_choice import choose_engine, has_gpu
 from asyncrl.pipelines.cluster.placement import context_of
 from asyncrl.pipelines.flag_parser import Parser
 from asyncrl.pipelines.flags import Flags, read_values
-from asyncrl.pipelines.runtime.actor_set import LeftOut, resolve_rules
+from asyncrl.pipelines.runtime.plan import LeftOut, resolve_rules
 from asyncrl.pipelines.starting_model import resolve_model
 from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.scheduling.row_sampler import SourceRows

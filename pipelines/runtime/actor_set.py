@@ -2,13 +2,9 @@
 
 import asyncio
 import itertools
-import math
-import sys
-from collections import deque
-from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from asyncrl.actors import Broadcaster, Buffer, Generator, Learner, Map, Model
 from asyncrl.actors.broadcaster import BroadcasterActor
@@ -19,53 +15,16 @@ from asyncrl.actors.model import ModelActor
 from asyncrl.actors.peers import Peers, Route
 from asyncrl.actors.stage import StageActor
 from asyncrl.actors.tokenizer import TokenizerActor
-from asyncrl.config.graph import Graph
-from asyncrl.config.job import Job
 from asyncrl.config.learner import rewards_needed
 from asyncrl.config.node import Node
 from asyncrl.data import Source
-from asyncrl.data.sources import RowIterator, iterators_of
+from asyncrl.data.sources import iterators_of
 from asyncrl.pipelines.cluster.host import ActorSpec
-from asyncrl.pipelines.cluster.placement import Placement, Share
+from asyncrl.pipelines.cluster.placement import Share
 from asyncrl.pipelines.runtime.actor_pool import ActorPool
-from asyncrl.scheduling.ledger import Rules
-from asyncrl.scheduling.row_sampler import SourceRows, count_rows
+from asyncrl.pipelines.runtime.plan import Plan, resolve_rules, source_rows
 from asyncrl.scheduling.scheduler import SchedulerConfig
 from asyncrl.storage.checkpoints import Checkpoint
-from asyncrl.storage.disk import DiskNeeds
-from asyncrl.storage.run_folder import RunFolder
-from asyncrl.types import Outcome
-from asyncrl.weights.transport import Transport, resolve_transport
-
-LeftOut = dict[str, frozenset[int]]  # rows, by the name of their source or evaluation
-
-
-class Plan(Struct, frozen=True):
-    graph: Graph
-    job: Job
-    placement: Placement
-    folder: RunFolder
-    left_out: LeftOut = {}
-    disk: DiskNeeds = DiskNeeds()
-
-    @property
-    def steps(self) -> int | None:
-        """The planned length of the run, given the steps that are already in the log."""
-        last = deque(self.folder.lines("metrics"), maxlen=1)
-        if last and last[0]["step"] in self.folder.starts_on_other_data():  # its counts are of other rows
-            last[0] = {"step": last[0]["step"]}
-        return planned_steps(self.graph.the(Buffer), self.job, self.left_out, *last)
-
-    @property
-    def max_generators(self) -> int:
-        asked = self.graph.the(Generator).max_replicas if can_add_engines(self.placement) else None
-        return max(self.placement.generators, asked or 0)
-
-    @property
-    def transport(self) -> Transport:
-        asked, lora = self.graph.the(Broadcaster).transport, self.graph.the(Learner).lora
-        colocated = 0 < self.placement.learner_gpus < 1 and self.placement.engine != "custom"
-        return resolve_transport(asked, lora, self.placement.takes_turns, colocated)
 
 
 class ActorSet:
@@ -180,11 +139,6 @@ class ActorSet:
         return ActorSpec(learner, LearnerActor, arguments, plan.placement.learner_gpus)
 
 
-def can_add_engines(placement: Placement) -> bool:
-    """Engines that share the learner's GPU have divided its memory, so no more can join them."""
-    return not (placement.takes_turns or 0 < placement.generator_gpus < 1)
-
-
 def _scheduler_config(plan: Plan) -> SchedulerConfig:
     # Iterators and environments must not be sent to the buffer's process, so its spec has a dummy source.
     buffer = plan.graph.the(Buffer)
@@ -192,34 +146,9 @@ def _scheduler_config(plan: Plan) -> SchedulerConfig:
     return SchedulerConfig(
         spec=structs.replace(buffer, rows=Source([{}], buffer.sources[0].name), evaluations=evaluations),
         job=plan.job,
-        sources=[_source_rows(source, plan.left_out) for source in buffer.sources],
+        sources=[source_rows(source, plan.left_out) for source in buffer.sources],
         rules=resolve_rules(buffer, plan.job.steps, takes_turns=plan.placement.takes_turns),
         left_out=plan.left_out,
         rewards_needed=rewards_needed(plan.graph.the(Learner)),
         is_supervised=plan.graph.is_supervised,
     )
-
-
-def _source_rows(source: Source, left_out: LeftOut) -> SourceRows:
-    if isinstance(iterator := source.rows, RowIterator):
-        return SourceRows(source.name, iterator.rows, source.weight, growing=True, ended=iterator.ended)
-    return SourceRows(source.name, source.rows, source.weight, left_out.get(source.name, frozenset()))
-
-
-def planned_steps(buffer: Buffer, job: Job, left_out: LeftOut, last: Mapping[str, Any] = {}) -> int | None:
-    """The run's length if no group is lost after the `last` step, or None if that depends on an iterator."""
-    rows = count_rows([_source_rows(source, left_out) for source in buffer.sources], job.epochs)
-    if rows is None:
-        return job.steps
-    left = rows - sum(last.get(f"groups_{outcome}", 0) for outcome in get_args(Outcome))
-    left -= last.get("rows_skipped", 0)
-    steps: int = last.get("step", 0) + math.ceil(left / buffer.groups_per_step)
-    return min(steps, job.steps or sys.maxsize)
-
-
-def resolve_rules(buffer: Buffer, steps: int | None, *, takes_turns: bool = False) -> Rules:
-    # Running ahead by the whole bound would pin the usual lag at it, and leave a slow group no slack.
-    run_ahead = (buffer.max_staleness + 1) // 2 if buffer.run_ahead is None else buffer.run_ahead
-    run_ahead = 0 if takes_turns else run_ahead  # so no episode runs while the engine sleeps
-    bound = buffer.max_staleness
-    return Rules(buffer.groups_per_step, bound, run_ahead, buffer.on_stale, buffer.retries, steps)

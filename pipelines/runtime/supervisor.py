@@ -13,10 +13,11 @@ from asyncrl.errors import Explained, RunError, require
 from asyncrl.monitoring.progress import Progress
 from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.runtime.actor_pool import ActorPool
-from asyncrl.pipelines.runtime.actor_set import ActorSet, Plan, planned_steps
+from asyncrl.pipelines.runtime.actor_set import ActorSet
 from asyncrl.pipelines.runtime.driver import Driver, Requests
 from asyncrl.pipelines.runtime.failures import Crash
 from asyncrl.pipelines.runtime.iterator_feed import catch_up
+from asyncrl.pipelines.runtime.plan import Plan, planned_steps
 from asyncrl.pipelines.runtime.stop_times import StopTimes
 from asyncrl.scheduling.collapse import ROLLBACK_ADVICE, Collapsed
 from asyncrl.storage import disk

@@ -16,8 +16,9 @@ import pytest
 from PIL import Image, ImageCms
 
 from asyncrl import ConfigError, Prompt, load_rows
+from asyncrl.data.image_columns import folder_of
 from asyncrl.data.image_files import read_image
-from asyncrl.data.image_parts import folder_of, images_of, is_remote, without_images
+from asyncrl.data.image_parts import images_of, is_remote, without_images
 from asyncrl.data.sources import fingerprint
 from tests.helpers.vision import data_url, picture, saved
 

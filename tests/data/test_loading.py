@@ -21,7 +21,7 @@ from pyarrow import parquet
 from asyncrl import ConfigError, Prompt, Sampling, SingleTurn, load_rows
 from asyncrl.data import files, text
 from asyncrl.envs import gsm8k
-from asyncrl.pipelines.preflight import inspect_rows
+from asyncrl.pipelines.row_checks import inspect_rows
 from tests.helpers.runs import pipeline
 
 ROWS = [

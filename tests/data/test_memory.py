@@ -17,7 +17,7 @@ from asyncrl.data import batches
 from asyncrl.data.sources import fingerprint
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.models.prompt_lengths import _count_tokens
-from asyncrl.pipelines.preflight import inspect_rows
+from asyncrl.pipelines.row_checks import inspect_rows
 from tests.helpers.runs import pipeline
 
 MB = 1 << 20

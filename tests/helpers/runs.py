@@ -17,7 +17,7 @@ from asyncrl.pipelines import Pipeline, supervised
 from asyncrl.pipelines.cluster.host import Host
 from asyncrl.pipelines.cluster.placement import Hardware, place
 from asyncrl.pipelines.record import make_record
-from asyncrl.pipelines.runtime.actor_set import Plan
+from asyncrl.pipelines.runtime.plan import Plan
 from asyncrl.pipelines.runtime.supervisor import Supervisor
 from asyncrl.storage.audit import check_run
 from asyncrl.storage.run_folder import RunFolder

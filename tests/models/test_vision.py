@@ -8,7 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from asyncrl import Advantage, Lease, Lora, Sampling
+from asyncrl import Advantage, ConfigError, Lease, Lora, Sampling
 from asyncrl.actors import Generator
 from asyncrl.advantages import group_relative
 from asyncrl.losses import ppo
@@ -26,6 +26,11 @@ from tests.helpers.vision import VISION_FAMILIES, picture, user
 TRAINING = {"frozen": {}, "tower": {"train_vision": True}, "lora": {"lora": Lora(4, merge=True)}}
 FAST = ("qwen3_vl", "idefics3")  # on a CPU; Gemma 3 attends both ways within an image
 QUICK = {("qwen3_5", "frozen"), ("qwen3_vl", "tower"), ("gemma3", "frozen"), ("idefics3", "lora")}
+ON_VLLM = [
+    pytest.mark.slow,
+    pytest.mark.vllm,
+    pytest.mark.skipif(NO_TORCHVISION, reason="vLLM needs torchvision for images"),
+]
 ROWS = [
     {"first": [picture(0), "Which?"]},
     {"first": [picture(1), "Which?"]},  # the same tokens
@@ -93,8 +98,8 @@ def cases():
                 family, kind, "transformers", marks=[pytest.mark.slow] * ((family, kind) not in QUICK)
             )
             if family != "qwen3_5":  # vLLM computes it only in bf16
-                skip = pytest.mark.skipif(NO_TORCHVISION, reason="vLLM needs torchvision for images")
-                yield pytest.param(family, kind, "vllm", marks=[pytest.mark.slow, pytest.mark.vllm, skip])
+                marks = [*ON_VLLM, *[pytest.mark.gpu] * (family == "gemma3")]
+                yield pytest.param(family, kind, "vllm", marks=marks)
 
 
 @pytest.mark.parametrize(("family", "kind", "engine_kind"), list(cases()))
@@ -135,6 +140,13 @@ async def test_all_agree_after_large_updates(tmp_path, tiny_vlm, family, kind, e
     before, after = parity.stored_tensors(source), parity.stored_tensors(tmp_path / "trained")
     tower = [name for name in before if "vis" in name and name.endswith("weight")]
     assert {torch.equal(before[name], after[name]) for name in tower} == {kind != "tower"}
+
+
+@pytest.mark.parametrize("family", [pytest.param("gemma3", marks=ON_VLLM)])
+async def test_vllm_on_a_cpu_refuses_attention_both_ways(tiny_vlm, family):
+    with pytest.raises(ConfigError, match="only on a GPU; pass --engine transformers"):
+        async with parity.engine_for(tiny_vlm(family), "vllm", images=True):
+            pass
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
