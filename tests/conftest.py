@@ -15,6 +15,8 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darw
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "1")
 os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # or a GPU's fp32 convolutions and kernels round to TF32
+os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -119,6 +119,8 @@ def _for_lora(settings: EngineSettings, model: Any) -> dict[str, Any]:
         return {}
     fault = "vLLM applies LoRA to a mixture of experts only on a GPU; pass --engine transformers"
     require(settings.gpu or not expert_modules(model), fault)
+    fault = "on a GPU, vLLM applies LoRA only in bf16; pass --dtype bfloat16 or --engine transformers"
+    require(not settings.gpu or settings.dtype != "float32", fault)
     options: dict[str, Any] = {"enable_lora": True, "max_loras": settings.slots or 1}
     if settings.slots and not settings.gpu:
         # The CPU kernels apply the last slot to requests with no adapter, so that one must stay empty.

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -91,14 +92,14 @@ def _encode(base: Any, pixels: _Pixels, like: Tensor) -> Any:
     taken = _argument_names(base.get_image_features)
     inputs = cast_inputs({name: each for name, each in pixels.items() if name in taken}, like)
     output = checkpoint(encode, use_reentrant=False, preserve_rng_state=False, **inputs)
-    return type(output)(**{name: output[name] for name in _FEATURES if name in output})
+    return {name: getattr(output, name) for name in _FEATURES if hasattr(output, name)}
 
 
 def _concatenate(outputs: list[Any]) -> Any:
     def join(name: str) -> Any:
         return tree_map(lambda *each: torch.cat(each), *(output[name] for output in outputs))
 
-    return type(outputs[0])(**{name: join(name) for name in outputs[0]})
+    return SimpleNamespace(**{name: join(name) for name in outputs[0]})
 
 
 def _restore_text_tokens(hidden: Tensor, token_id: int, _: Any, inputs: tuple[Tensor]) -> Tensor | None:

@@ -3,11 +3,20 @@
 import pytest
 import torch
 
+from asyncrl import ConfigError, Lora
 from asyncrl.actors import Generator
 from asyncrl.engines import EngineSettings
 from asyncrl.models import loading
 
 pytestmark = pytest.mark.vllm
+
+
+def test_lora_in_fp32_is_refused_on_a_gpu(tiny):
+    from asyncrl.engines.vllm_options import engine_options
+
+    settings = EngineSettings(spec=Generator(tiny()), gpu=True, dtype="float32", lora=Lora(4))
+    with pytest.raises(ConfigError, match="LoRA only in bf16"):
+        engine_options(settings, loading.skeleton(tiny(), torch.float32, {}))
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def cases():
             yield pytest.param(
                 family, kind, "transformers", marks=[pytest.mark.slow] * ((family, kind) not in QUICK)
             )
-            if family != "qwen3_5":  # vLLM computes it only in bf16
+            if family != "qwen3_5" and not (GPU and kind == "lora"):  # vLLM computes those only in bf16
                 marks = [*ON_VLLM, *[pytest.mark.gpu] * (family == "gemma3")]
                 yield pytest.param(family, kind, "vllm", marks=marks)
 

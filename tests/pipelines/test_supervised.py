@@ -253,6 +253,7 @@ def test_the_command_keeps_the_best_adapter_and_rl_goes_on_from_it(tiny, tmp_pat
     assert "Held-out loss: eval" in (tmp_path / "sft/report.html").read_text()
 
     flags = "--model sft/best --data word-problems --steps 1 --groups-per-step 2 --max-new-tokens 4 --out rl"
+    flags += " --dtype float32"
     done = call([*asyncrl, "train", *flags.split()], tmp_path)
     assert done.returncode == 0, done.stderr
     assert read(tmp_path / "rl", "metrics")[0]["logprob_gap_mean"] < 1e-3
