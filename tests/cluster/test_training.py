@@ -86,8 +86,8 @@ def test_engines_die_in_transfers_and_come_and_go_while_the_learner_goes_on(tiny
             run.until_engines(3)
             for moment in faults[done : done + 2]:
                 (orders / moment).touch()
+            run.until_engines(1)  # first, since a replacement may join before the second warning
             run.until(lambda: len(replaced()) == done + 2)  # noqa: B023
-            run.until_engines(1)
         run.until_engines(3)
         remove_node()
         run.until_engines(2)
