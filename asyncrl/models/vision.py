@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -92,14 +91,26 @@ def _encode(base: Any, pixels: _Pixels, like: Tensor) -> Any:
     taken = _argument_names(base.get_image_features)
     inputs = cast_inputs({name: each for name, each in pixels.items() if name in taken}, like)
     output = checkpoint(encode, use_reentrant=False, preserve_rng_state=False, **inputs)
-    return {name: getattr(output, name) for name in _FEATURES if hasattr(output, name)}
+    return _holding(output, {name: getattr(output, name) for name in _features_in(output)})
 
 
 def _concatenate(outputs: list[Any]) -> Any:
     def join(name: str) -> Any:
-        return tree_map(lambda *each: torch.cat(each), *(output[name] for output in outputs))
+        return tree_map(lambda *each: torch.cat(each), *(getattr(output, name) for output in outputs))
 
-    return SimpleNamespace(**{name: join(name) for name in outputs[0]})
+    return _holding(outputs[0], {name: join(name) for name in _features_in(outputs[0])})
+
+
+def _features_in(output: Any) -> list[str]:
+    return [name for name in _FEATURES if getattr(output, name, None) is not None]
+
+
+def _holding(like: Any, features: dict[str, Any]) -> Any:
+    """An output of the same class. In transformers 5.17, Idefics3's features are attributes and no fields."""
+    output = type(like)(**{name: value for name, value in features.items() if name in like})
+    for name, value in features.items():
+        setattr(output, name, value)
+    return output
 
 
 def _restore_text_tokens(hidden: Tensor, token_id: int, _: Any, inputs: tuple[Tensor]) -> Tensor | None:
