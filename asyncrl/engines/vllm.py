@@ -113,7 +113,11 @@ class VllmEngine:
         parameters = SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=0, detokenize=False)
         async with self._drain.passing():
             await self._admit()
-            [*_, output] = [output async for output in self._generate(tokens, parameters, slot, images)]
+            try:
+                [*_, output] = [output async for output in self._generate(tokens, parameters, slot, images)]
+            except Exception as error:
+                self._note_failure(error, images)
+                raise
         pairs = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
         logprobs = np.array([choices[token].logprob for choices, token in pairs], np.float32)
         require_finite(logprobs)
@@ -206,10 +210,7 @@ class VllmEngine:
                     require_finite(new)  # vLLM would go on drawing arbitrary tokens
                     logprobs += new
         except Exception as error:
-            if self._llm.errored:
-                self._break(error)
-            elif self._images and request.images and not spans:
-                self._images.note_refusal()
+            self._note_failure(error, () if spans else request.images)
             raise
         await self._admit()  # an update that is under way may yet fail, and spoil these tokens
         if completion.finish_reason not in ("stop", "length"):
@@ -266,6 +267,12 @@ class VllmEngine:
         await self._changed.until(lambda: bool(self._broken) or not (self._update.locked() or self._starting))
         if self._broken:
             raise RuntimeError("vLLM has died, or a weight update failed half way") from self._broken
+
+    def _note_failure(self, error: Exception, maybe_unsent: Sequence[ImageSpan]) -> None:
+        if self._llm.errored:
+            self._break(error)
+        elif self._images and maybe_unsent:
+            self._images.note_refusal()
 
     def _break(self, error: BaseException) -> None:
         self._broken = self._broken or error

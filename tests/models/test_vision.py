@@ -149,6 +149,19 @@ async def test_vllm_on_a_cpu_refuses_attention_both_ways(tiny_vlm, family):
             pass
 
 
+@pytest.mark.parametrize("family", [pytest.param("idefics3", marks=ON_VLLM)])
+async def test_vllm_is_sent_the_image_of_a_refused_request_again(tiny_vlm, family):
+    async with parity.engine_for(tiny_vlm(family), images=True) as engine:
+        [group] = await play(engine, ROWS[:1])
+    sequence = group.trajectories[0].sequences[0]
+    tokens = sequence.tokens.tolist()
+    async with parity.engine_for(tiny_vlm(family), "vllm", gpu=GPU, images=True) as engine:
+        with pytest.raises(Exception, match="maximum model length"):
+            await engine.score(tokens + tokens[-1:] * engine.context_length, None, sequence.images)
+        logprobs = await engine.score(tokens, None, sequence.images)
+    assert np.abs(logprobs - sequence.logprobs[1:])[sequence.mask[1:]].max() < 1e-4
+
+
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 async def test_a_prompt_has_the_tokens_that_the_processor_gives_it(tiny_vlm, family):
     async with parity.engine_for(tiny_vlm(family), images=True) as engine:
