@@ -138,8 +138,8 @@ def test_a_sampler_is_loaded_from_a_file_also_where_the_file_is_missing(tmp_path
     sent = pickle.dumps(SamplerFile(f"{file}:Odd"))
     for source, said in [
         (f"{file}:Even", "has no class named Even"),
-        (f"{file}:", "give it as FILE.py:CLASS"),
-        (f"{tmp_path}/no.py:Odd", "the curriculum .* cannot be loaded: the file .* does not exist"),
+        (f"{file}:", "a curriculum is given as FILE.py:CLASS"),
+        (f"{tmp_path}/no.py:Odd", "the curriculum file .* does not exist"),
     ]:
         with pytest.raises(ConfigError, match=said):
             SamplerFile(source)

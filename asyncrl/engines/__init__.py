@@ -14,6 +14,7 @@ from asyncrl.types import Array, Finish, ImageSpan, Sampling, Spans
 from asyncrl.weights import Weights
 
 MAX_ENGINES_PER_GPU = 4  # a decode step has a fixed cost on the GPU, so more engines add nothing
+UNLIMITED = 1 << 20  # the context length of a model that has no limit
 
 
 class EngineSettings(Struct, frozen=True, kw_only=True):

@@ -2,11 +2,9 @@
 
 import asyncio
 
-from asyncrl.engines import EngineSettings
+from asyncrl.engines import UNLIMITED, EngineSettings
 from asyncrl.models.chat import Chat, load_tokenizer
 from asyncrl.weights import Weights
-
-_UNLIMITED = 1 << 30
 
 
 class TokenizerOnly:
@@ -21,7 +19,7 @@ class TokenizerOnly:
         tokenizer = load_tokenizer(settings.stored_adapter or spec.model, spec.options)
         self.chat = Chat(tokenizer, images=processor_for(spec, settings.stored_adapter))
         config = loading.read_config(spec.model, spec.options)
-        self.context_length = loading.context_length(config) or _UNLIMITED
+        self.context_length = loading.context_length(config) or UNLIMITED
         self.version = 0
 
     async def run(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from asyncrl.engines import EngineSettings, Request, Sample
+from asyncrl.engines import UNLIMITED, EngineSettings, Request, Sample
 from asyncrl.engines.decoder import DecodeState
 from asyncrl.engines.decoder_check import choose_decoder
 from asyncrl.engines.drain import Drain
@@ -26,7 +26,6 @@ from asyncrl.weights import Weights
 from asyncrl.weights.receive import receive
 
 T = TypeVar("T")
-_UNLIMITED = 1 << 20
 
 
 class _Job(DecodeState):
@@ -54,7 +53,7 @@ class TransformersEngine:
         images = processor_for(settings.spec, settings.stored_adapter, dtype)
         self.chat = Chat(tokenizer, settings.spec.template_options, self._end_tokens, images)
         self.workers = 1
-        self.context_length = loading.context_length(self._model.config, trains=settings.trains) or _UNLIMITED
+        self.context_length = loading.context_length(self._model.config, trains=settings.trains) or UNLIMITED
         self.vocab_size = len(self._model.get_output_embeddings().weight)
         self.version = 0
         trial, may_be_fast = TrialPrompt(images) if images else None, settings.fast_path

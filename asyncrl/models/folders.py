@@ -8,7 +8,7 @@ from asyncrl.errors import ConfigError, require
 
 ADAPTER_CONFIG = "adapter_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def final_model(model: str) -> str:
@@ -51,7 +51,7 @@ def tokenizer_source(model: str) -> str:
 
 def processor_source(model: str) -> str:
     """An adapter's own image processor counts, since it may have been trained on other sizes."""
-    return _source(model, _TOKENIZER_FILES, _PROCESSOR_FILES)
+    return _source(model, _TOKENIZER_FILES, PROCESSOR_FILES)
 
 
 def _source(model: str, *kinds: tuple[str, ...]) -> str:

@@ -20,19 +20,22 @@ _FOLDERS: set[Path] = set()  # of the files that have been loaded
 
 
 class FileFunction:
+    # For error messages.
+    _role, _kind, _forms = "reward", "function", "FILE.py:NAME, MODULE:NAME, gsm8k, math or code"
+
     def __init__(self, source: str, root: Path | None = None) -> None:
         """A module that is not installed is looked for in `root`, or in the working directory."""
         place, _, self._name = source.rpartition(":")
-        forms = "FILE.py:NAME, MODULE:NAME, gsm8k, math or code"
-        require(place and self._name, f"a reward is given as {forms}, not {source!r}")
+        require(place and self._name, f"a {self._role} is given as {self._forms}, not {source!r}")
         is_module = not place.endswith(".py") and all(map(str.isidentifier, place.split(".")))
         self._module_name = place if is_module else None
         if is_module:
-            module, self._root = _import_module(place, root or Path.cwd())
+            module, self._root = _import_module(place, root or Path.cwd(), self._role)
         else:
-            module, self._root = _import_file(Path(place).expanduser().resolve())
+            module, self._root = _import_file(Path(place).expanduser().resolve(), self._role)
         found: Any = getattr(module, self._name, None)
-        require(callable(found), f"{getattr(module, '__file__', place)} has no function named {self._name}")
+        where = getattr(module, "__file__", place)
+        require(callable(found), f"{where} has no {self._kind} named {self._name}")
         self.function: Callable[..., Any] = found
         self._file = Path(module.__file__ or place)
         self._packages = {module.__name__.partition(".")[0], self._file.relative_to(self._root).parts[0]}
@@ -54,16 +57,16 @@ class FileFunction:
         own = {path for path in own if path.is_relative_to(self._root) and path.is_file()}
         files = {path.relative_to(self._root): path.read_bytes() for path in sorted(own)}
         relative = self._file.relative_to(self._root)
-        return _unpickle, (self._root, relative, self._module_name, self._name, files)
+        return _unpickle, (type(self), self._root, relative, self._module_name, self._name, files)
 
 
 def _unpickle(
-    root: Path, file: Path, module: str | None, name: str, files: dict[Path, bytes]
+    cls: type[FileFunction], root: Path, file: Path, module: str | None, name: str, files: dict[Path, bytes]
 ) -> FileFunction:
     """Loads the function. On a machine without the file, uses copies of it and of what it imported."""
     if not (root / file).is_file():
         root = _copies(tuple(files.items()))
-    return FileFunction(f"{module or root / file}:{name}", root)
+    return cls(f"{module or root / file}:{name}", root)
 
 
 @cache
@@ -76,27 +79,27 @@ def _copies(files: tuple[tuple[Path, bytes], ...]) -> Path:
     return root
 
 
-def _import_module(name: str, folder: Path) -> tuple[ModuleType, Path]:
+def _import_module(name: str, folder: Path, role: str) -> tuple[ModuleType, Path]:
     """Returns the module, and the folder that holds its outermost package."""
     _search(folder)
     importlib.invalidate_caches()
-    with _named_errors(f"the reward module {name}"):
+    with _named_errors(f"the {role} module {name}"):
         module = importlib.import_module(name)
     file = getattr(module, "__file__", None)
     return module, Path(file).parents[name.count(".") + hasattr(module, "__path__")] if file else folder
 
 
 @cache
-def _import_file(path: Path) -> tuple[ModuleType, Path]:
+def _import_file(path: Path, role: str) -> tuple[ModuleType, Path]:
     """Returns the module, and the folder that holds all that it may import by a relative name."""
-    require(path.is_file(), f"the reward file {path} does not exist")
-    require(path.suffix == ".py", f"the reward file {path} is not a Python file")
+    require(path.is_file(), f"the {role} file {path} does not exist")
+    require(path.suffix == ".py", f"the {role} file {path} is not a Python file")
     for sibling in path.parent.glob("*.py"):
         taken = getattr(sys.modules.get(sibling.stem), "__file__", None)
         clashes = taken and Path(taken).parent in _FOLDERS - {path.parent}
         require(not clashes, f"{sibling} has the name of {taken}, which another reward imports; rename one")
     _FOLDERS.add(path.parent)
-    with _named_errors(f"the reward file {path}"):
+    with _named_errors(f"the {role} file {path}"):
         nodes = ast.walk(ast.parse(path.read_bytes(), path))
         dots = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
         root = next(folder for folder in path.parents[max(0, dots - 1) :] if not _is_package(folder))

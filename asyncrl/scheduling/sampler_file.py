@@ -1,24 +1,13 @@
 """Loads the row sampler that `--curriculum FILE.py:CLASS` names."""
 
-from typing import Any
-
-from asyncrl.errors import ConfigError
 from asyncrl.rewards.files import FileFunction
 
 
-class SamplerFile:
+class SamplerFile(FileFunction):
     """Builds the sampler when called. Like a reward's file, it travels to a node that lacks it."""
 
-    def __init__(self, source: str) -> None:
-        try:
-            self._build = FileFunction(source)
-        except ConfigError as error:
-            cause = str(error).replace("the reward ", "the ", 1)
-            cause = cause.replace("no function named", "no class named")
-            if cause.startswith("a reward is given"):
-                cause = "give it as FILE.py:CLASS or MODULE:CLASS"
-            raise ConfigError(f"the curriculum {source} cannot be loaded: {cause}") from error
-        self._settings_ = {"sampler": str(self._build)}
+    _role, _kind, _forms = "curriculum", "class", "FILE.py:CLASS or MODULE:CLASS"
 
-    def __call__(self) -> Any:
-        return self._build()
+    @property
+    def _settings_(self) -> dict[str, str]:
+        return {"sampler": str(self)}

@@ -18,14 +18,14 @@ from asyncrl.config.lora import Lora
 from asyncrl.errors import RunError, first_few
 from asyncrl.models import loading
 from asyncrl.models.chat import hub_options, load_tokenizer
-from asyncrl.models.folders import processor_source
+from asyncrl.models.folders import PROCESSOR_FILES, processor_source
 from asyncrl.models.image_processor import ImageProcessor
 from asyncrl.models.lora import adapter_config, weight_changes, write_adapter
 from asyncrl.models.stored_weights import StoredWeights, layer_of
 from asyncrl.training import weight_files
 
 MIN_FILE_BYTES, MAX_FILE_BYTES = 4 << 30, 40 << 30  # between these, each rank writes one file
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_COPIED_FILES = (*PROCESSOR_FILES, "video_preprocessor_config.json")
 
 Readers = Mapping[str, Callable[[], Tensor]]  # of whole tensors, by their names in the model
 
@@ -144,7 +144,7 @@ class Exporter:
 
     def _write_processor(self, folder: Path) -> None:
         where = hub_options(self._spec.options) | {"_raise_exceptions_for_missing_entries": False}
-        for name in _PROCESSOR_FILES if loading.takes_images(self._model.config) else ():
+        for name in _COPIED_FILES if loading.takes_images(self._model.config) else ():
             if found := cached_file(processor_source(given_model(self._spec)), name, **where):
                 shutil.copyfile(found, folder / name)
         if self._images:
