@@ -70,7 +70,11 @@ def _for_cpu(model: Any) -> dict[str, Any]:
     is_gated = all(getattr(experts, "has_gate", True) for experts in expert_modules(model).values())
     require(is_gated, "vLLM computes experts without a gate only on a GPU; pass --engine transformers")
     # That kernel silently misreads the queries of LFM2 and of latent attention.
-    return {"enforce_eager": True, "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
+    options = {"enforce_eager": True, "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
+    # To cache a recurrent state vLLM prefills in chunks, and its CPU build dies on those if there is a seed.
+    layers = loading.text_setting(model.config, "layer_types") or ()
+    is_recurrent = shape_of(model).recurrent_state or "conv" in layers
+    return options | ({"enable_prefix_caching": False} if is_recurrent else {})
 
 
 def _for_gpu(settings: EngineSettings, model: Any) -> dict[str, Any]:

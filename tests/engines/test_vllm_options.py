@@ -1,4 +1,4 @@
-"""The defaults for a GPU give way to the user's options that would contradict them."""
+"""The options that are chosen for vLLM. They give way to the user's own."""
 
 import pytest
 import torch
@@ -7,6 +7,7 @@ from asyncrl import ConfigError, Lora
 from asyncrl.actors import Generator
 from asyncrl.engines import EngineSettings
 from asyncrl.models import loading
+from tests.helpers.families import save_family
 
 pytestmark = pytest.mark.vllm
 
@@ -17,6 +18,15 @@ def test_lora_in_fp32_is_refused_on_a_gpu(tiny):
     settings = EngineSettings(spec=Generator(tiny()), gpu=True, dtype="float32", lora=Lora(4))
     with pytest.raises(ConfigError, match="LoRA only in bf16"):
         engine_options(settings, loading.skeleton(tiny(), torch.float32, {}))
+
+
+@pytest.mark.parametrize(("family", "caches"), [("qwen3", True), ("qwen3_5", False), ("lfm2", False)])
+def test_on_a_cpu_a_recurrent_model_has_no_prefix_cache(tmp_path, family, caches):
+    from asyncrl.engines.vllm_options import engine_options
+
+    settings = EngineSettings(spec=Generator(folder := save_family(tmp_path, family)), dtype="bfloat16")
+    chosen = engine_options(settings, loading.skeleton(folder, torch.float32, {}))
+    assert chosen.get("enable_prefix_caching", True) == caches
 
 
 @pytest.mark.parametrize(
