@@ -77,6 +77,7 @@ FAMILIES = {
     },
 }
 NO_TORCHVISION = not find_spec("torchvision")  # without it, vLLM cannot import a vision-language model
+WIDE_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # vLLM's CPU kernel refuses 32
 GATED_EXPERTS = ("qwen3_moe", "qwen3_5_moe", "gpt_oss", "glm4_moe", "deepseek_v3")
 MIXTURES = (*GATED_EXPERTS, "nemotron_h")
 LORAS = {"full": None, "lora": Lora(4, merge=True), "experts": Lora(4, merge=True, experts=True)}

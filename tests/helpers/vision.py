@@ -87,14 +87,14 @@ _MODELS = {
 }
 
 
-def save_vision_model(folder, family):
+def save_vision_model(folder, family, **text_settings):
     about = _MODELS[family]
     tokenizer = make_tokenizer(
         TEMPLATES[about["template"]], [*about["tokens"].values(), *about.get("more", ())]
     )
     tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # as Gemma's has
     ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in about["ids"].items()}
-    text = COMMON | {"max_position_embeddings": 2048} | about["text"]
+    text = COMMON | {"max_position_embeddings": 2048} | about["text"] | text_settings
     tied = text.setdefault("tie_word_embeddings", family == "gemma3")
     parts = {"text_config": text, "vision_config": about["tower"], "tie_word_embeddings": tied}
     config = AutoConfig.for_model(family, pad_token_id=2, **parts, **ids, **about.get("config", {}))

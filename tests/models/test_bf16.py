@@ -10,7 +10,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from asyncrl.losses import ppo
 from asyncrl.training.packing import pack_for_ranks
 from tests.helpers import parity
-from tests.helpers.families import CASES, LORAS, MIXTURES, NO_TORCHVISION, save_family
+from tests.helpers.families import CASES, LORAS, MIXTURES, NO_TORCHVISION, WIDE_HEADS, save_family
 from tests.helpers.tiny_models import GPU
 from tests.helpers.trainers import packs_for, trainer_for
 
@@ -19,7 +19,6 @@ pytestmark = pytest.mark.slow
 BF16 = {"gpu": GPU, "dtype": "bfloat16"}
 ON_CPU = [("qwen3_5", "full", "auto"), ("qwen3_5", "lora", "auto"), ("qwen3_5_moe", "full", "auto")]
 ON_GPU = [(*case, "auto") for case in CASES] + [("llama", "full", "transformers")]
-WIDE_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # vLLM's CPU kernel refuses 32
 FAST_ON_GPU = ("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "glm4_moe")
 
 

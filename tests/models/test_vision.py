@@ -18,10 +18,10 @@ from asyncrl.rollout.group import GroupRollout, RolloutContext
 from asyncrl.training.batching import prepare
 from asyncrl.training.packing import pack_for_ranks
 from tests.helpers import parity
-from tests.helpers.families import NO_TORCHVISION
+from tests.helpers.families import NO_TORCHVISION, WIDE_HEADS
 from tests.helpers.tiny_models import GPU
 from tests.helpers.trainers import new_rendezvous, on_ranks, trainer_for
-from tests.helpers.vision import VISION_FAMILIES, picture, user
+from tests.helpers.vision import VISION_FAMILIES, picture, save_vision_model, user
 
 TRAINING = {"frozen": {}, "tower": {"train_vision": True}, "lora": {"lora": Lora(4, merge=True)}}
 FAST = ("qwen3_vl", "idefics3")  # on a CPU; Gemma 3 attends both ways within an image
@@ -66,9 +66,9 @@ def packed(trainer, groups, budget=10_000, ranks=1):
     return pack_for_ranks(data, budget, ranks, padded=bool(trainer.path.why_plain))
 
 
-def learner_gap(trainer, groups):
+def learner_gap(trainer, groups, summary=np.max):
     [[pack]] = packed(trainer, groups)
-    return np.abs(trainer.forward([pack])[0] - pack.columns["sampler_logprobs"]).max()
+    return summary(np.abs(trainer.forward([pack])[0] - pack.columns["sampler_logprobs"]))
 
 
 @torch.no_grad()
@@ -140,6 +140,34 @@ async def test_all_agree_after_large_updates(tmp_path, tiny_vlm, family, kind, e
     before, after = parity.stored_tensors(source), parity.stored_tensors(tmp_path / "trained")
     tower = [name for name in before if "vis" in name and name.endswith("weight")]
     assert {torch.equal(before[name], after[name]) for name in tower} == {kind != "tower"}
+
+
+def bf16_cases():
+    yield from (("qwen3_5", kind) for kind in TRAINING)
+    yield from ((family, "lora") for family in VISION_FAMILIES if GPU and family != "qwen3_5")
+
+
+@pytest.mark.parametrize(("family", "kind"), [pytest.param(*case, marks=ON_VLLM) for case in bf16_cases()])
+async def test_vllm_and_the_learner_agree_in_bf16(tmp_path, family, kind):
+    source = save_vision_model(tmp_path / "source", family, **{} if GPU else WIDE_HEADS)
+    settings, bf16 = TRAINING[kind], {"gpu": GPU, "dtype": "bfloat16"}
+    for_engine = {"images": True, "lora": settings.get("lora"), "trains_vision": kind == "tower"}
+    options = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8}
+    with trainer_for(source, image_options={}, compile=False, **settings, **bf16) as trainer:
+        async with parity.engine_for(source, "vllm", options, **for_engine, **bf16) as engine:
+            first = await play(engine)
+            before = learner_gap(trainer, first, np.mean)
+            sequence, other = (group.trajectories[0].sequences[0] for group in first[:2])
+            swapped = await engine.score(sequence.tokens.tolist(), None, other.images)
+            for _ in range(2):
+                trainer.forward_backward(packed(trainer, first)[0], ppo())
+                assert trainer.optim_step(1e-2, None) > 0
+                await parity.send(trainer, engine, tmp_path)
+            groups = await play(engine)
+        gap, stale = (learner_gap(trainer, each, np.mean) for each in (groups, first))
+    by_swap = np.abs(swapped - sequence.logprobs[1:])[sequence.mask[1:]].mean()
+    print(f"{family} {kind}: {gap=:.4f} {before=:.4f} {stale=:.4f} {by_swap=:.4f}")
+    assert max(before, gap) < min(0.05, stale / 5) and before < by_swap / 2
 
 
 @pytest.mark.parametrize("family", [pytest.param("gemma3", marks=ON_VLLM)])
