@@ -187,7 +187,7 @@ async def test_a_browser_finds_no_error_no_request_and_markup_as_text(tmp_path):
         await page.fill("#find-conversation", "before the stages")
         await (changed := page.locator(".conversation:visible").first).locator("summary").click()
         assert "row 1" in await changed.inner_text()
-        assert HOSTILE.partition("\r")[0] in await changed.inner_text()
+        assert HOSTILE.partition("\n")[0].encode("unicode_escape").decode() in await changed.inner_text()
         assert await page.title() == "asyncrl report"
         assert requests == [address]
         assert complaints == []
