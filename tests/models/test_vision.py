@@ -66,6 +66,17 @@ def packed(trainer, groups, budget=10_000, ranks=1):
     return pack_for_ranks(data, budget, ranks, padded=bool(trainer.path.why_plain))
 
 
+def for_engine(kind):
+    return {"images": True, "lora": TRAINING[kind].get("lora"), "trains_vision": kind == "tower"}
+
+
+async def update_twice(trainer, engine, groups, folder):
+    for _ in range(2):
+        trainer.forward_backward(packed(trainer, groups)[0], ppo())
+        assert trainer.optim_step(1e-2, None) > 0
+        await parity.send(trainer, engine, folder)
+
+
 def learner_gap(trainer, groups, summary=np.max):
     [[pack]] = packed(trainer, groups)
     return summary(np.abs(trainer.forward([pack])[0] - pack.columns["sampler_logprobs"]))
@@ -105,18 +116,14 @@ def cases():
 @pytest.mark.parametrize(("family", "kind", "engine_kind"), list(cases()))
 async def test_all_agree_after_large_updates(tmp_path, tiny_vlm, family, kind, engine_kind):
     source, settings = tiny_vlm(family), TRAINING[kind]
-    for_engine = {"images": True, "lora": settings.get("lora"), "trains_vision": kind == "tower"}
     with trainer_for(source, image_options={}, **settings) as trainer:
         assert (trainer.path.why_plain is None) == (family in FAST), trainer.path.why_plain
         async with parity.engine_for(
-            source, engine_kind, gpu=GPU and engine_kind == "vllm", **for_engine
+            source, engine_kind, gpu=GPU and engine_kind == "vllm", **for_engine(kind)
         ) as engine:
             assert "recomputes" not in (getattr(engine, "why_plain", None) or "")
             first = await play(engine)
-            for _ in range(2):
-                trainer.forward_backward(packed(trainer, first)[0], ppo())
-                assert trainer.optim_step(1e-2, None) > 0
-                await parity.send(trainer, engine, tmp_path)
+            await update_twice(trainer, engine, first, tmp_path)
             groups = await play(engine)
             sequence = groups[0].trajectories[0].sequences[0]
             other = groups[1].trajectories[0].sequences[0].images
@@ -151,18 +158,14 @@ def bf16_cases():
 async def test_vllm_and_the_learner_agree_in_bf16(tmp_path, family, kind):
     source = save_vision_model(tmp_path / "source", family, **{} if GPU else WIDE_HEADS)
     settings, bf16 = TRAINING[kind], {"gpu": GPU, "dtype": "bfloat16"}
-    for_engine = {"images": True, "lora": settings.get("lora"), "trains_vision": kind == "tower"}
     options = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 8}
     with trainer_for(source, image_options={}, compile=False, **settings, **bf16) as trainer:
-        async with parity.engine_for(source, "vllm", options, **for_engine, **bf16) as engine:
+        async with parity.engine_for(source, "vllm", options, **for_engine(kind), **bf16) as engine:
             first = await play(engine)
             before = learner_gap(trainer, first, np.mean)
             sequence, other = (group.trajectories[0].sequences[0] for group in first[:2])
             swapped = await engine.score(sequence.tokens.tolist(), None, other.images)
-            for _ in range(2):
-                trainer.forward_backward(packed(trainer, first)[0], ppo())
-                assert trainer.optim_step(1e-2, None) > 0
-                await parity.send(trainer, engine, tmp_path)
+            await update_twice(trainer, engine, first, tmp_path)
             groups = await play(engine)
         gap, stale = (learner_gap(trainer, each, np.mean) for each in (groups, first))
     by_swap = np.abs(swapped - sequence.logprobs[1:])[sequence.mask[1:]].mean()
